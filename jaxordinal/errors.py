@@ -1,0 +1,48 @@
+"""The exceptions and warnings of jaxordinal, and the wording that they share."""
+
+import difflib
+from collections.abc import Collection, Iterable
+
+
+class OrdinalError(Exception):
+    """Base of every error that jaxordinal raises."""
+
+
+class DataError(OrdinalError, ValueError):
+    """The data, the formula or an option cannot be used as given."""
+
+
+class SeparationError(OrdinalError):
+    """The likelihood keeps rising as some slopes grow, so no finite estimate exists."""
+
+
+class CrossingError(OrdinalError):
+    """Cumulative curves cross, so a category would have a negative probability."""
+
+
+class ConvergenceError(OrdinalError):
+    """The optimiser stopped before it reached a maximum."""
+
+
+class OrdinalWarning(UserWarning):
+    """Base of every warning that jaxordinal gives."""
+
+
+def listing(values: Iterable[object], limit: int = 6) -> str:
+    """The first few values as a user would type them, with a count of the rest."""
+    items = list(values)
+    shown = ", ".join(repr(item) if type(item) is str else str(item) for item in items[:limit])
+    return shown if len(items) <= limit else f"{shown} and {len(items) - limit:,} more"
+
+
+def suggestion(word: object, known: Iterable[object]) -> str:
+    """A sentence that offers the nearest known spelling, or nothing."""
+    spellings = {str(item).strip().casefold(): item for item in known}
+    close = difflib.get_close_matches(str(word).casefold(), spellings, n=1)
+    return f" Did you mean {spellings[close[0]]!r}?" if close else ""
+
+
+def check_choice(option: str, value: object, choices: Collection[str]) -> None:
+    """Refuse a value that is not one of an option's choices."""
+    if not isinstance(value, str) or value not in choices:
+        raise DataError(f"{option}={value!r} is not one of {listing(choices)}.{suggestion(value, choices)}")

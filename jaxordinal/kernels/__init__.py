@@ -1,0 +1,1 @@
+"""Links, families, log-probabilities and sampling."""

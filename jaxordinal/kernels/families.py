@@ -1,0 +1,171 @@
+"""Families. Each is one function: the log-probability of a row's category, given its predictors.
+
+Cutpoints run along the first axis here, so that rows stay contiguous.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxordinal.errors import DataError, check_choice
+from jaxordinal.kernels.links import LINKS, Link, interval
+
+
+class Predictors(NamedTuple):
+    """What a row's log-probability depends on: eta_j = (cuts_j - location) / exp(log_scale).
+
+    `cuts` is (touched, *rows), and holds alpha_j - x'beta_j for the cutpoint-specific slopes.
+    """
+
+    cuts: Array
+    location: Array
+    log_scale: Array | None = None
+
+    def rescaled(self, values: Array) -> Array:
+        if self.log_scale is None:
+            return values
+        return values * jnp.broadcast_to(jnp.exp(-self.log_scale), values.shape)
+
+    @property
+    def eta(self) -> Array:
+        return self.rescaled(self.cuts - self.location[None])
+
+
+@dataclass(frozen=True)
+class Family:
+    """A way to turn K - 1 linear predictors into K probabilities.
+
+    Attributes:
+        log_prob: of (link, predictors, y, K).
+        null_thresholds: of (link, counts): the maximum-likelihood thresholds with no covariates.
+        margins: of K: an array (K, m, touched). Category k loses no probability along a change of
+            its touched predictors, however far it goes, exactly when `margins[k] @ change >= 0`.
+        equation: what eta_j equals, for reports.
+        odds: the odds that exp(slope) multiplies under the logit link.
+        can_cross: a row touches only the two cutpoints around its category, which must be in order.
+        logit_only: the family is defined by its logits, and takes no other link.
+        ordered: False if it ignores the order of the levels, so that no slope can be shared.
+    """
+
+    name: str
+    log_prob: Callable[[Link, Predictors, Array, int], Array] = field(repr=False)
+    null_thresholds: Callable[[Link, Array], Array] = field(repr=False)
+    margins: Callable[[int], np.ndarray] = field(repr=False)
+    equation: str
+    odds: str
+    can_cross: bool = False
+    logit_only: bool = False
+    ordered: bool = True
+
+    def touched(self, y: Array, n_categories: int) -> Array:
+        """The indices (touched, *rows) of the cutpoints that each row's probability depends on."""
+        if self.can_cross:
+            return jnp.clip(y[None] - 1 + _positions(2, y), 0, n_categories - 2)
+        return _positions(n_categories - 1, y)
+
+
+def _positions(count: int, y: Array) -> Array:
+    return jax.lax.broadcasted_iota(y.dtype, (count, *y.shape), 0)
+
+
+def _cumulative(link: Link, predictors: Predictors, y: Array, n_categories: int) -> Array:
+    low, high = predictors.eta
+    gap = predictors.rescaled(predictors.cuts[1] - predictors.cuts[0])
+    span = interval(low, high, gap, y > 0, y < n_categories - 1)
+    return jnp.where(span.width < 0, jnp.nan, link.log_mass(span))
+
+
+def _continuation(link: Link, predictors: Predictors, y: Array, n_categories: int) -> Array:
+    eta, stage = predictors.eta, _positions(n_categories - 1, y)
+    return link.log_mass(interval(eta, eta, jnp.ones_like(eta), stage < y[None], stage == y[None])).sum(0)
+
+
+def _against_first(log_ratios: Array, y: Array) -> Array:
+    """log P(Y = y) from log(P(Y = j + 1) / P(Y = 1))."""
+    top = jax.lax.stop_gradient(log_ratios.max(0, initial=0))
+    chosen = jnp.where(_positions(len(log_ratios), y) + 1 == y[None], log_ratios, 0).sum(0)
+    return chosen - top - jnp.log(jnp.exp(-top) + jnp.exp(log_ratios - top[None]).sum(0))
+
+
+def _adjacent(link: Link, predictors: Predictors, y: Array, n_categories: int) -> Array:
+    return _against_first(-jnp.cumsum(predictors.eta, axis=0), y)
+
+
+def _multinomial(link: Link, predictors: Predictors, y: Array, n_categories: int) -> Array:
+    return _against_first(-predictors.eta, y)
+
+
+def _cumulative_margins(n_categories: int) -> np.ndarray:
+    margins = np.tile(np.diag([-1.0, 1.0]), (n_categories, 1, 1))
+    margins[0, 0] = margins[-1, 1] = 0
+    return margins
+
+
+def _continuation_margins(n_categories: int) -> np.ndarray:
+    shape = n_categories, n_categories - 1
+    return (np.eye(*shape) - np.tri(*shape, k=-1))[:, :, None] * np.eye(n_categories - 1)
+
+
+def _logit_margins(logits: np.ndarray) -> np.ndarray:
+    """A category's logit, `logits @ eta`, must keep up with every other."""
+    return logits[:, None] - logits[None]
+
+
+FAMILIES = {
+    family.name: family
+    for family in (
+        Family(
+            "cumulative",
+            _cumulative,
+            lambda link, counts: link.quantile(jnp.cumsum(counts)[:-1] / counts.sum()),
+            _cumulative_margins,
+            equation="{link} P(Y <= j)",
+            odds="Y > j against Y <= j",
+            can_cross=True,
+        ),
+        Family(
+            "continuation",
+            _continuation,
+            lambda link, counts: link.quantile((counts / jax.lax.cumsum(counts, reverse=True))[:-1]),
+            _continuation_margins,
+            equation="{link} P(Y = j | Y >= j)",
+            odds="Y > j against Y = j",
+        ),
+        Family(
+            "adjacent",
+            _adjacent,
+            lambda link, counts: jnp.log(counts[:-1] / counts[1:]),
+            lambda k: _logit_margins(-np.tri(k, k - 1, k=-1)),
+            equation="log(P(Y = j) / P(Y = j + 1))",
+            odds="Y = j + 1 against Y = j",
+            logit_only=True,
+        ),
+        Family(
+            "multinomial",
+            _multinomial,
+            lambda link, counts: jnp.log(counts[0] / counts[1:]),
+            lambda k: _logit_margins(-np.eye(k, k - 1, k=-1)),
+            equation="log(P(Y = 1) / P(Y = j + 1))",
+            odds="Y = j + 1 against the first level",
+            logit_only=True,
+            ordered=False,
+        ),
+    )
+}
+
+
+def resolve(family: str, link: str) -> tuple[Family, Link]:
+    """The family and link of these names, if they go together."""
+    check_choice("family", family, FAMILIES)
+    check_choice("link", link, LINKS)
+    if FAMILIES[family].logit_only and link != "logit":
+        raise DataError(
+            f"The {family} family is defined by log odds, so link={link!r} has no meaning for it. "
+            "Leave the link out, or use the cumulative or continuation family."
+        )
+    return FAMILIES[family], LINKS[link]
