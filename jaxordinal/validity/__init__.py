@@ -1,0 +1,1 @@
+"""Domains, exact certificates and sweeps."""

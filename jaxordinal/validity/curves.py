@@ -1,0 +1,108 @@
+"""Piecewise polynomials of one variable: recovered exactly from their values, and minimised exactly."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+from numpy.polynomial import polynomial
+
+_NOISE = 1e-13
+_LEVEL = 1e-11  # a tail whose terms are below this, in logits over the observed range, is flat
+
+
+@dataclass(frozen=True)
+class Curve:
+    """The pieces of an interval. Piece k is x = centre[k] + radius[k] * t, for t in limits[k].
+
+    Polynomials are read off t in [-1, 1]. A long or infinite piece has limits beyond that.
+    """
+
+    degree: int
+    centre: np.ndarray
+    radius: np.ndarray
+    limits: np.ndarray
+    edges: np.ndarray
+
+    @classmethod
+    def over(
+        cls, bounds: tuple[float, float], observed: tuple[float, float], knots: np.ndarray, degree: int
+    ) -> "Curve":
+        breaks = np.unique([*bounds, *observed, *knots])
+        edges = np.array(list(pairwise(breaks[(breaks >= bounds[0]) & (breaks <= bounds[1])])))
+        radius = np.minimum(edges[:, 1] - edges[:, 0], observed[1] - observed[0] or 1) / 2
+        centre = np.where(edges[:, 1] <= observed[0], edges[:, 1] - radius, edges[:, 0] + radius)
+        return cls(degree, centre, radius, (edges - centre[:, None]) / radius[:, None], edges)
+
+    @property
+    def _stations(self) -> np.ndarray:
+        """Two more than the degree needs, ends included, so that anything but a polynomial shows."""
+        return -np.cos(np.linspace(0, np.pi, self.degree + 3))
+
+    @property
+    def nodes(self) -> np.ndarray:
+        return self.value(np.arange(len(self.centre))[:, None], self._stations).ravel()
+
+    def value(self, piece: np.ndarray, t: np.ndarray) -> np.ndarray:
+        x = self.centre[piece] + self.radius[piece] * t
+        low, high = self.edges[piece, 0], self.edges[piece, 1]
+        inside = np.clip(x, low, high)
+        return np.where(t <= self.limits[piece, 0], low, np.where(t >= self.limits[piece, 1], high, inside))
+
+    def coefficients(self, values: np.ndarray) -> np.ndarray | None:
+        """(pieces, degree + 1, ...) from values (nodes, ...), or None if they are not such polynomials."""
+        vandermonde = polynomial.polyvander(self._stations, self.degree)
+        by_piece = values.reshape(len(self.centre), len(vandermonde), -1)
+        coefficients = np.linalg.pinv(vandermonde) @ by_piece
+        size = np.abs(by_piece).max((0, 1))
+        if (np.abs(vandermonde @ coefficients - by_piece) > 1e-9 * size).any():
+            return None
+        coefficients[np.abs(coefficients) < _NOISE * np.abs(by_piece).max(1, keepdims=True)] = 0
+        return coefficients.reshape(*coefficients.shape[:2], *values.shape[1:])
+
+    def minimize(self, coefficients: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The minimum (...), its piece and its t. A minimum of -inf comes with a far but finite t."""
+        minima, places = zip(*map(_minimize, coefficients, self.limits), strict=True)
+        piece = np.argmin(minima, axis=0)
+        return np.min(minima, axis=0), piece, np.take_along_axis(np.array(places), piece[None], 0)[0]
+
+
+def _minimize(coefficients: np.ndarray, limits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    size = 1 + np.abs(coefficients).max(0)
+    if np.isinf(limits).any():
+        higher = np.maximum.accumulate(np.abs(coefficients[::-1]), axis=0)[::-1]
+        coefficients = np.where(higher < _LEVEL * size, 0, coefficients)
+    degrees = np.arange(len(coefficients)).reshape(-1, *[1] * size.ndim)
+    degree = np.where(coefficients != 0, degrees, 0).max(0)
+    leading = np.take_along_axis(coefficients, degree[None], 0)[0]
+
+    ends = [np.full(size.shape, limit) for limit in limits if np.isfinite(limit)]
+    candidates = np.clip(np.concatenate([ends, _critical_points(coefficients, degree)]), *limits)
+    with np.errstate(over="ignore", invalid="ignore"):
+        values = np.nan_to_num(
+            polynomial.polyval(candidates, coefficients[:, None], tensor=False), nan=np.inf
+        )
+    least, place = values.min(0), np.take_along_axis(candidates, values.argmin(0)[None], 0)[0]
+
+    for side in np.sign(limits[np.isinf(limits)]):
+        falls = (degree > 0) & (leading * side**degree < 0)
+        beyond_every_root = 1e3 * size / np.where(falls, np.abs(leading), 1)
+        least, place = np.where(falls, -np.inf, least), np.where(falls, side * beyond_every_root, place)
+    return least, place
+
+
+def _critical_points(coefficients: np.ndarray, degree: np.ndarray) -> np.ndarray:
+    """Points that include every real root of the derivative. A spare one only costs an evaluation."""
+    slope = polynomial.polyder(coefficients)
+    roots = np.zeros((max(len(slope) - 1, 0), *degree.shape))
+    for order in range(1, len(slope)):
+        chosen = degree == order + 1
+        companion = np.zeros((int(chosen.sum()), order, order)) + np.eye(order, k=-1)
+        companion[:, :, -1] = -(slope[:order, chosen] / slope[order, chosen]).T
+        roots[:order, chosen] = np.linalg.eigvals(companion).real.T
+    # A tiny leading coefficient blurs the small eigenvalues, which Newton's method restores.
+    polished, bend = roots, polynomial.polyder(slope)
+    with np.errstate(all="ignore"):
+        for _ in range(3):
+            rise, run = (polynomial.polyval(polished, c[:, None], tensor=False) for c in (slope, bend))
+            polished = np.nan_to_num(polished - rise / run, posinf=0, neginf=0)
+    return np.concatenate([roots, polished])
