@@ -1,0 +1,1 @@
+"""Objectives and their maximisation, on arrays."""

@@ -1,0 +1,102 @@
+"""The information at an optimum: its inverse in the user's parameters, and its flat directions."""
+
+from dataclasses import dataclass
+
+import jax
+import numpy as np
+from scipy.linalg import solve_banded
+
+from jaxordinal.estimation.layout import Layout
+from jaxordinal.estimation.scaling import Scaling
+from jaxordinal.optim.information import Band, Information, band_inverse_diagonal, factorize
+
+_FLAT = 1e-11  # of the largest eigenvalue
+_COMPLEX_STEP = 1e-30
+
+_factorize = jax.jit(factorize)
+
+
+@dataclass(frozen=True)
+class Covariance:
+    """root @ root.T, plus the inverse of a tridiagonal matrix in the leading block if there is one.
+
+    A parameter that has no standard error has NaN in its row of `root`.
+    """
+
+    root: np.ndarray
+    band: Band | None = None
+    band_variances: np.ndarray | None = None
+
+    def variances(self) -> np.ndarray:
+        variances = np.square(self.root).sum(1)
+        if self.band_variances is not None:
+            variances[: len(self.band_variances)] += self.band_variances
+        return variances
+
+    def between(self, rows: np.ndarray) -> np.ndarray:
+        """The covariance matrix of the parameters at these positions."""
+        matrix = self.root[rows] @ self.root[rows].T
+        if self.band is not None:
+            diagonal, off = np.asarray(self.band.diagonal), np.asarray(self.band.off_diagonal)
+            inside = np.flatnonzero(rows < len(diagonal))
+            units = np.arange(len(diagonal))[:, None] == rows[inside]
+            inverse = solve_banded(
+                (1, 1), [np.pad(off, (1, 0)), diagonal, np.pad(off, (0, 1))], units.astype(float)
+            )
+            matrix[np.ix_(inside, inside)] += inverse[rows[inside]]
+        return matrix
+
+
+class Curvature:
+    """The eigenvectors of the information, once any band is eliminated and the padding left out.
+
+    Attributes:
+        root: (size, firm directions), whose outer product is the inverse information along them.
+        flat: (size, flat directions).
+        condition: the largest eigenvalue over the smallest; infinite if that is not positive.
+        saddle: whether some direction curves the wrong way.
+    """
+
+    def __init__(
+        self, layout: Layout, scaling: Scaling, params: np.ndarray, information: Information
+    ) -> None:
+        self._layout, self._scaling, self._params, self._band = layout, scaling, params, information.band
+        dense, lift = np.asarray(information.dense), np.eye(len(information.dense))
+        yardstick = np.abs(np.diag(dense))
+        if information.band is not None:
+            lower, solved, _ = jax.device_get(_factorize(information))
+            dense, lift = np.nan_to_num(lower @ lower.T), np.concatenate([-solved.border, lift])
+        real = np.ones(layout.size, bool)
+        real[layout.slices[1]][len(scaling.location.centre) - layout.varying :] = False
+        real = real[layout.size - len(dense) :]
+        values, vectors = np.linalg.eigh(dense[np.ix_(real, real)])
+        vectors, largest = lift[:, real] @ vectors, max(values.max(initial=0), yardstick[real].max(initial=0))
+        firm = values > _FLAT * largest
+        self.root, self.flat = vectors[:, firm] / np.sqrt(values[firm]), vectors[:, ~firm]
+        self.condition = largest / values.min(initial=np.inf) if (values > 0).all() else np.inf
+        self.saddle = bool((values < -1e-6 * largest).any())
+
+    def in_user_units(self, directions: np.ndarray) -> np.ndarray:
+        """The Jacobian of `Parameters.flat()` times `directions`, (size, m)."""
+        moved = self._layout.unpack(self._params + 1j * _COMPLEX_STEP * directions.T)
+        return self._scaling.to_user(moved).flat().imag.T / _COMPLEX_STEP
+
+    def moved_by(self, directions: np.ndarray, share: float = 1e-4) -> np.ndarray:
+        """Which of the user's parameters change along any of these unit directions."""
+        generic = np.random.default_rng(0).normal(size=(self._layout.size, 16))
+        yardstick = np.abs(self.in_user_units(generic)).mean(1)
+        return np.abs(self.in_user_units(directions)).max(1, initial=0) > share * yardstick + 1e-12 * (
+            yardstick < 1e-9
+        )
+
+    def covariance(self) -> Covariance:
+        root = self.in_user_units(self.root)
+        if self.flat.size:
+            root[self.moved_by(self.flat)] = np.nan
+        if self._band is None:
+            return Covariance(root)
+        unit = self.in_user_units(np.eye(self._layout.size, 1))[0, 0]
+        band = self._band._replace(
+            diagonal=self._band.diagonal / unit**2, off_diagonal=self._band.off_diagonal / unit**2
+        )
+        return Covariance(root, band, np.asarray(band_inverse_diagonal(band)))

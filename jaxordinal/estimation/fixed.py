@@ -1,0 +1,90 @@
+"""The fixed-effects objective of one chunk: row derivatives, assembled by matrix products."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxordinal.estimation.layout import Layout
+from jaxordinal.estimation.rows import Rows, predictors, row_derivatives
+from jaxordinal.kernels.arrays import matmul
+from jaxordinal.optim.information import Band, Evaluation, Information
+
+
+def evaluate_fixed(layout: Layout, params: Array, rows: Rows) -> Evaluation:
+    """The negative log-likelihood of the rows, with its gradient and Hessian."""
+    row = row_derivatives(layout, predictors(layout, layout.unpack(params), rows), rows)
+    x, s = rows.shared, rows.scale
+
+    cut_gradient = _free(layout, _sum_by_cut(layout, rows, row.gradient.cuts, None))
+    gradient = [cut_gradient[:, 0], matmul(x, row.gradient.location)]
+    border = _sum_by_cut(layout, rows, row.by_location.cuts, x)
+    slopes = _gram(x, row.by_location.location, x)
+    if row.by_scale is not None:
+        gradient.append(matmul(s, row.gradient.log_scale))
+        border = jnp.concatenate([border, _sum_by_cut(layout, rows, row.by_scale.cuts, s)], axis=-1)
+        mixed = _gram(x, row.by_scale.location, s)
+        slopes = jnp.block([[slopes, mixed], [mixed.T, _gram(s, row.by_scale.log_scale, s)]])
+    border = _free(layout, border)
+
+    if layout.banded:
+        diagonal, upper = _neighbour_blocks(layout, rows, row.by_cut.cuts)
+        information = Information(slopes, Band(diagonal.ravel(), upper.ravel(), border))
+    else:
+        cuts = _cut_information(layout, rows, row.by_cut.cuts)
+        information = Information(jnp.block([[cuts, border], [border.T, slopes]]))
+    return Evaluation(row.value, jnp.concatenate(gradient), information)
+
+
+def _gram(left: Array, weights: Array, right: Array) -> Array:
+    return matmul(left * weights[None], right.T)
+
+
+def _sum_by_cut(layout: Layout, rows: Rows, weights: Array, columns: Array | None) -> Array:
+    """(K - 1, 1 + q, c): the sums of weight * cut design * column, by the cutpoint that a weight is for.
+
+    `weights` is (touched, n), and `columns` is (c, n), or None for a single column of ones.
+    """
+    count = layout.cutpoints
+    if layout.sparse_cuts:
+        terms = weights.T[:, :, None] if columns is None else weights.T[:, :, None] * columns.T[:, None]
+        by_category = jax.ops.segment_sum(terms, rows.y, count + 1)
+        return (by_category[1:, 0] + by_category[:-1, 1])[:, None]
+    if layout.family.can_cross:
+        cut, y = jnp.arange(count, dtype=rows.y.dtype)[:, None], rows.y[None]
+        weights = jnp.where(cut == y, weights[1:], jnp.where(cut == y - 1, weights[:1], 0))
+    if columns is None:
+        return (matmul(weights, rows.cut_design.T) if layout.varying else weights.sum(1)[:, None])[..., None]
+    if layout.varying:
+        weights = (weights[:, None] * rows.cut_design[None]).reshape(-1, len(rows.y))
+    return matmul(weights, columns.T).reshape(count, 1 + layout.varying, len(columns))
+
+
+def _free(layout: Layout, sums: Array) -> Array:
+    """Sums by cutpoint (K - 1, 1 + q, c) as rows of the flat parameters."""
+    if layout.thresholds != "flexible":
+        sums = jnp.einsum("js,jac->sac", layout.cut_basis.astype(sums.dtype), sums, precision="highest")
+    return sums.reshape(len(sums) * sums.shape[1], sums.shape[2])
+
+
+def _neighbour_blocks(layout: Layout, rows: Rows, second: Array) -> tuple[Array, Array]:
+    """The blocks (j, j) and (j, j + 1), which are all there is when a row touches two cutpoints."""
+    design = rows.cut_design if layout.varying else None
+    own = jnp.stack([second[0, 0], second[1, 1]])
+    joint = jnp.stack([second[0, 1], jnp.zeros_like(rows.weights)])
+    return _sum_by_cut(layout, rows, own, design), _sum_by_cut(layout, rows, joint, design)[:-1]
+
+
+def _cut_information(layout: Layout, rows: Rows, second: Array) -> Array:
+    basis = layout.cut_basis.astype(second.dtype)
+    size = layout.slices[0].stop
+    if layout.family.can_cross:
+
+        def placed(left: Array, right: Array, blocks: Array) -> Array:
+            return jnp.einsum("js,jt,jab->satb", left, right, blocks, precision="highest").reshape(size, size)
+
+        diagonal, upper = _neighbour_blocks(layout, rows, second)
+        above = placed(basis[:-1], basis[1:], upper)
+        return placed(basis, basis, diagonal) + above + above.T
+    design = rows.cut_design if layout.varying else None
+    blocks = jax.vmap(lambda column: _sum_by_cut(layout, rows, column, design))(second)
+    return jnp.einsum("js,kt,jkab->satb", basis, basis, blocks, precision="highest").reshape(size, size)

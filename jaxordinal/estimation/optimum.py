@@ -1,0 +1,161 @@
+"""Maximum likelihood for arrays on the host, from a problem to estimates in the user's units."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import jax
+import numpy as np
+
+from jaxordinal.errors import DataError
+from jaxordinal.estimation.curvature import Covariance
+from jaxordinal.estimation.layout import Coefficients, Layout
+from jaxordinal.estimation.packing import SMALL_DATA
+from jaxordinal.estimation.problem import Problem
+from jaxordinal.estimation.regions import clear_rounding
+from jaxordinal.estimation.scaling import Parameters
+from jaxordinal.estimation.search import Options, Peak, Search
+from jaxordinal.estimation.sums import quadratic
+from jaxordinal.kernels.families import Family
+from jaxordinal.kernels.links import Link
+
+Quadrature = int | Literal["auto"]
+_NODE_LADDERS = {1: (13, 41), 2: (7, 15), 3: (5, 9)}  # by the number of effects in a group
+_MAX_NODES = 1000  # in a group's whole grid
+_TOLERATED_MOVE = 0.25  # standard errors
+_ZERO_ROOT = 1e-5
+
+
+@dataclass(frozen=True)
+class RandomEffects:
+    """One factor's conditional modes b (groups, d), and their covariances (groups, d, d).
+
+    `singular` says that G is on the boundary: a variance of 0 or a correlation of +-1.
+    """
+
+    modes: np.ndarray
+    covariances: np.ndarray
+    singular: bool
+
+
+@dataclass(frozen=True)
+class Optimum:
+    """A verified maximum of the likelihood.
+
+    Attributes:
+        covariance: of `parameters.flat()`.
+        passes: over the data.
+        decrement: g' H^-1 g before the last step.
+        nodes: of the quadrature that was used; 1 is Laplace.
+        active: the (region, pair) constraints that bind. Region 0 is the observed rows.
+    """
+
+    parameters: Parameters
+    covariance: Covariance
+    loglik: float
+    n_params: int
+    effects: tuple[RandomEffects, ...]
+    passes: int
+    decrement: float
+    nodes: int
+    active: frozenset[tuple[int, int]]
+
+
+def maximize(
+    problem: Problem, family: Family, link: Link, thresholds: str, quadrature: Quadrature, options: Options
+) -> Optimum:
+    """Fit in float64. Grouping factors must come in `elimination_order`.
+
+    Raises:
+        FitFailure: unless there is a unique finite maximum, and it was reached.
+    """
+    design = problem.design
+    random = tuple(tuple(map(len, grouping.blocks)) for grouping in design.groupings)
+    counts = len(design.varying), len(design.shared), len(design.scale)
+    layout = Layout(family, link, problem.n_categories - 1, thresholds, *counts, random)
+    layout.check(offset=design.offset is not None)
+    ladder = _node_ladder(layout, quadrature)
+    n_params = layout.size
+    if design.n_rows <= SMALL_DATA:  # here compiling costs more than idle columns do
+        layout = replace(layout, shared=max(-(-layout.shared // 8), 1) * 8)
+
+    with jax.enable_x64(True):
+        search = Search(replace(layout, nodes=ladder[0]), problem, options)
+        peak = search.run()
+        for nodes in ladder[1:]:
+            if _largest_move(search, peak, nodes) <= _TOLERATED_MOVE:
+                break
+            peak = search.run_with_nodes(nodes, peak.minimum.params)
+        return _in_user_units(search, peak, n_params)
+
+
+def _node_ladder(layout: Layout, quadrature: Quadrature) -> Sequence[int]:
+    """The node counts to fit with, each only if it would move the fit before it."""
+    effects = sum(layout.random[0]) if len(layout.random) == 1 else 0
+    if quadrature == "auto":
+        return (1, *_NODE_LADDERS.get(effects, ()))
+    if (
+        isinstance(quadrature, bool)
+        or not isinstance(quadrature, int | np.integer)
+        or not 1 <= quadrature <= 100
+    ):
+        raise DataError(f"quadrature={quadrature!r} must be 'auto', 1 for Laplace, or up to 100 nodes.")
+    if quadrature > 1 and effects not in _NODE_LADDERS:
+        raise DataError(
+            f"quadrature={quadrature} needs exactly one grouping factor, with at most three effects a group. "
+            "Leave quadrature out."
+        )
+    if quadrature**effects > _MAX_NODES:
+        raise DataError(
+            f"quadrature={quadrature} gives a group {quadrature**effects:,} nodes; the limit is {_MAX_NODES:,}."
+        )
+    return (int(quadrature),)
+
+
+def _largest_move(search: Search, peak: Peak, nodes: int) -> float:
+    """How far one Newton step under a finer quadrature would move an estimate, in standard errors."""
+    params, curvature = peak.minimum.params, peak.curvature
+    # The current gradient is not 0 where a constraint binds.
+    change = (
+        search.objective.gradient(replace(search.layout, nodes=nodes), params)
+        - peak.minimum.evaluation.gradient
+    )
+    root = curvature.in_user_units(curvature.root)
+    errors = np.linalg.norm(root, axis=1)
+    return float((np.abs(root @ (change @ curvature.root)) / np.where(errors > 0, errors, 1)).max())
+
+
+def _in_user_units(search: Search, peak: Peak, n_params: int) -> Optimum:
+    layout, minimum = search.layout, peak.minimum
+    internal = layout.unpack(minimum.params)
+    internal = internal._replace(
+        roots=tuple(np.where(np.abs(root) < _ZERO_ROOT, 0, root) for root in internal.roots)
+    )
+    parameters = search.scaling.to_user(internal)
+    if search.regions:
+        reach = np.array([max(-column.min(), column.max()) for column in search.problem.design.varying])
+        parameters = clear_rounding(parameters, search.regions, reach)
+    penalty = quadratic(layout, search.objective.penalty, minimum.params).value
+    return Optimum(
+        parameters,
+        peak.curvature.covariance(),
+        float(penalty - minimum.state.value),
+        n_params,
+        tuple(_random_effects(search, internal, factor) for factor in range(len(layout.random))),
+        search.passes,
+        float(minimum.state.decrement),
+        layout.nodes,
+        peak.active,
+    )
+
+
+def _random_effects(search: Search, internal: Coefficients, factor: int) -> RandomEffects:
+    root, size = search.scaling.roots(internal)[factor], search.problem.design.groupings[factor].size
+    modes, covariances = np.zeros((size, len(root))), np.zeros((size, *root.shape))
+    for chunk, labels in zip(search.objective.chunks, search.labels, strict=True):
+        assert chunk.modes is not None
+        groups = labels[factor]
+        modes[groups] = np.asarray(chunk.modes.values[factor]).T[: len(groups)]
+        covariances[groups] = np.asarray(chunk.modes.covariances[factor]).T[: len(groups)]
+    singular = not np.diag(internal.roots[factor]).all()
+    return RandomEffects(modes @ root.T, root @ covariances @ root.T, singular)

@@ -1,0 +1,75 @@
+"""From columns on the host to chunks of a few fixed shapes on the device."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxordinal.estimation.layout import Layout
+from jaxordinal.estimation.problem import Problem
+from jaxordinal.estimation.rows import Rows
+from jaxordinal.estimation.scaling import Scaling
+from jaxordinal.estimation.sums import Chunk, across_cores
+
+SMALL_CHUNK = 1024
+SMALL_DATA = 4 * SMALL_CHUNK
+_CPU_CHUNK, _ACCELERATOR_CHUNK = 2**13, 2**20
+_CPU_NUMBERS, _ACCELERATOR_NUMBERS = 2**22, 2**27
+
+
+def chunk_rows(layout: Layout, n_rows: int) -> int:
+    """Rows in a chunk: few enough for a CPU's cache, or enough to fill an accelerator."""
+    touched = 2 if layout.family.can_cross else layout.cutpoints
+    by_cut = 1 if layout.sparse_cuts else layout.cutpoints * (1 + layout.varying)
+    numbers_in_row = layout.shared + touched * by_cut + layout.nodes ** sum(map(sum, layout.random)) * touched
+    if jax.default_backend() == "cpu":
+        wanted, numbers = _CPU_CHUNK, _CPU_NUMBERS
+    else:
+        wanted, numbers = (
+            _ACCELERATOR_CHUNK >> (3 * (n_rows <= _ACCELERATOR_CHUNK // 4)),
+            _ACCELERATOR_NUMBERS,
+        )
+    affordable = 2 ** max(numbers // numbers_in_row, 16).bit_length() // 2
+    return min(SMALL_CHUNK if n_rows <= SMALL_DATA else wanted, affordable)
+
+
+def pack(layout: Layout, problem: Problem, scaling: Scaling, size: int) -> list[Chunk]:
+    """The rows of a fixed-effects problem, in order."""
+    members = [slice(start, start + size) for start in range(0, len(problem.y), size)]
+    return [Chunk(rows) for rows in pack_rows(layout, problem, scaling, members, size)]
+
+
+def pack_rows(
+    layout: Layout, problem: Problem, scaling: Scaling, members: Sequence[Any], size: int
+) -> list[Rows]:
+    """One `Rows` of `size` rows for each slice or index array in `members`."""
+    design, q = problem.design, layout.varying
+    columns = [*design.varying, *design.shared]
+    store = _aligned_zeros((len(members), 2 + q + layout.shared + layout.scale, size))
+    codes = np.zeros((len(members), size), np.int32)
+    packed: list[Any] = [None] * len(members)
+
+    def fill(numbers: range) -> None:
+        for number in numbers:
+            rows = members[number]
+            y = problem.y[rows]
+            codes[number, : len(y)] = y
+            weights, offset, location, scale = np.split(store[number], [1, 2, 2 + q + layout.shared])
+            weights[0, : len(y)] = 1 if problem.weights is None else problem.weights[rows]
+            if design.offset is not None:
+                offset[0, : len(y)] = design.offset[rows] - scaling.offset
+            scaling.location.write(columns, rows, location[: len(columns), : len(y)])
+            scaling.scale.write(design.scale, rows, scale[:, : len(y)])
+            packed[number] = Rows(codes[number], weights[0], offset[0], location[:q], location[q:], scale)
+
+    across_cores(fill, len(members))
+    return jax.device_put(packed, may_alias=True) if len(members) > 1 else packed
+
+
+def _aligned_zeros(shape: tuple[int, ...]) -> np.ndarray:
+    """XLA's CPU backend uses a buffer in place only if it starts on a 64-byte boundary."""
+    count = int(np.prod(shape))
+    raw = np.zeros(count + 8)
+    start = -raw.ctypes.data % 64 // 8
+    return raw[start : start + count].reshape(shape)

@@ -1,0 +1,62 @@
+"""The ridge penalty."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxordinal.errors import DataError
+from jaxordinal.estimation.layout import Layout
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Ridge:
+    """A quadratic penalty, subtracted from the log-likelihood.
+
+    With b = beta * sd(x), the slope per standard deviation of its column, it is
+
+        slopes / 2 * sum(b^2) + differences / 2 * sum((b_{j+1} - b_j)^2).
+
+    A cutpoint-specific column adds the mean of its b_j^2, so it costs what a shared one does
+    when its slopes agree. Thresholds, scale slopes and variances are never penalised.
+
+    Attributes:
+        slopes: shrinks slopes towards 0, as a normal prior of variance 1 / slopes would.
+        differences: shrinks cutpoint-specific slopes towards each other: towards proportional odds.
+    """
+
+    slopes: Any = 0.0
+    differences: Any = 0.0
+
+    def checked(self) -> "Ridge":
+        """The penalty as plain numbers."""
+        for name, strength in vars(self).items():
+            if not (isinstance(strength, int | float | np.number | jax.Array) and 0 <= strength < np.inf):
+                raise DataError(f"Ridge({name}={strength!r}) must be a finite number that is 0 or more.")
+        return Ridge(float(self.slopes), float(self.differences))
+
+
+def penalty_matrix(layout: Layout, ridge: Ridge, deviations: Any) -> Any:
+    """The penalty's Hessian in the flat parameters, less any band, from NumPy or JAX.
+
+    Args:
+        deviations: the standard deviation of each internal column, cutpoint-specific ones first.
+            Shared columns beyond them are padding, which a unit penalty holds at 0.
+    """
+    xp, q, dtype = deviations.__array_namespace__(), layout.varying, deviations.dtype
+    variances = deviations**2
+    padding = xp.ones(q + layout.shared - len(variances), dtype)
+    diagonal = xp.concatenate([ridge.slopes * variances[q:], padding])
+    cuts = 0 if layout.banded else layout.slices[0].stop
+    after = layout.size - layout.slices[1].stop
+    matrix = xp.diag(xp.pad(diagonal, (cuts, after)))
+    if q:
+        basis = layout.cut_basis.astype(dtype)
+        steps = np.diff(basis, axis=0)
+        across = ridge.slopes * xp.asarray(basis.T @ basis / len(basis)) + ridge.differences * xp.asarray(
+            steps.T @ steps
+        )
+        matrix += xp.pad(xp.kron(across, xp.diag(xp.pad(variances[:q], (1, 0)))), (0, len(matrix) - cuts))
+    return matrix

@@ -1,0 +1,89 @@
+"""What is to be fitted, as arrays on the host, and the ways in which a fit can fail."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+
+Columns = Sequence[np.ndarray]  # kept apart, so that a frame's own columns are never copied
+
+
+@dataclass(frozen=True)
+class Grouping:
+    """One grouping factor. Each block holds the columns of effects that may be correlated."""
+
+    index: np.ndarray
+    size: int
+    blocks: Sequence[Columns]
+
+    @property
+    def columns(self) -> list[np.ndarray]:
+        return [column for block in self.blocks for column in block]
+
+
+@dataclass(frozen=True)
+class Design:
+    """The covariates of some rows."""
+
+    n_rows: int
+    varying: Columns = ()
+    shared: Columns = ()
+    scale: Columns = ()
+    offset: np.ndarray | None = None
+    groupings: Sequence[Grouping] = ()
+
+    def take(self, rows: np.ndarray) -> "Design":
+        def of(columns: Columns) -> Columns:
+            return [column[rows] for column in columns]
+
+        offset = None if self.offset is None else self.offset[rows]
+        groupings = [
+            Grouping(g.index[rows], g.size, [of(block) for block in g.blocks]) for g in self.groupings
+        ]
+        return Design(len(rows), of(self.varying), of(self.shared), of(self.scale), offset, groupings)
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A design with its responses, coded 0..K-1, and positive weights."""
+
+    design: Design
+    y: np.ndarray
+    n_categories: int
+    weights: np.ndarray | None = None
+
+    def take(self, rows: np.ndarray) -> "Problem":
+        weights = None if self.weights is None else self.weights[rows]
+        return replace(self, design=self.design.take(rows), y=self.y[rows], weights=weights)
+
+    def counts(self) -> np.ndarray:
+        return np.bincount(self.y, self.weights, self.n_categories).astype(float)
+
+
+def elimination_order(groupings: Sequence[Grouping]) -> list[int]:
+    """Finest first: a factor that is nested in another has at least as many groups."""
+    return sorted(range(len(groupings)), key=lambda i: (-groupings[i].size, -len(groupings[i].columns)))
+
+
+def stacked(columns: Columns, n_rows: int) -> np.ndarray:
+    """The columns as one (columns, rows) array, also when there are none."""
+    return np.array(columns, dtype=float).reshape(len(columns), n_rows)
+
+
+class FitFailure(Exception):
+    """A fit that cannot be returned. The caller, who has the names, words the error.
+
+    Attributes:
+        culprits: indices of columns (cutpoint-specific, shared, scale, then random) for "collinear"
+            and "separated", and of `Parameters.flat()` otherwise.
+    """
+
+    def __init__(
+        self,
+        kind: Literal["collinear", "separated", "unidentified", "unconverged"],
+        culprits: Sequence[int],
+        detail: str = "",
+    ) -> None:
+        super().__init__(kind, culprits, detail)
+        self.kind, self.culprits, self.detail = kind, list(culprits), detail

@@ -1,0 +1,65 @@
+"""Where a cumulative fit must be valid, as constraints on the internal parameters."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from jaxordinal.estimation.layout import Layout
+from jaxordinal.estimation.scaling import Parameters, Scaling
+from jaxordinal.optim.constrained import Oracle
+
+Region = Callable[[np.ndarray], np.ndarray]
+"""From slope differences (q, m) to the design rows of smallest gap, as parts (m, parts, q) that sum to them.
+
+Each part is chosen independently of the others.
+"""
+
+_MARGIN = 2e-13  # of the terms of a gap: more than any order of summing them can lose
+
+
+def observed_region(varying: np.ndarray) -> Region:
+    """The rows of a design, given as (q, n)."""
+
+    def worst_rows(differences: np.ndarray) -> np.ndarray:
+        # Not BLAS: its threads keep spinning afterwards, and starve the objective's.
+        rows = [np.einsum("q,qn->n", difference, varying).argmax() for difference in differences.T]
+        return varying.T[rows, None]
+
+    return worst_rows
+
+
+def as_oracle(region: Region, layout: Layout, scaling: Scaling) -> Oracle:
+    """The region's gaps as rows that multiply the flat parameters."""
+    q, basis = layout.varying, scaling.location
+    to_internal = (np.eye(q) if basis.rotation is None else basis.rotation[:q, :q]) / basis.spread[:q, None]
+    steps = np.diff(layout.cut_basis, axis=0)
+    # Parts are measured from a point of the region, which keeps a distant origin out of them.
+    reference = region(np.zeros((q, 1)))
+    base = np.concatenate([[1], (basis.centre[:q] - reference.sum((0, 1))) @ to_internal])
+
+    def oracle(params: np.ndarray) -> np.ndarray:
+        differences = to_internal @ np.diff(layout.unpack(params).cuts[:, 1:], axis=0).T
+        design = np.pad((reference - region(differences)) @ to_internal, ((0, 0), (0, 0), (1, 0)))
+        design[:, 0] += base
+        rows = (steps[:, None, :, None] * design[:, :, None]).reshape(*design.shape[:2], -1)
+        return np.pad(rows, ((0, 0), (0, 0), (0, layout.size - rows.shape[-1])))
+
+    return oracle
+
+
+def clear_rounding(parameters: Parameters, regions: Sequence[Region], reach: np.ndarray) -> Parameters:
+    """Widen the thresholds by a few ulps, so that a gap of 0 cannot be computed as negative.
+
+    Args:
+        reach: (q,), the largest magnitude of each column among the observed rows.
+    """
+    thresholds, slopes = parameters.thresholds, parameters.varying
+    differences = np.diff(slopes)
+    shortfall = 0.0
+    for region in regions:
+        rows = region(differences).sum(1)
+        gaps = np.diff(thresholds) - (rows * differences.T).sum(1)
+        terms = np.abs(thresholds).max() + np.maximum(reach, np.abs(rows)) @ np.abs(slopes).max(1)
+        shortfall = max(shortfall, (_MARGIN * (1 + terms) - gaps).max())
+    positions = np.arange(len(thresholds))
+    return parameters._replace(thresholds=thresholds + shortfall * (positions - positions.mean()))

@@ -1,0 +1,189 @@
+"""Well-conditioned internal columns, and the way back to the user's parameters."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.linalg import block_diag, solve_triangular
+
+from jaxordinal.estimation.layout import Coefficients
+from jaxordinal.estimation.penalty import Ridge
+from jaxordinal.estimation.problem import Columns, Design, FitFailure
+
+_WELL_CONDITIONED = 1e-5  # the smallest eigenvalue of a correlation matrix that needs no rotation
+_DEPENDENT = 1e-7  # a column's share that the earlier columns leave unexplained
+_SLAB = 2**21
+
+
+class Parameters(NamedTuple):
+    """Estimates in the user's units, with any leading batch axes.
+
+    Attributes:
+        thresholds: (K - 1,).
+        varying: (q, K - 1), the cutpoint-specific slopes.
+        shared: (p,).
+        scale: (r,).
+        random: the covariance G of each grouping factor.
+    """
+
+    thresholds: Any
+    varying: Any
+    shared: Any
+    scale: Any
+    random: tuple[Any, ...]
+
+    def flat(self) -> np.ndarray:
+        batch = self.thresholds.shape[:-1]
+        parts = (*self[:-1], *self.random)
+        return np.concatenate(
+            [p.reshape(*batch, np.prod(p.shape[len(batch) :], dtype=int)) for p in parts], -1
+        )
+
+
+class Basis(NamedTuple):
+    """Internal columns (x - centre) / spread @ rotation.
+
+    The rotation is upper triangular, so a column borrows only from those before it. With the
+    cutpoint-specific columns first, that leaves the model as it was.
+    """
+
+    centre: Any
+    spread: Any
+    rotation: Any = None
+
+    def write(self, columns: Columns, rows: Any, out: np.ndarray) -> None:
+        """Fill `out`, (columns, len(rows))."""
+        for column, centre, target in zip(columns, self.centre, out, strict=True):
+            np.subtract(column[rows], centre, out=target)
+        out *= 1 / self.spread[:, None]
+        if self.rotation is not None:
+            out[:] = self.rotation.T @ out
+
+    def slopes(self, internal: Any) -> Any:
+        """The user's slopes from internal ones, along the last axis."""
+        rotated = internal if self.rotation is None else internal @ self.rotation.T
+        return rotated / self.spread[(None,) * (internal.ndim - 1)]
+
+    def at_centre(self, slopes: Any) -> Any:
+        return (slopes * self.centre[(None,) * (slopes.ndim - 1)]).sum(-1)
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """The bases of every block of columns."""
+
+    location: Basis
+    scale: Basis
+    random: tuple[Basis, ...] = ()
+    offset: Any = 0.0
+
+    def to_user(self, internal: Coefficients) -> Parameters:
+        """Works on NumPy and JAX arrays. It is analytic, so a complex step differentiates it."""
+        cuts, unit = internal.cuts, self._unit(internal)
+        q = cuts.shape[-1] - 1
+        p = len(self.location.centre) - q
+
+        def with_shift(slopes: Any) -> tuple[Any, Any]:
+            slopes = self.location.slopes(slopes)
+            return unit * slopes, self.location.at_centre(slopes)
+
+        shared, shift = with_shift(_padded(internal.shared[..., None, :p], q, 0))
+        thresholds, varying = cuts[..., 0] + shift + self.offset, cuts[..., 1:]
+        if q:
+            own, shift = with_shift(_padded(varying, 0, p))
+            thresholds, varying = thresholds + shift, own[..., :q] + shared[..., :q]
+        random = tuple(root @ root.mT for root in self.roots(internal))
+        scale = self.scale.slopes(internal.scale)
+        return Parameters(unit[..., 0] * thresholds, varying.mT, shared[..., 0, q:], scale, random)
+
+    def roots(self, internal: Coefficients) -> list[Any]:
+        """For each factor, the matrix that takes spherical effects u to the user's b."""
+        pairs = zip(self.random, internal.roots, strict=True)
+        return [self._unit(internal) * basis.slopes(root.mT).mT for basis, root in pairs]
+
+    def _unit(self, internal: Coefficients) -> Any:
+        """What the whole latent scale was divided by when the scale columns were centred."""
+        log_unit = self.scale.at_centre(self.scale.slopes(internal.scale))
+        return internal.scale.__array_namespace__().exp(log_unit)[..., None, None]
+
+
+def _padded(values: Any, before: int, after: int) -> Any:
+    return values.__array_namespace__().pad(values, [(0, 0)] * (values.ndim - 1) + [(before, after)])
+
+
+def choose_scaling(design: Design, sample: Design, ridge: Ridge) -> Scaling:
+    """Bases for a design, from a sample of its rows wherever that is enough to show full rank.
+
+    Raises:
+        FitFailure: if columns are dependent, and no penalty on the slopes resolves that.
+    """
+    columns = [*design.varying, *design.shared]
+    location = _basis(columns, [*sample.varying, *sample.shared], 0, check=not ridge.slopes)
+    penalised = ridge.slopes or ridge.differences
+    if penalised:  # the penalty is stated for the user's columns
+        location = location._replace(rotation=None)
+    scale = _basis(design.scale, sample.scale, len(columns))
+    if penalised or design.offset is not None:  # then the latent scale has a unit of its own
+        scale = scale._replace(centre=np.zeros_like(scale.centre))
+    first, random = len(columns) + len(design.scale), []
+    for grouping in design.groupings:
+        rotations = []
+        for block in grouping.blocks:
+            rotations.append(_whitening(block, first))
+            first += len(block)
+        count = len(grouping.columns)
+        random.append(Basis(np.zeros(count), np.ones(count), block_diag(*rotations)))
+    scaling = Scaling(location, scale, tuple(random))
+    return scaling if sample.offset is None else replace(scaling, offset=float(sample.offset.mean()))
+
+
+def _basis(columns: Columns, sample: Columns, first: int, *, check: bool = True) -> Basis:
+    if not columns:
+        return Basis(np.zeros(0), np.ones(0))
+    for rows in (sample, columns):
+        centre = np.array([column.mean() for column in rows])
+        spread = np.array(
+            [np.sqrt(np.square(column - mean).mean()) for column, mean in zip(rows, centre, strict=True)]
+        )
+        # A constant column keeps a rounding error of its mean, which must not be blown up.
+        constant = spread <= 1e-14 * np.abs(centre)
+        basis = Basis(centre, np.where(constant, 1 + np.abs(centre), spread))
+        if constant.any():
+            continue
+        gram = sum(slab @ slab.T for slab in _slabs(basis, rows)) / len(rows[0])
+        if not check or np.linalg.eigvalsh(gram)[0] > _WELL_CONDITIONED:
+            return basis
+    return basis._replace(rotation=_rotation(basis, columns, first)) if check else basis
+
+
+def _whitening(columns: Columns, first: int) -> np.ndarray:
+    """Correlated effects may be mixed freely but not centred, as they may have no intercept."""
+    spread = np.array([np.sqrt(np.square(column).mean()) or 1.0 for column in columns])
+    if len(columns) == 1 and columns[0].any():
+        return 1 / spread[:, None]
+    return _rotation(Basis(np.zeros(len(columns)), spread), columns, first) / spread[:, None]
+
+
+def _rotation(basis: Basis, columns: Columns, first: int) -> np.ndarray:
+    """What makes the columns orthonormal, from a QR factorisation: a Gram matrix loses half the digits."""
+    upper = np.zeros((len(columns), len(columns)))
+    for slab in _slabs(basis, columns):
+        upper = np.linalg.qr(np.concatenate([upper, slab.T]), mode="r")
+    upper /= np.sqrt(len(columns[0]))
+    dependent = np.flatnonzero(np.abs(np.diag(upper)) < _DEPENDENT)
+    if dependent.size:
+        last = int(dependent[0])
+        recipe = solve_triangular(upper[:last, :last], upper[:last, last])
+        raise FitFailure(
+            "collinear", [first + int(i) for i in (*np.flatnonzero(np.abs(recipe) > 1e-5), last)]
+        )
+    return solve_triangular(upper, np.eye(len(upper)))
+
+
+def _slabs(basis: Basis, columns: Columns) -> Iterator[np.ndarray]:
+    n_rows, height = len(columns[0]), max(_SLAB // len(columns), len(columns))
+    for start in range(0, n_rows, height):
+        slab = np.empty((len(columns), min(height, n_rows - start)))
+        basis.write(columns, slice(start, start + height), slab)
+        yield slab

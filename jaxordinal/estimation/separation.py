@@ -1,0 +1,131 @@
+"""Separation, found by linear programming: a direction along which no row loses and some row gains.
+
+It is asked only of a fit that failed or looks flat, so an ordinary fit pays nothing.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+from scipy import sparse
+from scipy.optimize import linprog
+
+from jaxordinal.estimation.layout import Layout
+from jaxordinal.estimation.problem import Problem
+from jaxordinal.estimation.regions import Region, as_oracle
+from jaxordinal.estimation.scaling import Scaling
+
+_TOLERANCE = 1e-8
+_SLAB = 2**22
+_NEW_CONSTRAINTS = 2000
+_MAX_ROUNDS = 500
+_MAX_DIRECTIONS = 6
+
+
+def separating_columns(
+    layout: Layout, problem: Problem, scaling: Scaling, regions: Sequence[Region], *, parallel: bool
+) -> list[int]:
+    """The columns whose slopes can grow without bound, cutpoint-specific ones first.
+
+    Args:
+        regions: where a direction must keep the curves in order.
+        parallel: a penalty bounds the differences of cutpoint-specific slopes.
+    """
+    design = problem.design
+    columns = [*design.varying, *design.shared]
+    if not columns:
+        return []
+    q = 0 if parallel else layout.varying
+    layout = replace(layout, varying=q, shared=len(columns) - q, scale=0, random=())
+    scaling = replace(scaling, location=scaling.location._replace(rotation=None))
+    x = np.empty((len(columns), design.n_rows))
+    scaling.location.write(columns, slice(None), x)
+    program = _Program(layout, x, problem.y, regions if q else (), scaling)
+
+    # The direction is sparse, so look again without its columns for any others.
+    owner = np.concatenate([np.tile(np.arange(-1, q), layout.free_cuts), np.arange(q, len(columns))])
+    found: set[int] = set()
+    for _ in range(_MAX_DIRECTIONS):
+        direction = program.best_direction(owner >= 0, np.isin(owner, list(found)))
+        if direction is None:
+            break
+        found |= set(owner[(np.abs(direction) > 1e-6) & (owner >= 0)].tolist())
+    return sorted(found)
+
+
+class _Program:
+    """Maximise the sum of the rows' margins with none negative, adding rows as they are violated."""
+
+    def __init__(
+        self, layout: Layout, x: np.ndarray, y: np.ndarray, regions: Sequence[Region], scaling: Scaling
+    ) -> None:
+        self._layout, self._x, self._y = layout, x, y
+        self._oracles = [as_oracle(region, layout, scaling) for region in regions]
+        self._margins = layout.family.margins(layout.cutpoints + 1)
+        self._touched = np.asarray(
+            layout.family.touched(np.arange(layout.cutpoints + 1), layout.cutpoints + 1)
+        ).T
+        self._gain = sum(np.asarray(self._constraints(rows).sum(0)) for rows in self._slabs())
+        self._known = sparse.csr_array((0, layout.size))
+
+    def best_direction(self, is_slope: np.ndarray, held: np.ndarray) -> np.ndarray | None:
+        """Among directions whose slopes have absolute sum at most 1. None if no row can gain."""
+        size = len(held)
+        upper = np.tile(np.where(held, 0, 1 + np.abs(self._x).max()), 2)
+        for _ in range(_MAX_ROUNDS):
+            inequalities = sparse.vstack(
+                [sparse.hstack([-self._known, self._known]), np.tile(is_slope, (1, 2))]
+            )
+            solution = linprog(
+                np.concatenate([-self._gain, self._gain]) / len(self._y) ** 0.5,
+                inequalities,
+                np.append(np.zeros(self._known.shape[0]), 1),
+                bounds=np.column_stack([np.zeros_like(upper), upper]),
+                options={"primal_feasibility_tolerance": _TOLERANCE / 10},
+            )
+            if not solution.success:
+                return None
+            direction = solution.x[:size] - solution.x[size:]
+            if self._gain @ direction <= 1e-6:
+                return None
+            violated = self._violated(direction)
+            if not violated.shape[0]:
+                return direction
+            self._known = sparse.vstack([self._known, violated], format="csr")
+        return None
+
+    def _violated(self, direction: np.ndarray) -> sparse.csr_array:
+        worst = np.concatenate(
+            [(self._constraints(rows) @ direction).reshape(len(rows), -1).min(1) for rows in self._slabs()]
+        )
+        rows = np.flatnonzero(worst < -_TOLERANCE)
+        rows = rows[np.argsort(worst[rows])]
+        # The worst rows alone would all push the same way, so take them from the whole range.
+        margins = self._constraints(rows[:: 1 + len(rows) // (_NEW_CONSTRAINTS + self._layout.cutpoints)])
+        gaps = [sparse.csr_array(oracle(direction).sum(1)) for oracle in self._oracles]
+        candidates = sparse.vstack([margins, *gaps], format="csr")
+        return candidates[candidates @ direction < -_TOLERANCE]
+
+    def _slabs(self) -> Iterator[np.ndarray]:
+        numbers_in_row = self._margins[0].size * (1 + self._layout.varying) + len(self._margins[0]) * len(
+            self._x
+        )
+        height = max(_SLAB // numbers_in_row, 1)
+        return (
+            np.arange(start, min(start + height, len(self._y))) for start in range(0, len(self._y), height)
+        )
+
+    def _constraints(self, rows: np.ndarray) -> sparse.csr_array:
+        """Every margin of these rows, as a matrix that multiplies a direction."""
+        layout, q = self._layout, self._layout.varying
+        margins, x = self._margins[self._y[rows]], self._x[:, rows].T
+        count = margins.shape[0] * margins.shape[1]
+        values = margins[..., None] * np.column_stack([np.ones(len(rows)), -x[:, :q]])[:, None, None]
+        places = self._touched[self._y[rows]][:, None, :, None] * (1 + q) + np.arange(1 + q)
+        starts = np.arange(count + 1) * margins.shape[2] * (1 + q)
+        entries = values.ravel(), np.broadcast_to(places, values.shape).ravel(), starts
+        cuts = sparse.csr_array(entries, shape=(count, layout.cutpoints * (1 + q)))
+        if layout.thresholds != "flexible":
+            cuts = cuts @ sparse.kron(layout.cut_basis, sparse.eye_array(1 + q))
+        shared = (-margins.sum(2)[..., None] * x[:, None, q:]).reshape(count, layout.shared)
+        return sparse.hstack([cuts, sparse.csr_array(shared)], format="csr")

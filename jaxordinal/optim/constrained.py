@@ -1,0 +1,150 @@
+"""Newton steps that stay inside a convex cone, known only through its most violated constraints.
+
+Each step is the exact minimum of Newton's quadratic model over the cone. It is handed back as
+the gradient of the Lagrangian, g - A'lambda, because the plain Newton step from that gradient is
+the constrained one: damping, line search and the convergence test then apply unchanged.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy.linalg import block_diag, orth, solve_triangular
+from scipy.optimize import nnls
+
+from jaxordinal.errors import ConvergenceError
+from jaxordinal.optim.information import Evaluation, Information, damped_factor
+from jaxordinal.optim.newton import NewtonState
+
+Oracle = Callable[[np.ndarray], np.ndarray]
+"""From parameters (P,) to rows (conditions, parts, P).
+
+A condition holds when the sum over its parts of min(row @ params) is at least 0, and the oracle
+gives the row that attains each minimum. A sum of 50 parts of two rows is then 100 constraints, not 2^50.
+"""
+
+_SLACK = 1e-13  # of a constraint's terms: violations below it are rounding
+_PROXIMITY = 1e-3  # the square root of the curvature lent to auxiliary variables; it costs nothing at rest
+_MAX_ROUNDS = 2000
+
+
+class _Program(NamedTuple):
+    """Constraints rows @ params + links @ t >= 0, where t bounds each part's minimum from below."""
+
+    rows: np.ndarray
+    links: np.ndarray
+    bounds: np.ndarray  # t at the current parameters
+    owners: list[tuple[int, int]]  # (oracle, condition) of each row
+
+
+class Cone:
+    """The feasible set, with the constraints that have been found to matter so far.
+
+    Attributes:
+        active: the (oracle, condition) pairs that held back the last step.
+    """
+
+    def __init__(self, oracles: Sequence[Oracle]) -> None:
+        self._oracles = oracles
+        self._known: dict[tuple[int, int], list[dict[bytes, np.ndarray]]] = {}
+        self._normals: np.ndarray | None = None
+        self.active: set[tuple[int, int]] = set()
+
+    def contains(self, params: np.ndarray) -> bool:
+        return not self._violations(params)
+
+    def __call__(self, state: NewtonState, evaluation: Evaluation) -> Evaluation | None:
+        """The evaluation of the Lagrangian, or None if the proposed step is feasible as it is."""
+        anchor = np.asarray(state.anchor)
+        violations = self._violations(anchor + np.asarray(state.direction))
+        if not violations:
+            self.active, self._normals = set(), None
+            return None
+        self._learn(violations)
+        gradient, hessian = np.asarray(evaluation.gradient), np.asarray(evaluation.information.dense)
+        if state.damping > 0 and self._normals is not None:
+            # Curvature across the active face changes no step along it, and spares the damping.
+            across = orth(self._normals.T)
+            hessian = hessian + np.abs(np.diag(hessian)).mean() * across @ across.T
+        information = Information(hessian)
+        lower = np.asarray(damped_factor(information)[0].lower)
+        for _ in range(_MAX_ROUNDS):
+            program = self._program(anchor)
+            multipliers, target = _project(program, lower, anchor, gradient)
+            if not self._learn(self._violations(target)):
+                self._record_face(program, multipliers > 0)
+                return Evaluation(evaluation.value, gradient - multipliers @ program.rows, information)
+        raise ConvergenceError(f"The validity constraints were not resolved in {_MAX_ROUNDS} rounds.")
+
+    def _violations(self, params: np.ndarray) -> dict[tuple[int, int], np.ndarray]:
+        found = {}
+        for number, oracle in enumerate(self._oracles):
+            parts = oracle(params)
+            rows = parts.sum(1)
+            for condition in np.flatnonzero(rows @ params < -_SLACK * (np.abs(rows) @ (1 + np.abs(params)))):
+                found[number, int(condition)] = parts[condition]
+        return found
+
+    def _learn(self, violations: dict[tuple[int, int], np.ndarray]) -> bool:
+        """Remember the rows. False if none is new, so that what violation remains is rounding."""
+        learned = False
+        for owner, rows in violations.items():
+            for part, row in zip(self._known.setdefault(owner, [{} for _ in rows]), rows, strict=True):
+                learned |= row.tobytes() not in part
+                part[row.tobytes()] = row
+        return learned
+
+    def _program(self, anchor: np.ndarray) -> _Program:
+        blocks = [
+            _lifted([np.array(list(part.values())) for part in parts], anchor)
+            for parts in self._known.values()
+        ]
+        rows, links, bounds = zip(*blocks, strict=True)
+        owners = [owner for owner, block in zip(self._known, rows, strict=True) for _ in block]
+        return _Program(np.concatenate(rows), block_diag(*links), np.concatenate(bounds), owners)
+
+    def _record_face(self, program: _Program, tight: np.ndarray) -> None:
+        self.active = {program.owners[row] for row in np.flatnonzero(tight)}
+        rows, links = program.rows[tight], program.links[tight]
+        if links.size:
+            rows = rows - links @ np.linalg.lstsq(links, rows)[0]
+        self._normals = rows if len(rows) else None
+
+
+def _lifted(parts: list[np.ndarray], anchor: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """One condition as linear constraints. The part with most rows needs no auxiliary variable."""
+    main, *others = sorted(parts, key=len, reverse=True)
+    main = main + sum(part[0] for part in others)
+    choices = [part - part[0] for part in others if len(part) > 1]
+    owned = np.repeat(np.eye(len(choices)), [len(part) for part in choices], axis=0)
+    links = np.concatenate([np.ones((len(main), len(choices))), -owned])
+    return np.concatenate([main, *choices]), links, np.array([(part @ anchor).min() for part in choices])
+
+
+def _project(
+    program: _Program, lower: np.ndarray, anchor: np.ndarray, gradient: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The multipliers and the end of the constrained step.
+
+    Where the Hessian is the identity, the step ends at the projection of Newton's target on the
+    cone, and by Moreau's decomposition the multipliers solve a non-negative least-squares problem.
+    """
+    normals = solve_triangular(lower, program.rows.T, lower=True)
+    lengths = np.linalg.norm(normals, axis=0)
+    stretch = np.where(program.links < 0, lengths[:, None], 0).max(0) / _PROXIMITY
+    normals = np.concatenate([normals, (program.links * stretch).T])
+    lengths = np.linalg.norm(normals, axis=0)
+    normals /= lengths
+
+    step = np.concatenate([-solve_triangular(lower, gradient, lower=True), np.zeros_like(stretch)])
+    position = np.concatenate([lower.T @ anchor, program.bounds / stretch])
+    multipliers = nnls(normals, -(position + step), maxiter=30 * len(lengths))[0]
+
+    # `position` is large and carries rounding. One refinement from the true slack removes it.
+    tight = multipliers > 0
+    slack = (program.rows @ anchor + program.links @ program.bounds) / lengths
+    held = normals[:, tight]
+    miss = slack[tight] + (step + normals @ multipliers) @ held
+    multipliers[tight] -= np.linalg.lstsq(held.T @ held, miss)[0]
+    step = (step + normals @ multipliers)[: len(anchor)]
+    return multipliers / lengths, anchor + solve_triangular(lower.T, step)

@@ -1,0 +1,121 @@
+"""Damped Newton's method with backtracking, as an Optax transformation.
+
+Each update consumes one evaluation and proposes the next point. The line search lives in the
+state, so the transformation never calls the objective and any loop can drive it.
+"""
+
+from enum import IntEnum
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+_SUFFICIENT_DECREASE = 1e-4
+_LONGEST_STEP = 10.0  # times the size of the parameters; a flat tail would otherwise ask for 1e17
+_FLAT_STEPS = 6
+
+
+class Curvature(Protocol):
+    """A Hessian, held in whatever form suits its structure."""
+
+    def damped_solve(self, gradient: Array) -> tuple[Array, Array]:
+        """H^-1 gradient, and the damping that H needed to be positive definite."""
+
+
+class Status(IntEnum):
+    """Why the iteration stopped."""
+
+    RUNNING = 0
+    CONVERGED = 1
+    STALLED = 2  # the objective no longer falls, yet the parameters have not settled
+    NOT_FINITE = 3  # at the start
+
+
+class NewtonState(NamedTuple):
+    """The last accepted point, and the search along the Newton direction from it.
+
+    Attributes:
+        decrement: g' H^-1 g at `anchor`, twice the fall that Newton's model still expects.
+        rate: the share of `direction` now on trial.
+        damping: the share of its diagonal that was added to H to make it positive definite.
+        flat: how many accepted points in a row had a decrement lost in rounding.
+    """
+
+    anchor: Array
+    value: Array
+    direction: Array
+    decrement: Array
+    rate: Array
+    damping: Array
+    flat: Array
+    status: Array
+
+
+def newton(tolerance: float | None = None) -> optax.GradientTransformationExtraArgs:
+    """Minimise a function of a flat vector. `update` takes its `value` and its `information`.
+
+    It has converged when the gradient, measured by the decrement, promises less than the value's
+    rounding error, and the step is below `tolerance` relative to the parameters. The second test
+    tells a minimum from a slope that only flattens. A given `tolerance` is the only test.
+    """
+
+    def init(params: Array) -> NewtonState:
+        # Host scalars, because each eager jnp call would compile.
+        zero, count = np.zeros((), params.dtype), np.zeros((), np.int32)
+        direction = np.zeros(params.shape, params.dtype)
+        fields: Any = params, np.full_like(zero, np.inf), direction, zero, zero, zero, count, count
+        return NewtonState(*fields)
+
+    def update(
+        gradient: Array, state: NewtonState, params: Array, *, value: Array, information: Curvature, **_: Any
+    ) -> tuple[Array, NewtonState]:
+        noise = 16 * jnp.finfo(params.dtype).eps * jnp.abs(value)
+        onward = _from_point(state, params, value, gradient, information, noise, tolerance)
+        wanted = state.value - _SUFFICIENT_DECREASE * state.rate * state.decrement
+        accepted = jnp.isfinite(value + onward.decrement) & (value <= wanted + 4 * noise)
+        state = jax.tree.map(lambda a, b: jnp.where(accepted, a, b), onward, _backtracked(state, value))
+        return state.anchor + state.rate * state.direction - params, state
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _from_point(
+    state: NewtonState,
+    params: Array,
+    value: Array,
+    gradient: Array,
+    information: Curvature,
+    noise: Array,
+    tolerance: float | None,
+) -> NewtonState:
+    direction, damping = information.damped_solve(-gradient)
+    decrement = -(gradient * direction).sum()
+    length = _relative_length(direction, params)
+    negligible = decrement <= noise
+    if tolerance is None:
+        converged = negligible & (length <= jnp.finfo(params.dtype).eps ** 0.4)
+    else:
+        converged = length <= tolerance
+    flat = jnp.where(negligible, state.flat + 1, 0)
+    stalled = flat >= _FLAT_STEPS
+    status = jnp.where(converged, Status.CONVERGED, jnp.where(stalled, Status.STALLED, Status.RUNNING))
+    rate = jnp.minimum(1, _LONGEST_STEP / length)
+    return NewtonState(params, value, direction, decrement, rate, damping, flat, status.astype(jnp.int32))
+
+
+def _backtracked(state: NewtonState, value: Array) -> NewtonState:
+    """Retreat to the minimum of the parabola through the anchor and the failed trial."""
+    expected = state.rate * state.decrement
+    shrink = expected / (2 * (value - state.value + expected))
+    rate = state.rate * jnp.where(jnp.isfinite(value), jnp.clip(jnp.nan_to_num(shrink), 0.1, 0.5), 0.5)
+    exhausted = rate * _relative_length(state.direction, state.anchor) < jnp.finfo(rate.dtype).eps ** 0.75
+    status = jnp.where(exhausted, Status.STALLED, Status.RUNNING)
+    status = jnp.where(jnp.isfinite(state.value), status, Status.NOT_FINITE)
+    return state._replace(rate=rate, status=status.astype(jnp.int32))
+
+
+def _relative_length(direction: Array, params: Array) -> Array:
+    return (jnp.abs(direction) / (1 + jnp.abs(params))).max()
