@@ -1,0 +1,1 @@
+"""The functions that take data frames, and their labelled results."""

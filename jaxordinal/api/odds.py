@@ -1,0 +1,63 @@
+"""Odds ratios, by coefficient or between two profiles."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jaxordinal.api import tables
+from jaxordinal.api.record import Record
+from jaxordinal.errors import DataError
+from jaxordinal.estimation.problem import Design
+from jaxordinal.frames.domain import check_names
+from jaxordinal.frames.table import Table
+from jaxordinal.inference import wald
+from jaxordinal.inference.contrasts import log_odds_ratios
+from jaxordinal.kernels.families import FAMILIES
+
+
+def odds_ratios(record: Record, profile: Any, reference: Any, level: float) -> pd.DataFrame:
+    model = record.model
+    if model.link != "logit":
+        raise DataError(
+            f"Slopes of the {model.link} link are not log odds ratios. Use confint(), or compare predictions."
+        )
+    if profile is None and reference is None:
+        if model.blueprint.scale.names:
+            raise DataError(
+                "With scale terms, an odds ratio depends on the cutpoint and on the other covariates. "
+                "Compare two profiles: odds_ratios(profile, reference)."
+            )
+        estimate, se = (
+            column.iloc[len(model.cutpoints) :]
+            for column in (tables.estimates(record), tables.errors(record))
+        )
+    else:
+        estimate, se = _between_profiles(record, profile, reference)
+    lower, upper = wald.interval(estimate, se, level)
+    with np.errstate(over="ignore"):
+        table = np.exp(pd.DataFrame({"odds_ratio": estimate, "lower": lower, "upper": upper}))
+    conditional = "conditional on the group" if model.blueprint.factors else None
+    return table.rename_axis(index=f"odds of {FAMILIES[model.family].odds}", columns=conditional)
+
+
+def _between_profiles(record: Record, profile: Any, reference: Any) -> tuple[pd.Series, pd.Series]:
+    if not isinstance(profile, Mapping) or not isinstance(reference, Mapping):
+        raise DataError(
+            "odds_ratios compares two mappings, such as ({'dose': 10}, {'dose': 0, 'arm': 'drug'})."
+        )
+    optimum, cutpoints = record.optimum, record.model.cutpoints
+    designs = _design(record, {**reference, **profile}), _design(record, reference)
+    estimate, se = log_odds_ratios(optimum.parameters, optimum.covariance, *designs)
+    names = cutpoints if len(estimate) == len(cutpoints) else ["every cutpoint"]
+    return pd.Series(estimate, names), pd.Series(se, names)
+
+
+def _design(record: Record, profile: Mapping[str, Any]) -> Design:
+    blueprint = record.model.blueprint
+    check_names(blueprint, profile, "profile")
+    design, _ = blueprint.design(Table(pd.DataFrame([dict(profile)])), "none")
+    if not design.n_rows:
+        raise DataError(f"The profile {dict(profile)} has a missing value.")
+    return design

@@ -1,0 +1,148 @@
+"""`Fit`: a fitted model with the user's names."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jaxordinal.api import odds, prediction, tables
+from jaxordinal.api.record import Record
+from jaxordinal.api.summary import Summary, summarize
+from jaxordinal.errors import DataError
+
+
+class Fit:
+    """A converged ordinal regression, as `fit` returns it.
+
+    Parameters are named "1|2" (thresholds), "x" (shared slopes), "x@1|2" (cutpoint-specific
+    slopes) and "scale:x". Errors come from the observed information.
+    """
+
+    def __init__(self, record: Record) -> None:
+        self._record = record
+
+    def __repr__(self) -> str:
+        model = self._record.model
+        return f"<Fit {model.request.formula!r}: {model.family} {model.link}, loglik {self.loglik:.3f}>"
+
+    @property
+    def params(self) -> pd.Series:
+        return tables.estimates(self._record)
+
+    @property
+    def se(self) -> pd.Series:
+        return tables.errors(self._record)
+
+    @property
+    def cov(self) -> pd.DataFrame:
+        """The covariance of `params`, formed on each request."""
+        names = self.params.index
+        return pd.DataFrame(
+            self._record.optimum.covariance.between(self._record.model.reported), names, names
+        )
+
+    @property
+    def levels(self) -> list[Any]:
+        """The response's levels in order, with any that were declared but never seen."""
+        return self._record.model.blueprint.response.levels.tolist()
+
+    @property
+    def loglik(self) -> float:
+        """Without any penalty."""
+        return self._record.optimum.loglik
+
+    @property
+    def n_params(self) -> int:
+        """Free parameters, variance components included."""
+        return self._record.optimum.n_params
+
+    @property
+    def n_obs(self) -> float:
+        """The rows used, or the sum of their weights."""
+        return float(self._record.model.blueprint.response.counts.sum())
+
+    @property
+    def quadrature(self) -> int:
+        """The nodes for each random effect that the fit ended with. 1 is Laplace."""
+        return self._record.optimum.nodes
+
+    @property
+    def aic(self) -> float:
+        return self._criterion(2)
+
+    @property
+    def bic(self) -> float:
+        return self._criterion(np.log(self.n_obs))
+
+    @property
+    def random_cov(self) -> dict[str, pd.DataFrame]:
+        """G, by group."""
+        pairs = zip(self._record.model.blueprint.factors, self._record.optimum.parameters.random, strict=True)
+        return {f.name: pd.DataFrame(matrix, f.effects, f.effects, copy=True) for f, matrix in pairs}
+
+    @property
+    def modes(self) -> dict[str, pd.DataFrame]:
+        """The conditional modes of b, by group, with a row for each level."""
+        return tables.by_level(self._record, [effects.modes for effects in self._record.optimum.effects])
+
+    @property
+    def mode_variances(self) -> dict[str, pd.DataFrame]:
+        """The conditional variances of b, given the data and the estimates, laid out as `modes`."""
+        variances = [np.einsum("gii->gi", effects.covariances) for effects in self._record.optimum.effects]
+        return tables.by_level(self._record, variances)
+
+    def confint(self, level: float = 0.95) -> pd.DataFrame:
+        """Wald intervals for `params`, in columns `lower` and `upper`."""
+        return tables.coefficients(self._record, level)[["lower", "upper"]]
+
+    def variance_components(self, level: float = 0.95) -> pd.DataFrame:
+        """The random effects' standard deviations and correlations, with Wald intervals.
+
+        Intervals are formed for log(sd) and atanh(correlation), and are NaN on the boundary.
+        """
+        return tables.variance_components(self._record, level)
+
+    def odds_ratios(self, profile: Any = None, reference: Any = None, *, level: float = 0.95) -> pd.DataFrame:
+        """Odds ratios with Wald intervals. The table's heading says which odds they are.
+
+        With no arguments, exp(slope) for each coefficient. With two mappings of variables to
+        values, the odds at `profile` over those at `reference`, which is the meaningful ratio
+        under interactions, splines and scale terms. `profile` takes what it leaves out from `reference`.
+        """
+        return odds.odds_ratios(self._record, profile, reference, level)
+
+    def predict(
+        self,
+        data: Any = None,
+        random: str = "fitted",
+        *,
+        kind: str = "probability",
+        q: float = 0.5,
+        on_crossing: str = "raise",
+    ) -> Any:
+        """Predictions for each row of `data`, or of the fitted rows. A row with a missing value gets NaN.
+
+        Args:
+            random: "fitted" uses a known group's mode and integrates over a new group; "zero" sets
+                the effects to 0; "average" integrates over them all.
+            kind: "probability" or "cumulative" give a DataFrame with a column for each level.
+                "class" (the most probable level), "mean" and "quantile" give a Series.
+            q: the quantile: the lowest level whose cumulative probability reaches it.
+            on_crossing: "raise", or "nan" to blank the rows where a probability would be negative.
+
+        Raises:
+            CrossingError: cumulative curves cross at some row.
+        """
+        return prediction.predict(self._record, data, random, kind, q, on_crossing)
+
+    def summary(self, level: float = 0.95) -> Summary:
+        """A report that prints in a terminal and displays in a notebook."""
+        criteria = {} if self._record.model.penalised else {"AIC": self.aic, "BIC": self.bic}
+        return summarize(self._record, criteria, level)
+
+    def _criterion(self, price: float) -> float:
+        if self._record.model.penalised:
+            raise DataError(
+                "A penalised fit has no AIC or BIC, as it has no whole number of free parameters."
+            )
+        return float(price * self.n_params - 2 * self.loglik)

@@ -1,0 +1,57 @@
+"""`simulate`: responses drawn from a fit."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jaxordinal.api.prediction import as_levels, sound_rows
+from jaxordinal.api.result import Fit
+from jaxordinal.errors import DataError, check_choice
+from jaxordinal.inference.prediction import Latent
+
+
+def simulate(
+    fit: Fit, data: Any = None, *, draws: int | None = None, random: str = "new", seed: Any = None
+) -> Any:
+    """Draw a response for each row of `data`, or of the fitted rows, at the estimated parameters.
+
+    A row gets one response whatever its weight, and a row with a missing value gets none.
+
+    Args:
+        draws: None gives a Series; a number gives a DataFrame with that many columns.
+        random: "new" draws fresh effects for every group, which its rows share; "fitted" keeps
+            the modes of known groups; "zero" leaves the effects out.
+        seed: anything that `numpy.random.default_rng` takes.
+
+    >>> import jaxordinal as jo
+    >>> jo.simulate(jo.fit("rating ~ temp", jo.datasets.wine()), draws=3, seed=0).shape
+    (72, 3)
+    """
+    check_choice("random", random, ("new", "fitted", "zero"))
+    if draws is not None and not (isinstance(draws, int | np.integer) and draws > 0):
+        raise DataError(f"draws={draws!r} must be a positive integer.")
+    record, generator = fit._record, np.random.default_rng(seed)
+    model, optimum, table = record.model, record.optimum, record.table(data)
+    design, rows = model.blueprint.design(table, "none" if random == "zero" else "groups")
+    sound_rows(model, Latent.of(optimum.parameters, design), table, rows, "raise")
+
+    def draw() -> pd.Series:
+        effects = []
+        for grouping, matrix, fitted in zip(
+            design.groupings, optimum.parameters.random, optimum.effects, strict=False
+        ):
+            effects.append(
+                generator.multivariate_normal(np.zeros(len(matrix)), matrix, grouping.size, method="eigh")
+            )
+            if random == "fitted":
+                effects[-1][: len(fitted.modes)] = fitted.modes
+        codes = np.full(table.n_rows, -1)
+        codes[rows] = Latent.of(optimum.parameters, design, effects).draw(model.family, model.link, generator)
+        return as_levels(model.blueprint.response, codes, table.index)
+
+    return (
+        draw()
+        if draws is None
+        else pd.DataFrame({number: draw().array for number in range(draws)}, table.index)
+    )

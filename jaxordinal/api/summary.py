@@ -1,0 +1,144 @@
+"""`Fit.summary`: the model, its estimates and its diagnoses, for a terminal or a notebook."""
+
+import textwrap
+from collections.abc import Mapping
+from dataclasses import dataclass
+from html import escape
+
+import numpy as np
+import pandas as pd
+
+from jaxordinal.api import tables
+from jaxordinal.api.notes import notes
+from jaxordinal.api.record import Model, Record
+from jaxordinal.frames.columns import label
+from jaxordinal.kernels.families import FAMILIES
+
+_WIDTH = 88
+_LONGEST_LIST = 20
+
+
+@dataclass(frozen=True, repr=False)
+class Summary:
+    """A report. Its tables hold formatted text; the numbers are on the `Fit`."""
+
+    title: str
+    facts: dict[str, str]
+    tables: dict[str, pd.DataFrame]
+    notes: list[str]
+
+    def __repr__(self) -> str:
+        indent = max(map(len, self.facts)) + 2
+        facts = [_wrapped(value, f"{name}:".ljust(indent)) for name, value in self.facts.items()]
+        sections = [
+            "\n".join([self.title, *facts]),
+            *(f"{name}\n{table.to_string()}" for name, table in self.tables.items()),
+        ]
+        if self.notes:
+            sections.append("\n".join(["Notes", *(_wrapped(note, "- ") for note in self.notes)]))
+        return "\n\n".join(sections)
+
+    def _repr_html_(self) -> str:
+        cell = '<{0} style="text-align: left">{1}</{0}>'.format
+        facts = "".join(
+            f"<tr>{cell('th', escape(k))}{cell('td', escape(v))}</tr>" for k, v in self.facts.items()
+        )
+        sections = "".join(
+            f"<h4>{escape(name)}</h4>{table.to_html(border=0)}" for name, table in self.tables.items()
+        )
+        remarks = "".join(f"<li>{escape(note)}</li>" for note in self.notes)
+        # The classes keep MathJax from reading a pair of dollar signs as mathematics.
+        return (
+            f'<div class="tex2jax_ignore mathjax_ignore"><h3>{escape(self.title)}</h3>'
+            f"<table>{facts}</table>{sections}<ul>{remarks}</ul></div>"
+        )
+
+
+def summarize(record: Record, criteria: Mapping[str, float], level: float) -> Summary:
+    model, n_cuts = record.model, len(record.model.cutpoints)
+    headings = {"p_value": "p", "lower": f"{50 * (1 - level):.3g}%", "upper": f"{50 * (1 + level):.4g}%"}
+    coefficients = tables.coefficients(record, level)
+    thresholds = coefficients.iloc[:n_cuts].drop(columns=["z", "p_value"])
+    sections = {}
+    if model.blueprint.factors:
+        sections["Random effects"] = (
+            tables.variance_components(record, level).set_index(["group", "term"]).rename_axis([None, None])
+        )
+    if len(coefficients) > n_cuts:
+        sections["Slopes"] = coefficients.iloc[n_cuts:]
+    if n_cuts <= _LONGEST_LIST:
+        sections["Thresholds"] = thresholds
+    else:
+        sections[f"Thresholds (9 of {n_cuts:,})"] = thresholds.iloc[np.linspace(0, n_cuts - 1, 9).astype(int)]
+    formatted = {
+        name: table.apply(_format_column).rename(columns=headings) for name, table in sections.items()
+    }
+    link = "" if FAMILIES[model.family].logit_only else f" {model.link}"
+    title = f"{model.family.capitalize()}{link}{' mixed' * bool(model.blueprint.factors)} model"
+    return Summary(title, _facts(record, criteria), formatted, notes(record))
+
+
+def _facts(record: Record, criteria: Mapping[str, float]) -> dict[str, str]:
+    model, optimum = record.model, record.optimum
+    request, response = model.request, model.blueprint.response
+    levels = [
+        f"{label(level)} ({count:,.10g})"
+        for level, count in zip(response.levels.tolist(), response.counts, strict=True)
+    ]
+    if len(levels) > _LONGEST_LIST:
+        levels = [*levels[:3], f"{len(levels) - 6:,} more", *levels[-3:]]
+    weighted = (
+        f", with weights {request.weights!r} summing to {response.counts.sum():,.10g}"
+        if request.weights
+        else ""
+    )
+    method = (
+        "Laplace approximation"
+        if optimum.nodes == 1
+        else f"adaptive Gauss-Hermite quadrature, {optimum.nodes} nodes"
+    )
+    measures = [f"log-likelihood {optimum.loglik:.3f}", f"{optimum.n_params} parameters"]
+    facts = {
+        "Formula": request.formula,
+        "Equation": _equation(model),
+        "Offset": request.offset or "",
+        "Thresholds": model.thresholds if model.thresholds != "flexible" else "",
+        "Levels (counts)": (" < " if FAMILIES[model.family].ordered else ", ").join(levels),
+        "Rows": f"{record.tally.used:,}{weighted}",
+        "Groups": ", ".join(f"{factor.name} ({len(factor.keys):,})" for factor in model.blueprint.factors),
+        "Integration": method if model.blueprint.factors else "",
+        "Fit": ", ".join([*measures, *(f"{name} {value:.2f}" for name, value in criteria.items())]),
+        "Converged": f"in {optimum.passes} passes over the data, to a Newton decrement of {abs(optimum.decrement):.0e}",
+    }
+    return {name: value for name, value in facts.items() if value}
+
+
+def _equation(model: Model) -> str:
+    blueprint = model.blueprint
+    parts = {"alpha_j": True, "x'beta_j" if blueprint.varying.names else "x'beta": blueprint.terms}
+    predictor = " - ".join(
+        part
+        for part, used in (parts | {"z'b": blueprint.factors, "offset": blueprint.offset}).items()
+        if used
+    )
+    predictor = f"({predictor}) / exp(s'gamma)" if blueprint.scale.names else predictor
+    return f"{FAMILIES[model.family].equation.format(link=model.link)} = {predictor}{', b ~ N(0, G)' * bool(blueprint.factors)}"
+
+
+def _format_column(column: pd.Series) -> pd.Series:
+    def text(value: float) -> str:
+        if np.isnan(value):
+            return "-"
+        if column.name == "p_value":
+            return "<0.0001" if value < 1e-4 else f"{value:.4f}"
+        if column.name == "z":
+            return f"{value:z.2f}"
+        return f"{value:.4f}" if value == 0 or 1e-3 <= abs(value) < 1e6 else f"{value:.2e}"
+
+    return column.map(text)
+
+
+def _wrapped(text: str, lead: str) -> str:
+    return textwrap.fill(
+        text, _WIDTH, initial_indent=lead, subsequent_indent=" " * len(lead), break_on_hyphens=False
+    )

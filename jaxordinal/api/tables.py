@@ -1,0 +1,53 @@
+"""A fit's numbers as labelled tables."""
+
+from collections.abc import Sequence
+from itertools import combinations
+
+import numpy as np
+import pandas as pd
+
+from jaxordinal.api.record import Record
+from jaxordinal.inference import wald
+
+
+def estimates(record: Record) -> pd.Series:
+    return _named(record, record.optimum.parameters.flat(), "estimate")
+
+
+def errors(record: Record) -> pd.Series:
+    return _named(record, np.sqrt(record.optimum.covariance.variances()), "se")
+
+
+def coefficients(record: Record, level: float) -> pd.DataFrame:
+    estimate, se = estimates(record), errors(record)
+    lower, upper = wald.interval(estimate, se, level)
+    z = estimate / se
+    return pd.DataFrame(
+        {"estimate": estimate, "se": se, "z": z, "p_value": wald.p_value(z), "lower": lower, "upper": upper}
+    )
+
+
+def by_level(record: Record, values: Sequence[np.ndarray]) -> dict[str, pd.DataFrame]:
+    pairs = zip(record.model.blueprint.factors, values, strict=True)
+    return {
+        factor.name: pd.DataFrame(array, factor.levels, factor.effects, copy=True) for factor, array in pairs
+    }
+
+
+def variance_components(record: Record, level: float) -> pd.DataFrame:
+    rows, start = [], len(record.model.reported)
+    for factor, matrix in zip(record.model.blueprint.factors, record.optimum.parameters.random, strict=True):
+        covariance = record.optimum.covariance.between(np.arange(start, start := start + matrix.size))
+        block, effects = np.repeat(np.arange(len(factor.block_sizes)), factor.block_sizes), factor.effects
+        for i, effect in enumerate(effects):
+            rows.append((factor.name, f"sd({effect})", *wald.deviation(matrix, covariance, i, level)))
+        for i, j in combinations(range(len(effects)), 2):
+            if block[i] == block[j]:
+                name = f"cor({effects[i]}, {effects[j]})"
+                rows.append((factor.name, name, *wald.correlation(matrix, covariance, i, j, level)))
+    return pd.DataFrame(rows, columns=["group", "term", "estimate", "lower", "upper"])
+
+
+def _named(record: Record, flat: np.ndarray, name: str) -> pd.Series:
+    model = record.model
+    return pd.Series(flat[model.reported], [model.flat_names[at] for at in model.reported], name=name)

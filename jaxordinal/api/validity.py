@@ -1,0 +1,177 @@
+"""`check_validity`: is a fit valid on a domain that is stated in the user's own variables?"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxordinal.api.record import Record
+from jaxordinal.api.result import Fit
+from jaxordinal.api.validity_report import ValidityReport
+from jaxordinal.errors import DataError, listing
+from jaxordinal.frames.domain import Extents, read_extents, read_patterns
+from jaxordinal.frames.gaps import GapDomain, tabulate
+from jaxordinal.frames.safe_ranges import Finding, Gaps
+from jaxordinal.frames.table import Table
+from jaxordinal.inference.gap_draws import smallest_gap_draws
+from jaxordinal.inference.wald import check_level
+from jaxordinal.kernels.families import FAMILIES
+from jaxordinal.validity.additive import MAX_CELLS
+from jaxordinal.validity.domains import Grid, Points
+from jaxordinal.validity.sweeps import Sweep, sweep
+
+
+def check_validity(
+    fit: Fit,
+    domain: Any = None,
+    *,
+    grid: int | None = None,
+    first: int = 0,
+    map_axes: Sequence[str] = (),
+    draws: int = 0,
+    level: float = 0.95,
+    seed: int = 0,
+) -> ValidityReport:
+    """Prove or refute that a fit's probabilities are valid on a domain, through its formula.
+
+    The answer is a proof for factors, linear terms, their interactions, and polynomials and splines
+    of one variable. For other terms it comes from a search, and `proven` is False.
+
+    Args:
+        domain: a mapping from variables to an interval or to levels, such as
+            {"dose": (0, 50), "arm": ["placebo", "drug"]}, in which a variable that is left out keeps
+            its observed range or levels; or a table of covariate patterns.
+        grid: sweep this many evenly spaced values of each numeric variable, instead of proving.
+        first: how many invalid points of a grid or a table to return.
+        map_axes: two variables of a grid, over which to map the smallest gap.
+        draws: how many parameter vectors to draw from the fit's normal approximation, for
+            `gap_interval` (at `level`) and `crossing_share`.
+
+    >>> import jaxordinal as jo
+    >>> fit = jo.fit("rating ~ temp + contact", jo.datasets.wine(), nonparallel="contact")
+    >>> report = jo.check_validity(fit)
+    >>> report.valid, report.proven, round(report.min_gap, 3)
+    (True, True, 1.477)
+    """
+    record, domain = fit._record, {} if domain is None else domain
+    model, parameters = record.model, record.optimum.parameters
+    gaps = Gaps(model.blueprint, np.diff(parameters.thresholds), np.diff(parameters.varying))
+    check_level(level)
+    if grid is not None and not (
+        isinstance(domain, Mapping) and isinstance(grid, int | np.integer) and grid > 1
+    ):
+        raise DataError(f"grid={grid!r} must be a number of values above 1, with a mapping as the domain.")
+    if grid is None and (map_axes or (first and isinstance(domain, Mapping))):
+        raise DataError("first and map_axes describe a sweep, so they need grid=.")
+
+    extents = read_extents(model.blueprint, domain) if isinstance(domain, Mapping) else None
+    if not FAMILIES[model.family].can_cross or not gaps.at_zero.size:
+        return ValidityReport(model, gaps, extents, Finding(np.inf, -1, {}, True))
+    if extents is None:
+        table = Table(domain)
+        rows = read_patterns(model.blueprint, table).T
+        report = _on_patterns(record, gaps, table, rows, first)
+    elif grid is None:
+        report = ValidityReport(model, gaps, extents, gaps.smallest(extents))
+    else:
+        report = _on_grid(record, gaps, extents, [*domain, *map_axes], grid, first, map_axes)
+    if not draws:
+        return report
+
+    compiled = None if extents is None else GapDomain(model.blueprint, extents)
+
+    def lowest(differences: np.ndarray) -> np.ndarray:
+        if compiled is None:
+            return -(rows @ differences).max(0)
+        worst = compiled.worst(differences, zooms=0)
+        return np.where(worst.unbounded, -np.inf, -(worst.parts.sum(1) * differences.T).sum(1))
+
+    size = len(rows) if compiled is None else max(compiled.gap.cells, len(gaps.differences) ** 2)
+    drawn = smallest_gap_draws(parameters, record.optimum.covariance, lowest, draws, seed, MAX_CELLS // size)
+    lower, upper = np.quantile(drawn, [(1 - level) / 2, (1 + level) / 2], method="inverted_cdf")
+    return replace(
+        report,
+        gap_interval=(float(lower), float(upper)),
+        crossing_share=float((drawn < 0).mean()),
+        level=level,
+    )
+
+
+def _on_patterns(record: Record, gaps: Gaps, table: Table, rows: np.ndarray, first: int) -> ValidityReport:
+    parameters, blueprint = record.optimum.parameters, record.model.blueprint
+    # A last column that no slope touches carries each row's position through the sweep.
+    numbered = np.column_stack([rows, np.arange(len(rows))])
+    result = sweep(
+        parameters.thresholds, np.pad(parameters.varying, ((0, 1), (0, 0))), Points(numbered), first=first
+    )
+    worst = table.take(result.worst_point[-1:].astype(int))
+    point = {v.name: v.read(worst).array[0] for v in blueprint.variables_of(blueprint.varying)}
+    invalid = table.take(result.invalid_points[:, -1].astype(int))
+    columns = {name: invalid[name].array for name in blueprint.variables if name in table}
+    finding = Finding(result.min_gap, result.pair, point, True)
+    return ValidityReport(record.model, gaps, None, finding, result, (columns, invalid.index))
+
+
+def _on_grid(
+    record: Record,
+    gaps: Gaps,
+    extents: Extents,
+    named: list[str],
+    count: int,
+    first: int,
+    map_axes: Sequence[str],
+) -> ValidityReport:
+    """The grid spans the variables that can move a gap, and any others that were named."""
+    blueprint = record.model.blueprint
+    moving = {variable.name for variable in blueprint.variables_of(blueprint.varying)}
+    nodes = {
+        name: _spaced(name, extent, count)
+        for name, extent in extents.items()
+        if name in moving or name in named
+    }
+    if not nodes:
+        return ValidityReport(record.model, gaps, extents, gaps.smallest(extents))
+    if map_axes and len(set(map_axes) & set(nodes)) != 2:
+        raise DataError(f"map_axes={map_axes!r} must be two of the variables {listing(extents, 12)}.")
+    terms = tabulate(blueprint, nodes)
+    shares = [(term.variables, -term.table @ gaps.differences[term.columns]) for term in terms]
+
+    def gaps_at(point: Array) -> Array:
+        index = point.astype(int)
+        return sum(
+            (jnp.asarray(table)[tuple(index[v] for v in scope)] for scope, table in shares),
+            jnp.asarray(gaps.at_zero),
+        )
+
+    names = list(nodes)
+    with jax.enable_x64(True):
+        result: Sweep = sweep(
+            lambda point: jnp.pad(jnp.cumsum(gaps_at(point)), (1, 0)),
+            Grid(*(np.arange(len(values)) for values in nodes.values())),
+            first=first,
+            map_axes=[names.index(name) for name in map_axes],
+        )
+
+    def shown(name: str, indices: np.ndarray) -> np.ndarray:
+        return np.asarray(blueprint.variables[name].decode(nodes[name][indices.astype(int)]))
+
+    point = {name: nodes[name][int(at)] for name, at in zip(names, result.worst_point, strict=True)}
+    columns = {
+        name: shown(name, indices) for name, indices in zip(names, result.invalid_points.T, strict=True)
+    }
+    values = tuple(map(shown, map_axes, result.map_values))
+    result = replace(result, map_values=values, map_names=tuple(map_axes))
+    finding = Finding(result.min_gap, result.pair, point, False)
+    return ValidityReport(record.model, gaps, extents, finding, result, (columns, None))
+
+
+def _spaced(name: str, extent: Any, count: int) -> np.ndarray:
+    if not isinstance(extent, tuple):
+        return extent
+    if not np.isfinite(extent).all():
+        raise DataError(f"A grid needs finite bounds, but {name!r} has {extent}. Leave grid out for a proof.")
+    return np.unique(np.linspace(*extent, count))

@@ -1,0 +1,235 @@
+"""From a formula and a table to a problem of arrays, and the blueprint that repeats it on new rows."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from formulaic.parser.types import Term
+
+from jaxordinal.errors import DataError, listing, suggestion
+from jaxordinal.estimation.problem import Design, Problem, elimination_order
+from jaxordinal.frames.columns import (
+    Labels,
+    Numbers,
+    check_not_numbers,
+    check_spelling,
+    read_labels,
+    read_numbers,
+)
+from jaxordinal.frames.encoding import Encoding, with_intercept
+from jaxordinal.frames.formula import (
+    expand_dot,
+    expression,
+    named_terms,
+    names_in,
+    parse,
+    parse_terms,
+    without_intercept,
+)
+from jaxordinal.frames.groups import GroupFactor, learn_groups
+from jaxordinal.frames.response import Response, read_response
+from jaxordinal.frames.selection import Column, Key, Selection, select_rows
+from jaxordinal.frames.table import Table
+from jaxordinal.frames.variables import Usage, Variable, find_usage
+
+MAX_FACTOR_LEVELS = 5000
+
+
+@dataclass(frozen=True)
+class Request:
+    """The options of `fit` that concern the table."""
+
+    formula: str
+    levels: Sequence[Any] | None
+    nonparallel: bool | str | Sequence[str]
+    scale: str | Sequence[str]
+    weights: str | None
+    offset: str | None
+    missing: str
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """Everything that a fit knows about its table.
+
+    Attributes:
+        terms: the fixed terms' column names, in the formula's order.
+        varying, shared, scale: the encodings of the three kinds of slope.
+        factors: in the order of elimination.
+    """
+
+    response: Response
+    variables: dict[str, Variable]
+    terms: dict[Term, list[str]]
+    varying: Encoding
+    shared: Encoding
+    scale: Encoding
+    offset: str | None
+    factors: tuple[GroupFactor, ...]
+
+    def variables_of(self, *encodings: Encoding) -> list[Variable]:
+        factors = [factor for encoding in encodings for term in encoding.names for factor in term.factors]
+        used = {name for factor in factors for name in names_in(expression(factor))}
+        return [variable for name, variable in self.variables.items() if name in used]
+
+    def design(self, table: Table, random: Literal["none", "effects", "groups"]) -> tuple[Design, np.ndarray]:
+        """The design of the complete rows of new data, and their positions.
+
+        Args:
+            random: whether to read nothing of the random terms, their effects, or their groups too.
+        """
+        factors = () if random == "none" else self.factors
+        encodings = [self.varying, self.shared, self.scale, *(e for f in factors for e, _ in f.encodings)]
+        columns: dict[Key, Column] = {
+            ("variable", v.name): v.read(table) for v in self.variables_of(*encodings)
+        }
+        if self.offset is not None:
+            columns["offset", self.offset] = read_numbers(table, self.offset)
+        if random == "groups":
+            columns |= {
+                ("group", name): read_labels(table, name) for factor in factors for name in factor.members
+            }
+        gaps = [mask for column in columns.values() if (mask := column.missing()) is not None]
+        rows = np.flatnonzero(~np.logical_or.reduce(gaps)) if gaps else np.arange(table.n_rows)
+        if gaps:
+            table, columns = table.take(rows), {key: column.take(rows) for key, column in columns.items()}
+
+        values, n_rows = _decoded(self.variables, columns), len(rows)
+        groupings = []
+        for factor in factors:
+            unknown = np.full(n_rows, len(factor.keys)), len(factor.keys) + 1
+            groupings.append(
+                factor.grouping(
+                    *(factor.locate(_labels(columns, "group")) if random == "groups" else unknown), values
+                )
+            )
+        blocks = [encoding.columns(values, n_rows) for encoding in encodings[:3]]
+        design = Design(n_rows, *blocks, _offset(columns), groupings)
+        self.check_finite(design, table)
+        return design, rows
+
+    @property
+    def column_names(self) -> list[str]:
+        """Cutpoint-specific, shared, scale, then random columns."""
+        scale = [f"scale:{name}" for name in self.scale.column_names]
+        random = [f"({effect} | {factor.name})" for factor in self.factors for effect in factor.effects]
+        return [*self.varying.column_names, *self.shared.column_names, *scale, *random]
+
+    def check_finite(self, design: Design, table: Table) -> None:
+        columns = [
+            *design.varying,
+            *design.shared,
+            *design.scale,
+            *(c for g in design.groupings for c in g.columns),
+        ]
+        for name, column in zip(self.column_names, columns, strict=False):
+            if name not in self.variables and (rows := np.flatnonzero(~np.isfinite(column))).size:
+                raise DataError(
+                    f"The term {name} is {column[rows[0]]} in {table.describe(rows)}. Remove those rows, "
+                    "or use a transform that is defined there."
+                )
+
+
+def learn(
+    request: Request, table: Table, caller: Mapping[str, Any], *, ordered: bool
+) -> tuple[Blueprint, Problem, Selection]:
+    """Read a table for fitting. `ordered` is False for a family that shares no slopes and needs no order."""
+    parsed = parse(request.formula)
+    group_names = list(dict.fromkeys(name for term in parsed.random for name in term.group))
+    reserved = {parsed.response, request.weights, request.offset, *group_names}
+    others = (str(name).strip() for name in table.names if str(name).strip() not in reserved)
+    fixed = without_intercept(parse_terms(expand_dot(parsed.fixed, others)))
+    scale = named_terms("scale", request.scale)
+    varying = _nonparallel_terms(fixed, request.nonparallel, ordered)
+    usage = find_usage([*fixed, *scale, *(t for term in parsed.random for t in term.effects)], table, caller)
+    if parsed.response in (*usage.columns, *group_names):
+        raise DataError(f"The response {parsed.response!r} cannot also be a predictor or a group.")
+
+    readers: dict[Key, Callable[[Table, str], Column]] = {("response", parsed.response): read_labels}
+    readers |= {("variable", name): usage.read for name in usage.columns}
+    readers |= {("group", name): read_labels for name in group_names}
+    readers |= {("offset", name): read_numbers for name in [request.offset] if name is not None}
+    selection = select_rows(table, readers, request.weights, request.missing)
+    columns, n_rows = _checked(selection.columns, usage), selection.table.n_rows
+
+    labels = _labels(columns, "response")[parsed.response]
+    response, y = read_response(parsed.response, labels, request.levels, selection.weights, ordered=ordered)
+    variables = {name: Variable.of(name, columns["variable", name]) for name in usage.columns}
+    values = _decoded(variables, columns)
+    location, location_columns = Encoding.learn(with_intercept(fixed), values, n_rows, usage.context)
+    spread, spread_columns = Encoding.learn(with_intercept(scale), values, n_rows, usage.context)
+    groups = learn_groups(parsed.random, _labels(columns, "group"), values, y, usage.context)
+    groups = [groups[at] for at in elimination_order([grouping for _, grouping in groups])]
+
+    shared = [term for term in fixed if term not in set(varying)]
+    blocks = [(varying, location_columns), (shared, location_columns), (scale, spread_columns)]
+    arrays = [[column for term in terms for column in encoded[term]] for terms, encoded in blocks]
+    design = Design(n_rows, *arrays, _offset(columns), [grouping for _, grouping in groups])
+    encodings = location.only(varying), location.only(shared), spread.only(scale)
+    terms = {term: location.names[term] for term in fixed}
+    blueprint = Blueprint(response, variables, terms, *encodings, request.offset, tuple(f for f, _ in groups))
+    blueprint.check_finite(design, selection.table)
+    return blueprint, Problem(design, y, int(response.seen.sum()), selection.weights), selection
+
+
+def _nonparallel_terms(
+    fixed: Sequence[Term], nonparallel: bool | str | Sequence[str], ordered: bool
+) -> list[Term]:
+    if isinstance(nonparallel, bool | np.bool_):
+        chosen = tuple(fixed) if nonparallel else ()
+    else:
+        chosen = named_terms("nonparallel", nonparallel)
+    for term in chosen:
+        if term not in fixed:
+            hint = (
+                suggestion(term, map(str, fixed))
+                or f" Its terms are {listing(map(str, fixed), 12) or 'none'}."
+            )
+            raise DataError(f"nonparallel names {str(term)!r}, which is not a term of the formula.{hint}")
+    if not ordered and chosen and len(chosen) < len(fixed):
+        raise DataError("Every slope of the multinomial family is cutpoint-specific. Leave nonparallel out.")
+    return [term for term in fixed if term in chosen or not ordered]
+
+
+def _checked(columns: Mapping[Key, Column], usage: Usage) -> dict[Key, Column]:
+    """Predictors and groups keep only the levels that their rows have, and must look intended."""
+    checked = dict(columns)
+    for (role, name), column in columns.items():
+        if isinstance(column, Numbers) or role == "response":
+            continue
+        checked[role, name] = column = column.without_unseen()
+        if role == "variable" and name not in usage.wrapped and column.levels.dtype.kind != "b":
+            check_not_numbers(name, column)
+        check_spelling(name, column)
+        count = len(column.levels)
+        if role == "variable" and count == 1:
+            raise DataError(
+                f"Column {name!r} is constant, always {listing(column.levels)}. Remove it from the formula."
+            )
+        if role == "variable" and (count > MAX_FACTOR_LEVELS or count == len(column.codes) > 50):
+            raise DataError(
+                f"Column {name!r} has {count:,} levels in {len(column.codes):,} rows, like an identifier; a factor may "
+                f"have up to {MAX_FACTOR_LEVELS:,}, and fewer than the rows. Remove it, or use (1 | {name})."
+            )
+    return checked
+
+
+def _decoded(variables: Mapping[str, Variable], columns: Mapping[Key, Column]) -> dict[str, Any]:
+    return {
+        name: variables[name].decode(column.array)
+        for (role, name), column in columns.items()
+        if role == "variable"
+    }
+
+
+def _labels(columns: Mapping[Key, Column], role: str) -> dict[str, Labels]:
+    return {
+        key[1]: column for key, column in columns.items() if key[0] == role and isinstance(column, Labels)
+    }
+
+
+def _offset(columns: Mapping[Key, Column]) -> np.ndarray | None:
+    return next(
+        (c.values for key, c in columns.items() if key[0] == "offset" and isinstance(c, Numbers)), None
+    )

@@ -1,0 +1,191 @@
+"""One column as numbers or as labels, with the checks that catch a misread table."""
+
+import re
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jaxordinal.errors import DataError, OrdinalWarning, listing
+from jaxordinal.frames.table import Table
+
+_NUMBER_LIKE = re.compile(
+    r"[<>~]?\s*[-+\N{MINUS SIGN}(]?[$€£]?\s*[-+]?(\d[\d\s.,'_]*|[.,]\d+)([eE][-+]?\d+)?\s*[%$€£)]?"
+)
+_NUMERIC_OBJECTS = {"integer", "floating", "mixed-integer-float", "decimal", "boolean", "empty"}
+
+
+@dataclass(frozen=True)
+class Numbers:
+    """float64 values, NaN where missing. The bounds are NaN if any value is."""
+
+    values: np.ndarray
+    bounds: tuple[float, float]
+
+    @classmethod
+    def of(cls, values: np.ndarray) -> "Numbers":
+        return cls(values, (float(values.min(initial=np.inf)), float(values.max(initial=-np.inf))))
+
+    @property
+    def array(self) -> np.ndarray:
+        return self.values
+
+    def missing(self) -> np.ndarray | None:
+        return np.isnan(self.values) if np.isnan(self.bounds[0]) else None
+
+    def take(self, rows: np.ndarray) -> "Numbers":
+        return Numbers.of(self.values[rows])
+
+
+@dataclass(frozen=True)
+class Labels:
+    """Codes into `levels`, -1 where missing. `declared` says that the levels are a categorical's own."""
+
+    codes: np.ndarray
+    levels: pd.Index
+    declared: bool = False
+    ordered: bool = False
+
+    @property
+    def array(self) -> np.ndarray:
+        return self.codes
+
+    def missing(self) -> np.ndarray | None:
+        return self.codes < 0 if self.codes.min(initial=0) < 0 else None
+
+    def take(self, rows: np.ndarray) -> "Labels":
+        return replace(self, codes=self.codes[rows])
+
+    def recoded(self, new_codes: np.ndarray, levels: pd.Index) -> "Labels":
+        return replace(self, codes=np.append(new_codes, -1)[self.codes], levels=levels)
+
+    def seen(self) -> np.ndarray:
+        return np.bincount(self.codes + 1, minlength=len(self.levels) + 1)[1:] > 0
+
+    def without_unseen(self) -> "Labels":
+        seen = self.seen()
+        return self if seen.all() else self.recoded(np.cumsum(seen) - 1, self.levels[seen])
+
+
+def label(value: Any) -> str:
+    """A level as text. A whole number reads the same whether it arrived as an integer or a float."""
+    if isinstance(value, float | np.floating) and value.is_integer() and abs(value) < 1e16:
+        return str(int(value))
+    return str(value).strip()
+
+
+def holds_numbers(column: pd.Series) -> bool:
+    if column.dtype == object:
+        return pd.api.types.infer_dtype(column) in _NUMERIC_OBJECTS
+    return column.dtype.kind in "biuf" or (
+        isinstance(column.dtype, pd.ArrowDtype) and "decimal" in str(column.dtype)
+    )
+
+
+def read_numbers(table: Table, name: str) -> Numbers:
+    """A column that can only be numeric. Plain numbers stored as text are read as such."""
+    column = table[name]
+    if holds_numbers(column):
+        plain = isinstance(column.dtype, np.dtype) and column.dtype != object
+        values = np.asarray(column, float) if plain else column.to_numpy(float, na_value=np.nan)
+    else:
+        labels = read_labels(table, name).without_unseen()
+        parsed = as_numbers(labels.levels)
+        if np.isnan(parsed).any():
+            odd = np.flatnonzero(np.isnan(parsed))
+            raise DataError(
+                f"Column {name!r} must hold numbers, but has {listing(labels.levels[odd], 3)} in "
+                f"{table.describe(np.flatnonzero(np.isin(labels.codes, odd)))}. Convert it with pd.to_numeric, or "
+                "read the file with the right decimal=, thousands= and na_values=."
+            )
+        values = np.append(parsed, np.nan)[labels.codes]
+    numbers = Numbers.of(values)
+    if not np.isfinite(numbers.bounds).all() and (infinite := np.flatnonzero(np.isinf(values))).size:
+        raise DataError(f"Column {name!r} is infinite in {table.describe(infinite)}. Correct or remove them.")
+    return numbers
+
+
+def read_labels(table: Table, name: str) -> Labels:
+    """A column as levels: a categorical's own, or else sorted. Text is stripped, and a blank is missing."""
+    column = table[name]
+    if isinstance(column.dtype, pd.CategoricalDtype):
+        labels = Labels(
+            column.array.codes.astype(np.intp), column.cat.categories, True, bool(column.cat.ordered)
+        )
+    else:
+        try:
+            codes, levels = pd.factorize(column)
+        except TypeError as error:
+            raise DataError(f"Column {name!r} must hold single values: {error}.") from error
+        labels = Labels(codes, pd.Index(levels).infer_objects())
+    if pd.api.types.is_string_dtype(labels.levels.dtype) and not holds_numbers(pd.Series(labels.levels)):
+        codes, levels = pd.factorize(np.array([label(level) or None for level in labels.levels], object))
+        labels = labels.recoded(codes, pd.Index(levels, dtype=object))
+    if labels.declared:
+        return labels
+    order = labels.levels.argsort()
+    return labels.recoded(np.argsort(order), labels.levels[order])
+
+
+def as_numbers(levels: pd.Index) -> np.ndarray:
+    """Each level's numeric value, or NaN."""
+    if levels.dtype.kind in "mM":
+        return np.full(len(levels), np.nan)
+    return np.asarray(pd.to_numeric(levels, errors="coerce"), float)
+
+
+def positions(values: pd.Index, known: Sequence[Any]) -> np.ndarray:
+    """Where each value is among the known levels, or -1. A number matches its own text."""
+    found = pd.Index(known).get_indexer(values)
+    if (found < 0).any():
+        by_text = {label(level): at for at, level in enumerate(known)}
+        found[found < 0] = [by_text.get(label(value), -1) for value in values[found < 0]]
+    return found
+
+
+def check_spelling(name: str, labels: Labels) -> None:
+    """Levels that differ only in capitals or spacing are more often a typing slip than distinct."""
+    if labels.levels.dtype != object:
+        return
+    spellings: dict[str, list[str]] = {}
+    for level in labels.levels[labels.seen()]:
+        spellings.setdefault(" ".join(str(level).casefold().split()), []).append(level)
+    clashes = [level for variants in spellings.values() if len(variants) > 1 for level in variants]
+    if not clashes:
+        return
+    problem = f"Column {name!r} has levels that differ only in capitals or spacing: {listing(clashes)}."
+    if not labels.declared:
+        raise DataError(
+            f"{problem} Unify them, as with .str.lower(), or make it categorical if they do differ."
+        )
+    warnings.warn(
+        f"{problem} They are kept apart, as the categorical declares.", OrdinalWarning, stacklevel=2
+    )
+
+
+def check_not_numbers(name: str, labels: Labels) -> None:
+    """Text that is mostly numbers is a misread numeric column, or codes: only the user knows which."""
+    if labels.levels.dtype.kind in "mM":
+        raise DataError(
+            f"Column {name!r} holds dates or times. Make it a number, such as days since a start, or write C({name})."
+        )
+    if labels.declared:
+        return
+    levels = labels.levels[labels.seen()]
+    numeric = np.array(
+        [isinstance(level, Real) or bool(_NUMBER_LIKE.fullmatch(str(level))) for level in levels]
+    )
+    share_of_rows = (
+        np.isin(labels.codes, np.flatnonzero(labels.seen())[numeric]).mean() if numeric.any() else 0
+    )
+    if numeric.any() and (numeric.mean() > 0.5 or (numeric.sum() > 1 and share_of_rows > 0.5)):
+        odd = levels[np.isnan(as_numbers(levels))]
+        raise DataError(
+            f"Column {name!r} holds numbers as text, such as {listing(odd if len(odd) else levels, 3)}. If it is "
+            "numeric, convert it with pd.to_numeric, or read the file with the right decimal=, thousands= and "
+            f"na_values=. If these are categories, write C({name}) in the formula."
+        )

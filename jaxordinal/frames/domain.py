@@ -1,0 +1,100 @@
+"""A domain in the user's own variables, read and checked."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jaxordinal.errors import DataError, listing, suggestion
+from jaxordinal.estimation.problem import stacked
+from jaxordinal.frames.blueprint import Blueprint
+from jaxordinal.frames.columns import label, positions
+from jaxordinal.frames.table import Table
+from jaxordinal.frames.variables import Variable
+
+Extent = tuple[float, float] | np.ndarray  # an interval, or the codes of some levels
+Extents = dict[str, Extent]
+
+
+def read_extents(blueprint: Blueprint, domain: Mapping[str, Any]) -> Extents:
+    """Every variable's extent. One that the domain leaves out keeps its observed range or levels."""
+    check_names(blueprint, domain, "domain")
+    return {
+        name: _extent(variable, domain[name]) if name in domain else _observed(variable)
+        for name, variable in blueprint.variables.items()
+    }
+
+
+def check_names(blueprint: Blueprint, names: Iterable[str], holder: str) -> None:
+    variables = blueprint.variables
+    others = {blueprint.offset, *(name for factor in blueprint.factors for name in factor.members)}
+    for name in names:
+        if name not in variables and name not in others:
+            hint = suggestion(name, variables) or f" Its variables are {listing(variables, 12) or 'none'}."
+            raise DataError(f"The {holder} names {name!r}, which is not a variable of the model.{hint}")
+
+
+def read_patterns(blueprint: Blueprint, table: Table) -> np.ndarray:
+    """The cutpoint-specific columns (q, n) of a table of covariate patterns."""
+    if not table.n_rows:
+        raise DataError("The domain has no rows.")
+    values = {}
+    for variable in blueprint.variables_of(blueprint.varying):
+        column = variable.read(table)
+        if (missing := column.missing()) is not None:
+            raise DataError(
+                f"The domain's column {variable.name!r} is missing in {table.describe(np.flatnonzero(missing))}."
+            )
+        values[variable.name] = column.array
+    return varying_design(blueprint, values, table.n_rows)
+
+
+def varying_design(blueprint: Blueprint, values: Mapping[str, np.ndarray], n_rows: int) -> np.ndarray:
+    """The cutpoint-specific columns (q, n) at these codes and numbers."""
+    decoded = {name: blueprint.variables[name].decode(column) for name, column in values.items()}
+    design = stacked(blueprint.varying.columns(decoded, n_rows), n_rows)
+    if not np.isfinite(design).all():
+        column, row = np.argwhere(~np.isfinite(design))[0]
+        point = describe_point(
+            {name: blueprint.variables[name].display(at[row]) for name, at in values.items()}
+        )
+        raise DataError(
+            f"The term {blueprint.varying.column_names[column]} is {design[column, row]} at {point}, "
+            "so the model is not defined on all of the domain. Narrow the domain."
+        )
+    return design
+
+
+def describe_point(point: Mapping[str, Any]) -> str:
+    return ", ".join(
+        f"{name} = {f'{value:.4g}' if isinstance(value, float) else label(value)}"
+        for name, value in point.items()
+    )
+
+
+def _observed(variable: Variable) -> Extent:
+    return variable.bounds if variable.levels is None else np.arange(len(variable.levels))
+
+
+def _extent(variable: Variable, given: Any) -> Extent:
+    name, items = variable.name, list(given) if pd.api.types.is_list_like(given) else [given]
+    if variable.levels is not None:
+        codes = positions(pd.Index(items), variable.levels)
+        if not items or (codes < 0).any():
+            unknown = (
+                listing(item for item, code in zip(items, codes, strict=True) if code < 0) or "no levels"
+            )
+            raise DataError(
+                f"The domain gives {name!r} {unknown}, but its levels are {listing(variable.levels, 12)}."
+            )
+        return np.unique(codes)
+    try:
+        lower, upper = map(float, items * 2 if len(items) == 1 else items)
+    except (TypeError, ValueError) as error:
+        raise DataError(
+            f"{name!r} is numeric, so its domain is (lower, upper) or one number, not {given!r}."
+        ) from error
+    if not lower <= upper or lower == np.inf or upper == -np.inf:
+        raise DataError(f"The domain of {name!r}, {given!r}, has reversed or NaN bounds.")
+    return lower, upper

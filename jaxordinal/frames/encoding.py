@@ -1,0 +1,138 @@
+"""Terms to design columns. This is the only place where formulaic evaluates anything."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from formulaic import ModelSpec, SimpleFormula
+from formulaic.errors import FormulaicError
+from formulaic.parser.types import Factor, Term
+
+from jaxordinal.errors import DataError, listing
+from jaxordinal.frames.formula import expression, names_in, parse_terms, without_intercept
+
+Values = Mapping[str, Any]  # decoded variables, all of one length
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """What turns variables into the columns of some terms, the same way for any rows.
+
+    Attributes:
+        names: each term's column names.
+        spec: formulaic's state, for all but the terms that are just a numeric column.
+    """
+
+    names: dict[Term, list[str]]
+    spec: ModelSpec | None
+    context: dict[str, Any]
+
+    @classmethod
+    def learn(
+        cls, terms: Sequence[Term], values: Values, n_rows: int, context: dict[str, Any]
+    ) -> tuple["Encoding", dict[Term, list[np.ndarray]]]:
+        """The encoding that these rows define, and their columns."""
+        uses = Counter(factor.expr for term in terms for factor in term.factors)
+        plain = {
+            term: [str(factor.expr)]
+            for term in terms
+            for factor in term.factors
+            if len(term.factors) == 1 and uses[factor.expr] == 1 and _is_number_column(factor, values)
+        }
+        rest = [term for term in terms if term not in plain]
+        columns = {term: [values[name]] for term, (name,) in plain.items()}
+        spec, names = None, dict(plain)
+        if without_intercept(rest):
+            spec = ModelSpec(SimpleFormula(rest), materializer="pandas", na_action="ignore", output="pandas")
+            spec, encoded = _materialize(spec, values, n_rows, context)
+            columns |= encoded
+            names |= {row.term: list(row.columns) for row in spec.structure or ()}
+        elif rest:
+            columns[rest[0]], names[rest[0]] = [np.broadcast_to(1.0, n_rows)], ["Intercept"]
+        encoding = cls({term: names[term] for term in terms}, spec, context)
+        if spec is not None:
+            encoding._check_row_by_row(values, columns)
+        return encoding, columns
+
+    def only(self, terms: Sequence[Term]) -> "Encoding":
+        """The encoding of some of the terms, which then needs only their variables."""
+        encoded = [term for term in terms if self.spec is not None and term in self.spec.terms]
+        spec = self.spec
+        if spec is not None and len(encoded) < len(spec.terms):
+            spec = spec.subset(SimpleFormula(encoded)) if encoded else None
+        return replace(self, names={term: self.names[term] for term in terms}, spec=spec)
+
+    @property
+    def column_names(self) -> list[str]:
+        return [name for names in self.names.values() for name in names]
+
+    @property
+    def knots(self) -> np.ndarray:
+        """Of all the splines."""
+        states = self.spec.transform_state.values() if self.spec else ()
+        return np.unique([knot for state in states for knot in state.get("knots", ())])
+
+    def columns(self, values: Values, n_rows: int) -> list[np.ndarray]:
+        encoded = _materialize(self.spec, values, n_rows, self.context)[1] if self.spec else {}
+        for term, names in self.names.items():
+            if term not in encoded:
+                encoded[term] = [values[names[0]] if term.degree else np.broadcast_to(1.0, n_rows)]
+        return [column for term in self.names for column in encoded[term]]
+
+    def _check_row_by_row(self, values: Values, columns: dict[Term, list[np.ndarray]]) -> None:
+        """A term such as I(x - x.mean()) would silently mean something else on new rows."""
+        computed = [
+            t for t in self.names if any(f.eval_method is Factor.EvalMethod.PYTHON for f in t.factors)
+        ]
+        if not computed or not len(together := [column for term in computed for column in columns[term]]):
+            return
+        subset, rows = self.only(computed), np.array([-1, -1, len(together[0]) // 3])
+        alone = subset.columns({name: column[rows] for name, column in values.items()}, len(rows))
+        for name, few, all_rows in zip(subset.column_names, alone, together, strict=True):
+            size = np.abs(all_rows[np.isfinite(all_rows)]).max(initial=0)
+            if not np.allclose(few, all_rows[rows], rtol=0, atol=1e-9 * size, equal_nan=True):
+                raise DataError(
+                    f"The value of {name} in a row depends on the other rows, so new data would change its "
+                    "meaning. Use center(), scale(), poly() or bs(), or compute the column beforehand."
+                )
+
+
+def with_intercept(terms: Sequence[Term]) -> list[Term]:
+    """Thresholds are the intercept, so factors are coded against one whatever the formula says."""
+    return [*parse_terms("1"), *without_intercept(terms)]
+
+
+def _is_number_column(factor: Factor, values: Values) -> bool:
+    column = values.get(factor.expr) if factor.eval_method is Factor.EvalMethod.LOOKUP else None
+    return isinstance(column, np.ndarray) and column.dtype == float
+
+
+def _materialize(
+    spec: ModelSpec, values: Values, n_rows: int, context: dict[str, Any]
+) -> tuple[ModelSpec, dict[Term, list[np.ndarray]]]:
+    used = {name for term in spec.terms for factor in term.factors for name in names_in(expression(factor))}
+    frame = pd.DataFrame(
+        {name: values[name] for name in used & values.keys()}, pd.RangeIndex(n_rows), copy=False
+    )
+    try:
+        with np.errstate(all="ignore"):  # the caller names the rows that are not finite
+            materializer = spec.get_materializer(frame, context=context)
+            matrix: Any = materializer.get_model_matrix(spec)
+        columns = {name: np.asarray(column, float) for name, column in matrix.__wrapped__.items()}
+    except (FormulaicError, ValueError, TypeError) as error:
+        raise DataError(f"The formula cannot be evaluated on these rows: {error}") from error
+    spec = matrix.model_spec
+    for code, factor in materializer.factor_cache.items():
+        known = spec.encoder_state.get(code, (None, {}))[1].get("categories")
+        if (
+            known is not None
+            and code not in values
+            and (unseen := set(pd.unique(pd.Series(factor.values.__wrapped__))) - set(known))
+        ):
+            raise DataError(
+                f"{code} takes the values {listing(unseen)}, but its levels are {listing(known)}."
+            )
+    return spec, {row.term: [columns[name] for name in row.columns] for row in spec.structure or ()}

@@ -1,0 +1,191 @@
+"""The text of a formula: its response, its fixed terms, and lme4's random-effect terms."""
+
+import ast
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+from formulaic import Formula
+from formulaic.errors import FormulaicError
+from formulaic.parser.algos import tokenize
+from formulaic.parser.types import Factor, Term, Token
+
+from jaxordinal.errors import DataError, listing
+
+_R_HABITS = {
+    "factor": "write C(x)",
+    "as.factor": "write C(x)",
+    "ordered": "write C(x)",
+    "offset": "pass the column as offset=",
+    "ns": "write cr(x, df=3, constraints='center')",
+}
+
+
+@dataclass(frozen=True)
+class RandomTerm:
+    """(effects | group). The group is the interaction of one or more columns."""
+
+    group: tuple[str, ...]
+    effects: tuple[Term, ...]
+    independent: bool
+
+
+@dataclass(frozen=True)
+class ParsedFormula:
+    response: str
+    fixed: str  # the right-hand side without its random terms
+    random: tuple[RandomTerm, ...]
+
+
+@lru_cache(maxsize=256)
+def parse(formula: str) -> ParsedFormula:
+    tokens = _tokens(formula)
+    if len(tokens) < 3 or tokens[0].kind is not Token.Kind.NAME or not tokens[1].token.startswith("~"):
+        raise DataError(
+            f"The formula {formula!r} must read 'response ~ terms', with one column as the response. "
+            "Put a name with spaces between backticks."
+        )
+    start = formula.index("~", _span(tokens[0])[1]) + 1
+    fixed, random, depth, opened = "", list[RandomTerm](), 0, 0
+    for at, token in enumerate(tokens):
+        if token.kind is not Token.Kind.CONTEXT:
+            continue
+        opened = at if depth == 0 else opened
+        depth += 1 if token.token in "([" else -1
+        bars = [bar for bar in tokens[opened:at] if bar.kind is Token.Kind.OPERATOR and "|" in bar.token]
+        if depth == 0 and bars:
+            text = formula[_span(tokens[opened])[0] : _span(token)[1]]
+            before, after = tokens[opened - 1].token, tokens[at + 1].token if at + 1 < len(tokens) else "+"
+            if (
+                len(bars) > 1
+                or bars[0].token not in ("|", "||")
+                or before not in ("+", "~")
+                or after[0] not in "+-"
+            ):
+                raise DataError(
+                    f"The random term {text!r} must be added to the formula as (effects | group)."
+                )
+            effects = formula[_span(tokens[opened])[1] : _span(bars[0])[0]]
+            groups = _groups(text, tokens[next(i for i, t in enumerate(tokens) if t is bars[0]) + 1 : at])
+            random += [RandomTerm(group, _effects(text, effects), bars[0].token == "||") for group in groups]
+            fixed, start = f"{fixed}{formula[start : _span(tokens[opened])[0]]}1", _span(token)[1]
+    return ParsedFormula(tokens[0].token, fixed + formula[start:], tuple(random))
+
+
+@lru_cache(maxsize=256)
+def parse_terms(text: str) -> tuple[Term, ...]:
+    """The terms of a right-hand side, led by the intercept unless it removes that."""
+    tokens = _tokens(text)
+    for before, token in zip([None, *tokens], tokens, strict=False):
+        if token.kind is Token.Kind.OPERATOR and ("|" in token.token or "~" in token.token):
+            raise DataError(
+                f"{text.strip()!r} has a stray {token.token!r}. A random term needs brackets: (1 | group)."
+            )
+        if (
+            token.kind is Token.Kind.OPERATOR
+            and token.token in ("^", "**")
+            and before
+            and before.token != ")"
+        ):
+            raise DataError(
+                f"In a formula, {before.token}{token.token}2 is not a power. Write I({before.token} ** 2)."
+            )
+        if token.kind is Token.Kind.PYTHON and (habit := _R_HABITS.get(token.token.split("(")[0])):
+            raise DataError(f"{token.token} is R's spelling; {habit}.")
+    try:
+        return tuple(Formula(text))  # type: ignore[arg-type]
+    except (
+        FormulaicError,
+        SyntaxError,
+        ValueError,
+        KeyError,
+        AttributeError,
+        TypeError,
+        IndexError,
+    ) as error:
+        raise DataError(f"The terms {text.strip()!r} cannot be parsed: {_first_line(error)}") from error
+
+
+def expand_dot(text: str, columns: Iterable[str]) -> str:
+    """Replace R's '.' by the given columns."""
+    dots = [token for token in _tokens(text) if token.token == "."] if "." in text else []
+    everything = " + ".join(f"`{column}`" for column in columns) if dots else ""
+    for dot in reversed(dots):
+        text = f"{text[: _span(dot)[0]]}({everything or 1}){text[_span(dot)[1] :]}"
+    return text
+
+
+def named_terms(option: str, names: str | Sequence[str]) -> tuple[Term, ...]:
+    """The terms that an option names, without an intercept."""
+    texts = [names] if isinstance(names, str) else names
+    if not isinstance(texts, Iterable) or not all(isinstance(text, str) for text in texts):
+        raise DataError(f"{option}={names!r} must name terms, as in ['dose', 'arm'].")
+    return without_intercept(parse_terms(" + ".join(texts))) if len(texts) else ()
+
+
+def without_intercept(terms: Iterable[Term]) -> tuple[Term, ...]:
+    return tuple(term for term in terms if term.degree)
+
+
+@lru_cache(maxsize=4096)
+def _expression(code: str) -> ast.expr:
+    quoted = re.sub(r"`([^`]*)`", lambda match: f"Q({match[1]!r})", code)
+
+    class Unquote(ast.NodeTransformer):
+        def visit_Call(self, node: ast.Call) -> ast.AST:
+            match node:
+                case ast.Call(ast.Name("Q"), [ast.Constant(str(name))]):
+                    return ast.Name(name)
+            return self.generic_visit(node)
+
+    return Unquote().visit(ast.parse(quoted.strip(), mode="eval").body)
+
+
+def expression(factor: Factor) -> ast.expr:
+    """A factor as Python syntax, in which a quoted column is a plain name."""
+    return (
+        ast.Name(factor.expr) if factor.eval_method is Factor.EvalMethod.LOOKUP else _expression(factor.expr)
+    )
+
+
+def names_in(node: ast.AST) -> list[str]:
+    return list(dict.fromkeys(part.id for part in ast.walk(node) if isinstance(part, ast.Name)))
+
+
+def _tokens(text: str) -> list[Token]:
+    try:
+        return list(tokenize(text))
+    except FormulaicError as error:
+        raise DataError(f"The formula {text!r} cannot be parsed: {_first_line(error)}") from error
+
+
+def _span(token: Token) -> tuple[int, int]:
+    return token.source_start or 0, (token.source_end or 0) + 1
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0]
+
+
+def _effects(term: str, text: str) -> tuple[Term, ...]:
+    effects = parse_terms(text) if text.strip() else ()
+    if not effects:
+        raise DataError(f"The random term {term!r} has no effects. A random intercept is (1 | group).")
+    return effects
+
+
+def _groups(term: str, tokens: list[Token]) -> list[tuple[str, ...]]:
+    """a/b gives the groups a and a:b."""
+    names, joints = tokens[::2], [token.token for token in tokens[1::2]]
+    if (
+        len(names) != len(joints) + 1
+        or any(n.kind is not Token.Kind.NAME for n in names)
+        or set(joints) - {":", "/"}
+    ):
+        found = listing(token.token for token in tokens) or "nothing"
+        raise DataError(f"The group of {term!r} must be a column, a:b or a/b, not {found}.")
+    columns = [name.token for name in names]
+    return [
+        tuple(dict.fromkeys(columns[: at + 1])) for at, joint in enumerate([*joints, "/"]) if joint == "/"
+    ]

@@ -1,0 +1,114 @@
+"""Grouping factors: their levels, their effects, and finding both again in new rows."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jaxordinal.errors import DataError, listing
+from jaxordinal.estimation.problem import Grouping
+from jaxordinal.frames.columns import Labels, label, positions
+from jaxordinal.frames.encoding import Encoding, Values
+from jaxordinal.frames.formula import RandomTerm
+
+
+@dataclass(frozen=True)
+class GroupFactor:
+    """All the random terms of one group.
+
+    Attributes:
+        members: the levels of each column that the group is the interaction of.
+        keys: (groups, columns), each group's codes into those levels.
+        encodings: one for each term, with whether its effects are independent.
+    """
+
+    members: dict[str, pd.Index]
+    keys: np.ndarray
+    encodings: tuple[tuple[Encoding, bool], ...]
+
+    @property
+    def name(self) -> str:
+        return ":".join(self.members)
+
+    @property
+    def effects(self) -> list[str]:
+        return [name for encoding, _ in self.encodings for name in encoding.column_names]
+
+    @property
+    def block_sizes(self) -> list[int]:
+        counts = [(len(encoding.column_names), independent) for encoding, independent in self.encodings]
+        return [size for count, independent in counts for size in ([1] * count if independent else [count])]
+
+    @property
+    def levels(self) -> pd.Index:
+        parts = [levels[codes] for levels, codes in zip(self.members.values(), self.keys.T, strict=True)]
+        if len(parts) == 1:
+            return parts[0].rename(self.name)
+        return pd.Index([":".join(map(label, key)) for key in zip(*parts, strict=True)], name=self.name)
+
+    def grouping(self, index: np.ndarray, size: int, values: Values) -> Grouping:
+        columns = iter([c for encoding, _ in self.encodings for c in encoding.columns(values, len(index))])
+        return Grouping(index, size, [[next(columns) for _ in range(count)] for count in self.block_sizes])
+
+    def locate(self, columns: Mapping[str, Labels]) -> tuple[np.ndarray, int]:
+        """Each row's group, and the number of groups. New groups are numbered after the known ones."""
+        codes = []
+        for name, levels in self.members.items():
+            known = positions(columns[name].levels, levels)
+            codes.append(np.where(known < 0, len(levels) + np.arange(len(known)), known)[columns[name].codes])
+        index, keys = _combine(
+            [np.concatenate(pair) for pair in zip(self.keys.T, codes, strict=True)], sort=False
+        )
+        return index[len(self.keys) :], len(keys)
+
+
+def learn_groups(
+    terms: Sequence[RandomTerm],
+    columns: Mapping[str, Labels],
+    values: Values,
+    y: np.ndarray,
+    context: dict[str, Any],
+) -> list[tuple[GroupFactor, Grouping]]:
+    by_group: dict[frozenset[str], list[RandomTerm]] = {}
+    for term in terms:
+        by_group.setdefault(frozenset(term.group), []).append(term)
+    found = []
+    for own in by_group.values():
+        labels = {name: columns[name].without_unseen() for name in own[0].group}
+        index, keys = _combine([column.codes for column in labels.values()], sort=True)
+        encodings = tuple((Encoding.learn(t.effects, values, len(y), context)[0], t.independent) for t in own)
+        factor = GroupFactor({name: column.levels for name, column in labels.items()}, keys, encodings)
+        _check_identified(factor, index, y)
+        found.append((factor, factor.grouping(index, len(keys), values)))
+    return found
+
+
+def _combine(codes: Sequence[np.ndarray], *, sort: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Number the distinct combinations of codes, in sorted order or by first appearance."""
+    index = np.zeros(len(codes[0]), np.int64)
+    for column in codes:
+        index = pd.factorize(index * (column.max(initial=0) + 1) + column, sort=sort)[0]
+    keys = np.zeros((index.max() + 1, len(codes)), np.int64)
+    keys[index] = np.column_stack(codes)
+    return index, keys
+
+
+def _check_identified(factor: GroupFactor, index: np.ndarray, y: np.ndarray) -> None:
+    name, effects = factor.name, factor.effects
+    if len(set(effects)) < len(effects) or not effects:
+        raise DataError(
+            f"The random terms of {name!r} must give each effect once, but give {listing(effects) or 'none'}. "
+            f"A slope without its own intercept is (0 + x | {name})."
+        )
+    if len(factor.keys) < 2:
+        raise DataError(f"The grouping factor {name!r} has one level, so its variance is not identified.")
+    some_response = np.zeros(len(factor.keys), y.dtype)
+    some_response[index] = y
+    if "Intercept" in effects and (some_response[index] == y).all():
+        cause = "has one row" if len(factor.keys) == len(y) else "has only one level of the response"
+        raise DataError(
+            f"Every group of {name!r} {cause}, so the variance of its random intercept is not identified. "
+            "Remove that random term."
+        )

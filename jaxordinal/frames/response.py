@@ -1,0 +1,91 @@
+"""The response: its levels, their order, and each row's code."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jaxordinal.errors import DataError, listing
+from jaxordinal.frames.columns import Labels, as_numbers, check_spelling, label, positions
+
+
+@dataclass(frozen=True)
+class Response:
+    """The declared levels in order, and the weight of each. Only those that were seen are modelled."""
+
+    name: str
+    levels: pd.Index
+    counts: np.ndarray
+
+    @property
+    def seen(self) -> np.ndarray:
+        return self.counts > 0
+
+    def cutpoint_names(self, ordered: bool) -> list[str]:
+        labels = [label(level) for level in self.levels[self.seen].tolist()]
+        return [
+            f"{low if ordered else labels[0]}|{high}" for low, high in zip(labels, labels[1:], strict=False)
+        ]
+
+
+def read_response(
+    name: str, labels: Labels, levels: Sequence[Any] | None, weights: np.ndarray | None, *, ordered: bool
+) -> tuple[Response, np.ndarray]:
+    """The response, and codes 0..K-1 into its seen levels."""
+    if levels is not None:
+        labels = _in_given_order(name, labels, levels)
+    else:
+        labels = labels if labels.declared else labels.without_unseen()
+        check_spelling(name, labels)
+        labels = labels if labels.ordered else _in_natural_order(name, labels, ordered)
+    response = Response(
+        name, labels.levels, np.bincount(labels.codes, weights, len(labels.levels)).astype(float)
+    )
+    if response.seen.sum() < 2:
+        raise DataError(
+            f"The response {name!r} is always {listing(response.levels[response.seen])}. A model needs two levels."
+        )
+    return response, labels.without_unseen().codes
+
+
+def _in_given_order(name: str, labels: Labels, levels: Sequence[Any]) -> Labels:
+    if isinstance(levels, str | set | frozenset | dict) or not np.iterable(levels):
+        raise DataError(f"levels={levels!r} must be a list of the response's levels, lowest first.")
+    given = pd.Index(list(levels))
+    if len({label(level) for level in given}) < len(given) or given.hasnans:
+        raise DataError(f"levels has a repeated or missing entry: {listing(given, 12)}.")
+    labels = labels.without_unseen()
+    codes = positions(labels.levels, given)
+    folded = {label(level).casefold(): at for at, level in enumerate(given)}
+    if len(folded) == len(given):
+        codes[codes < 0] = [folded.get(label(level).casefold(), -1) for level in labels.levels[codes < 0]]
+    if (codes < 0).any():
+        raise DataError(
+            f"The response {name!r} has {listing(labels.levels[codes < 0])}, which levels does not list "
+            f"({listing(given, 12)}). Add them, or set them to missing."
+        )
+    return labels.recoded(codes, given)
+
+
+def _in_natural_order(name: str, labels: Labels, order_matters: bool) -> Labels:
+    numbers = as_numbers(labels.levels)
+    if np.isinf(numbers).any():
+        raise DataError(f"The response {name!r} has infinite values. Correct or remove them.")
+    if np.isnan(numbers).any():
+        if not order_matters:
+            return labels
+        raise DataError(
+            f"The order of the response {name!r} is unknown, as it has {listing(labels.levels[np.isnan(numbers)])}. "
+            "Pass levels=[lowest, ..., highest], or make it numeric or an ordered categorical."
+        )
+    if not order_matters and labels.declared:
+        return labels
+    order = np.argsort(numbers, kind="stable")
+    if labels.levels.dtype.kind not in "iu" and (twins := np.flatnonzero(np.diff(numbers[order]) == 0)).size:
+        raise DataError(
+            f"The response {name!r} writes one number in two ways: {listing(labels.levels[order[twins[0] :][:2]])}. "
+            "Convert it with pd.to_numeric."
+        )
+    return labels.recoded(np.argsort(order), labels.levels[order])

@@ -1,0 +1,100 @@
+"""Which rows a fit uses: not the empty ones, nor those of weight 0, nor incomplete ones."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from jaxordinal.errors import DataError, OrdinalWarning
+from jaxordinal.frames.columns import Labels, Numbers, read_numbers
+from jaxordinal.frames.table import Table
+
+Column = Numbers | Labels
+Key = tuple[str, str]  # a column's role and name
+
+
+@dataclass(frozen=True)
+class Tally:
+    """How many rows were used, and how many were left out for each reason."""
+
+    used: int
+    empty: int
+    zero_weight: int
+    incomplete: int
+
+
+@dataclass(frozen=True)
+class Selection:
+    table: Table
+    columns: dict[Key, Column]
+    weights: np.ndarray | None
+    tally: Tally
+
+
+def select_rows(
+    table: Table, readers: Mapping[Key, Callable[[Table, str], Column]], weights: str | None, missing: str
+) -> Selection:
+    """Read the columns, on the rows that count."""
+    n_rows = table.n_rows
+    if weights is not None:
+        table, readers = (
+            _without_zero_weights(table, weights),
+            {**readers, ("weights", weights): read_numbers},
+        )
+    n_weighted = table.n_rows
+    columns = {key: read(table, key[1]) for key, read in readers.items()}
+    gaps = {key: mask for key, column in columns.items() if (mask := column.missing()) is not None}
+
+    n_empty = 0
+    if gaps:
+        empty = _empty_rows(table, np.logical_and.reduce([*gaps.values()]) & (len(gaps) == len(columns)))
+        n_empty = int(empty.sum())
+        for (_, name), mask in gaps.items():
+            if missing == "raise" and (rows := np.flatnonzero(mask & ~empty)).size:
+                raise DataError(
+                    f"Column {name!r} is missing in {table.describe(rows)}. Fill them in, or pass "
+                    "missing='drop' to leave incomplete rows out."
+                )
+        kept = np.flatnonzero(~np.logical_or.reduce([*gaps.values()]))
+        table, columns = table.take(kept), {key: column.take(kept) for key, column in columns.items()}
+    tally = Tally(table.n_rows, n_empty, n_rows - n_weighted, n_weighted - table.n_rows - n_empty)
+    if not table.n_rows:
+        raise DataError(
+            f"No rows are left to fit: of {n_rows:,}, {tally.zero_weight:,} have weight 0 and "
+            f"{tally.empty + tally.incomplete:,} are empty or incomplete."
+        )
+    frequencies = columns["weights", weights] if weights is not None else None
+    if not isinstance(frequencies, Numbers):
+        return Selection(table, columns, None, tally)
+    if (frequencies.values != np.round(frequencies.values)).any():
+        warnings.warn(
+            f"The weights {weights!r} are not whole numbers. They are treated as frequencies, not as survey "
+            "weights, so the standard errors depend on their sum.",
+            OrdinalWarning,
+            stacklevel=4,
+        )
+    return Selection(table, columns, frequencies.values, tally)
+
+
+def _without_zero_weights(table: Table, name: str) -> Table:
+    values = read_numbers(table, name).values
+    if (negative := np.flatnonzero(values < 0)).size:
+        raise DataError(
+            f"The weights {name!r} are negative in {table.describe(negative)} (first {values[negative[0]]:g}). "
+            "Weights are frequencies: correct or remove those rows."
+        )
+    return table if values.all() else table.take(np.flatnonzero(values != 0))
+
+
+def _empty_rows(table: Table, candidates: np.ndarray) -> np.ndarray:
+    """Which of the candidates are blank in every column of the table."""
+    rows = np.flatnonzero(candidates)
+    for position in range(len(table.names)):
+        if rows.size:
+            column = table.at(position).iloc[rows]
+            rows = rows[
+                column.isna().to_numpy()
+                | (column.astype(str).str.strip() == "").to_numpy(bool, na_value=True)
+            ]
+    return np.isin(np.arange(table.n_rows), rows)

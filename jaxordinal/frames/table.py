@@ -1,0 +1,92 @@
+"""Any supported data frame, read one column at a time and never changed."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import narwhals as nw
+import numpy as np
+import pandas as pd
+
+from jaxordinal.errors import DataError, listing, suggestion
+
+
+class Table:
+    """A pandas, polars or pyarrow table, or a mapping of columns, and a choice of its rows."""
+
+    def __init__(self, data: Any, rows: np.ndarray | None = None) -> None:
+        if isinstance(data, Mapping):
+            try:
+                data = pd.DataFrame([data] if all(map(np.isscalar, data.values())) else data)
+            except ValueError as error:
+                raise DataError(f"The columns do not make a table: {error}") from error
+        elif not isinstance(data, pd.DataFrame):
+            data = nw.from_native(data, eager_only=True, pass_through=True)
+            if not isinstance(data, nw.DataFrame):
+                raise DataError(
+                    f"The data must be a pandas, polars or pyarrow table, not {type(data).__name__}."
+                )
+        self._data, self._rows = data, rows
+        self.n_rows = len(data) if rows is None else len(rows)
+        self.names = list(data.columns)
+        self._positions: dict[str, list[int]] = {}
+        for position, name in enumerate(self.names):
+            self._positions.setdefault(str(name).strip(), []).append(position)
+
+    @property
+    def index(self) -> pd.Index:
+        index = self._data.index if isinstance(self._data, pd.DataFrame) else pd.RangeIndex(len(self._data))
+        return index if self._rows is None else index[self._rows]
+
+    def __contains__(self, name: str) -> bool:
+        return name.strip() in self._positions
+
+    def __getitem__(self, name: str) -> pd.Series:
+        """The column of this name, whatever spaces surround it in the header."""
+        positions = self._positions.get(str(name).strip(), [])
+        positions = [at for at in positions if self.names[at] == name] or positions
+        if not positions:
+            hint = suggestion(name, self.names) or f" It has {listing(self.names, 12)}."
+            raise DataError(f"The data has no column {name!r}.{hint}")
+        if len(positions) > 1:
+            raise DataError(
+                f"The data has {len(positions)} columns named {name!r}. Rename or drop all but one."
+            )
+        return self.at(positions[0])
+
+    def at(self, position: int) -> pd.Series:
+        if not isinstance(self._data, pd.DataFrame):
+            column = _to_pandas(self._data[self.names[position]])
+        elif self._data.columns.is_unique:
+            column = self._data[self.names[position]]
+        else:
+            column = self._data.iloc[:, position]
+        if isinstance(column.dtype, pd.ArrowDtype) and str(column.dtype).startswith("dictionary"):
+            column = column.array.__arrow_array__().to_pandas()
+        return column if self._rows is None else column.iloc[self._rows]
+
+    def take(self, rows: np.ndarray) -> "Table":
+        return Table(self._data, rows if self._rows is None else self._rows[rows])
+
+    def snapshot(self) -> "Table":
+        """A table that the caller's later edits leave alone. It shares the columns' memory."""
+        data = self._data.copy(deep=False) if isinstance(self._data, pd.DataFrame) else self._data.clone()
+        return Table(data, self._rows)
+
+    def describe(self, rows: np.ndarray) -> str:
+        """Names the rows at these positions by their index labels."""
+        shown = listing(self.index[rows[:5]])
+        more = f" and {len(rows) - 5:,} more" if len(rows) > 5 else ""
+        return f"row{'s' * (len(rows) > 1)} {shown}{more}"
+
+
+def _to_pandas(column: nw.Series) -> pd.Series:
+    """Without pyarrow, which polars' own conversion would need."""
+    if column.dtype in (nw.Categorical, nw.Enum) and nw.dependencies.is_pyarrow_chunked_array(
+        column.to_native()
+    ):
+        return column.to_native().to_pandas()
+    if column.dtype == nw.Enum:
+        return pd.Series(pd.Categorical(column.to_numpy(), column.dtype.categories, ordered=True))
+    if column.dtype.is_integer() and column.null_count():  # as floats, long identifiers would merge
+        return pd.Series(pd.array(column.to_list()))
+    return pd.Series(column.to_numpy(), copy=False)

@@ -1,0 +1,122 @@
+"""The variables of a formula: which they are, what the fit saw of them, and reading them again."""
+
+import ast
+import builtins
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from formulaic.parser.types import Term
+from formulaic.transforms import TRANSFORMS
+
+from jaxordinal.errors import DataError, listing
+from jaxordinal.frames.columns import Labels, Numbers, holds_numbers, positions, read_labels, read_numbers
+from jaxordinal.frames.formula import expression, names_in
+from jaxordinal.frames.table import Table
+
+
+@dataclass(frozen=True)
+class Variable:
+    """A column that the formula uses: its levels, or its observed range if it has none.
+
+    Its values are held as codes into the levels, or as floats. `example` is the first row's.
+    """
+
+    name: str
+    levels: pd.Index | None
+    bounds: tuple[float, float]
+    example: Any
+    categorical: bool = False
+
+    @classmethod
+    def of(cls, name: str, column: Numbers | Labels) -> "Variable":
+        if isinstance(column, Numbers):
+            return cls(name, None, column.bounds, column.values[0])
+        categorical = column.declared or column.levels.dtype.kind not in "biuf"
+        return cls(name, column.levels, (0, len(column.levels) - 1), column.codes[0], categorical)
+
+    def decode(self, values: np.ndarray) -> Any:
+        """The values as the formula sees them."""
+        if self.levels is None:
+            return values
+        return (
+            pd.Categorical.from_codes(values, self.levels)
+            if self.categorical
+            else self.levels.to_numpy()[values]
+        )
+
+    def display(self, value: Any) -> Any:
+        return float(value) if self.levels is None else self.levels[int(value) : int(value) + 1].tolist()[0]
+
+    def read(self, table: Table) -> Numbers | Labels:
+        """This variable in new data."""
+        if self.levels is None:
+            return read_numbers(table, self.name)
+        labels = read_labels(table, self.name).without_unseen()
+        codes = positions(labels.levels, self.levels)
+        if (codes < 0).any():
+            rows = np.flatnonzero(np.isin(labels.codes, np.flatnonzero(codes < 0)))
+            raise DataError(
+                f"Column {self.name!r} has {listing(labels.levels[codes < 0])} in {table.describe(rows)}, "
+                f"which the fit never saw. Its levels are {listing(self.levels, 12)}."
+            )
+        return labels.recoded(codes, self.levels)
+
+
+@dataclass
+class Usage:
+    """The columns that some terms use, those of them wrapped in C(), and the caller's objects they name."""
+
+    columns: list[str] = field(default_factory=list)
+    wrapped: set[str] = field(default_factory=set)
+    context: dict[str, Any] = field(default_factory=dict)
+
+    def read(self, table: Table, name: str) -> Numbers | Labels:
+        column = table[name]
+        boolean = column.dtype.kind == "b" or (
+            column.dtype == object and pd.api.types.infer_dtype(column) == "boolean"
+        )
+        if holds_numbers(column) and name not in self.wrapped and not boolean:
+            return read_numbers(table, name)
+        return read_labels(table, name)
+
+
+def find_usage(terms: Iterable[Term], table: Table, caller: Mapping[str, Any]) -> Usage:
+    usage = Usage()
+    for factor in dict.fromkeys(factor for term in terms for factor in term.factors):
+        node = expression(factor)
+        if isinstance(node, ast.Name):
+            usage.columns.append(node.id)
+            continue
+        calls = [part for part in ast.walk(node) if isinstance(part, ast.Call)]
+        functions = {
+            name for call in calls if isinstance(call.func, ast.Name) for name in names_in(call.func)
+        }
+        for call in calls:
+            match call:
+                case ast.Call(ast.Name("C"), [ast.Name(name), *_]):
+                    usage.wrapped.add(name)
+        if any(isinstance(part, ast.BitXor) for part in ast.walk(node)):
+            raise DataError(f"In {factor.expr}, ^ is not a power in Python. Write ** instead.")
+        for name in names_in(node):
+            if name in table and name not in functions:
+                usage.columns.append(name)
+            elif name in caller and name not in TRANSFORMS:
+                usage.context[name] = _caller_object(name, caller[name], table)
+            elif name in functions and name not in TRANSFORMS and not hasattr(builtins, name):
+                hint = f" Write np.{name}." if hasattr(np, name) else ""
+                raise DataError(f"{factor.expr} calls {name}, which is not defined.{hint}")
+            elif name not in TRANSFORMS and not hasattr(builtins, name):
+                usage.columns.append(name)  # reading it gives the error, with a suggestion
+    usage.columns = list(dict.fromkeys(usage.columns))
+    return usage
+
+
+def _caller_object(name: str, value: Any, table: Table) -> Any:
+    if isinstance(value, np.ndarray | pd.Series | pd.DataFrame) and value.shape[:1] == (table.n_rows,):
+        raise DataError(
+            f"{name!r} is an array outside the data, which new rows would lack. Make it a column."
+        )
+    return value

@@ -1,0 +1,41 @@
+"""How uncertain the smallest gap is, from normal draws of the parameters."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from jaxordinal.errors import DataError
+from jaxordinal.estimation.curvature import Covariance
+from jaxordinal.estimation.scaling import Parameters
+
+
+def smallest_gap_draws(
+    parameters: Parameters,
+    covariance: Covariance,
+    lowest: Callable[[np.ndarray], np.ndarray],
+    draws: int,
+    seed: int,
+    batch: int,
+) -> np.ndarray:
+    """The smallest gap under each draw.
+
+    Args:
+        lowest: from slope differences (q, m) to the minimum of -row @ difference on the domain, (m,).
+        batch: how many gaps `lowest` can afford at once.
+    """
+    estimate = np.vstack([parameters.thresholds, parameters.varying])
+    root = covariance.root[: estimate.size]
+    if covariance.band is not None:
+        root = np.linalg.cholesky(covariance.between(np.arange(estimate.size)))
+    if np.isnan(root).any():
+        raise DataError(
+            "Some thresholds or slopes have no standard error, so the gap's uncertainty is unknown."
+        )
+    generator, step = np.random.default_rng(seed), max(batch // estimate.shape[1], 1)
+    gaps = []
+    for start in range(0, draws, step):
+        noise = generator.normal(size=(min(step, draws - start), root.shape[1])) @ root.T
+        differences = np.diff(estimate + noise.reshape(-1, *estimate.shape)).swapaxes(0, 1)
+        at_zero, tilt = differences[0], differences[1:].reshape(len(differences) - 1, differences[0].size)
+        gaps.append((at_zero + lowest(tilt).reshape(at_zero.shape)).min(1))
+    return np.concatenate(gaps)

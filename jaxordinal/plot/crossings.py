@@ -1,0 +1,140 @@
+"""Cumulative curves with their crossings, and the map of the smallest gap."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from jaxordinal.api.prediction import latent_for
+from jaxordinal.api.result import Fit
+from jaxordinal.api.validity import check_validity
+from jaxordinal.api.validity_report import ValidityReport
+from jaxordinal.errors import DataError
+from jaxordinal.frames.columns import label
+from jaxordinal.frames.domain import check_names, describe_point
+from jaxordinal.frames.table import Table
+from jaxordinal.validity.sweeps import Sweep
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_POINTS = 400
+_MOST_CURVES = 10
+_CROSSING_COLOUR = "#c0392b"
+
+
+def cumulative(
+    fit: Fit, variable: str, domain: Mapping[str, Any] | None = None, *, ax: "Axes | None" = None
+) -> "Axes":
+    """P(Y <= level) against one variable, with crossings shaded and its observed range marked.
+
+    The other variables are held where the gap is smallest in `domain`, so a crossing cannot hide.
+    Random effects and any offset are 0.
+
+    Args:
+        domain: as for `check_validity`. It gives the variable's range, and can fix the others.
+    """
+    from matplotlib import colormaps
+
+    record = fit._record
+    model, blueprint = record.model, record.model.blueprint
+    check_names(blueprint, [variable], "plot")
+    if variable not in blueprint.variables:
+        raise DataError(f"{variable!r} is a group or the offset; plot against a predictor.")
+    report, own = check_validity(fit, domain), blueprint.variables[variable]
+    extent = (report._extents or {})[variable]
+    if not np.isfinite(extent).all():
+        raise DataError(f"A plot needs finite bounds, but {variable!r} has {extent}.")
+    values = np.linspace(*extent, _POINTS) if isinstance(extent, tuple) else extent
+    held = {
+        v.name: report.worst_point[v.name]
+        for v in blueprint.variables_of(blueprint.varying, blueprint.shared, blueprint.scale)
+    }
+    held.pop(variable, None)
+    rows = pd.DataFrame(
+        {variable: own.decode(values), **held, **({blueprint.offset: 0.0} if blueprint.offset else {})}
+    )
+    latent, _ = latent_for(record, Table(rows), "zero")
+    curves = latent.probabilities(model.family, model.link, lambda probs: probs.cumsum(1)[:, :-1])
+
+    ax = _axes(ax)
+    response, x = blueprint.response, values if own.levels is None else np.arange(len(values))
+    shown = np.unique(np.linspace(0, curves.shape[1] - 1, _MOST_CURVES).round().astype(int))
+    for cut, shade in zip(shown, np.linspace(0.05, 0.85, len(shown)), strict=True):
+        name = _text(
+            f"{response.name} \N{LESS-THAN OR EQUAL TO} {label(response.levels[response.seen][cut])}"
+        )
+        ax.plot(
+            x,
+            curves[:, cut],
+            color=colormaps["viridis"](shade),
+            marker="" if own.levels is None else "o",
+            label=name,
+        )
+    crossed = latent.crossed_pairs() >= 0 if model.can_cross else np.zeros(len(x), bool)
+    half_step = 0.0 if own.levels is None else 0.5
+    for number, (start, end) in enumerate(
+        np.flatnonzero(np.diff(crossed, prepend=False, append=False)).reshape(-1, 2)
+    ):
+        name = "" if number else "curves cross"
+        ax.axvspan(
+            x[start] - half_step, x[end - 1] + half_step, color=_CROSSING_COLOUR, alpha=0.15, lw=0, label=name
+        )
+    if own.levels is None:
+        ax.plot(
+            own.bounds,
+            [-0.025] * 2,
+            color="0.3",
+            lw=4,
+            solid_capstyle="butt",
+            label="observed range",
+            scalex=False,
+        )
+    else:
+        ax.set_xticks(x, [_text(label(own.display(code))) for code in values])
+    ax.set(xlabel=_text(variable), ylabel="cumulative probability", ylim=(-0.05, 1.02))
+    ax.set_title(_text(f"at {describe_point(held)}") if held else "", fontsize="medium", wrap=True)
+    ax.legend(frameon=False)
+    return ax
+
+
+def validity(result: ValidityReport | Sweep, *, ax: "Axes | None" = None) -> "Axes":
+    """The smallest gap over two variables, red where curves cross.
+
+    Args:
+        result: of `check_validity(fit, domain, grid=n, map_axes=...)` or `sweep(..., map_axes=...)`.
+    """
+    from matplotlib.colors import CenteredNorm
+
+    scan = result._sweep if isinstance(result, ValidityReport) else result
+    if not isinstance(scan, Sweep) or scan.gap_map is None:
+        raise DataError("There is no map to draw. Pass map_axes= to sweep, or with grid= to check_validity.")
+    ax, gaps, places = _axes(ax), scan.gap_map, []
+    for axis, (ticks, values) in enumerate(zip((ax.set_xticks, ax.set_yticks), scan.map_values, strict=True)):
+        if values.dtype.kind in "iuf":
+            gaps = gaps.take(values.argsort(), axis)
+            places.append(np.sort(values))
+        else:
+            places.append(np.arange(len(values)))
+            ticks(places[-1], [_text(label(value)) for value in values])
+    mesh = ax.pcolormesh(*places, gaps.T, cmap="RdBu", norm=CenteredNorm(), shading="nearest")
+    if (
+        all(values.dtype.kind in "iuf" and len(values) > 2 for values in scan.map_values)
+        and gaps.min() < 0 < gaps.max()
+    ):
+        ax.contour(*places, gaps.T, levels=[0], colors="black", linewidths=1)
+    ax.figure.colorbar(mesh, ax=ax, label="smallest gap (below 0, curves cross)")
+    ax.set(xlabel=_text(scan.map_names[0]), ylabel=_text(scan.map_names[1]))
+    return ax
+
+
+def _axes(ax: "Axes | None") -> "Axes":
+    from matplotlib import pyplot
+
+    return pyplot.subplots(layout="constrained")[1] if ax is None else ax
+
+
+def _text(name: str) -> str:
+    """matplotlib reads a pair of dollar signs as mathematics."""
+    return name.replace("$", r"\$")
