@@ -130,7 +130,7 @@ def _estimate(
     params, state, steps = minimize_traced(lambda params: evaluate(params, fixed), start, max_steps)
 
     # Absent rows that are sound at the optimum return, so that derivatives in their weights are right.
-    unsound = ~jnp.isfinite(losses(layout, predictors(layout, layout.unpack(params), rows), rows))
+    unsound = ~jnp.isfinite(losses(layout, rows, predictors(layout, layout.unpack(params), rows)))
     chunks = _in_chunks(layout, rows._replace(y=jnp.where(absent & unsound, 0, rows.y)))
     params = as_minimizer(evaluate, params, (chunks, penalty))
 

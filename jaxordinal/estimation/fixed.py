@@ -1,24 +1,28 @@
 """The fixed-effects objective of one chunk: row derivatives, assembled by matrix products."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxordinal.estimation.layout import Layout
-from jaxordinal.estimation.rows import Rows, predictors, row_derivatives
+from jaxordinal.estimation.rows import Rows, losses, predictors, row_derivatives
 from jaxordinal.kernels.arrays import matmul
 from jaxordinal.optim.information import Band, Evaluation, Information
+
+_LARGE_GRAM = 128
 
 
 def evaluate_fixed(layout: Layout, params: Array, rows: Rows) -> Evaluation:
     """The negative log-likelihood of the rows, with its gradient and Hessian."""
-    row = row_derivatives(layout, predictors(layout, layout.unpack(params), rows), rows)
+    row = row_derivatives(partial(losses, layout, rows), predictors(layout, layout.unpack(params), rows))
     x, s = rows.shared, rows.scale
 
     cut_gradient = _free(layout, _sum_by_cut(layout, rows, row.gradient.cuts, None))
     gradient = [cut_gradient[:, 0], matmul(x, row.gradient.location)]
     border = _sum_by_cut(layout, rows, row.by_location.cuts, x)
-    slopes = _gram(x, row.by_location.location, x)
+    slopes = _symmetric_gram(x, row.by_location.location)
     if row.by_scale is not None:
         gradient.append(matmul(s, row.gradient.log_scale))
         border = jnp.concatenate([border, _sum_by_cut(layout, rows, row.by_scale.cuts, s)], axis=-1)
@@ -32,11 +36,20 @@ def evaluate_fixed(layout: Layout, params: Array, rows: Rows) -> Evaluation:
     else:
         cuts = _cut_information(layout, rows, row.by_cut.cuts)
         information = Information(jnp.block([[cuts, border], [border.T, slopes]]))
-    return Evaluation(row.value, jnp.concatenate(gradient), information)
+    return Evaluation(row.value.sum(), jnp.concatenate(gradient), information)
 
 
 def _gram(left: Array, weights: Array, right: Array) -> Array:
     return matmul(left * weights[None], right.T)
+
+
+def _symmetric_gram(columns: Array, weights: Array) -> Array:
+    """XLA has no symmetric product, so a large one is halved by hand and a quarter is mirrored."""
+    if len(columns) < _LARGE_GRAM:
+        return _gram(columns, weights, columns)
+    top, bottom = jnp.split(columns, [len(columns) // 2])
+    corner = _gram(top, weights, bottom)
+    return jnp.block([[_symmetric_gram(top, weights), corner], [corner.T, _symmetric_gram(bottom, weights)]])
 
 
 def _sum_by_cut(layout: Layout, rows: Rows, weights: Array, columns: Array | None) -> Array:

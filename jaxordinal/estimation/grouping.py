@@ -1,9 +1,7 @@
 """The structure of the grouping factors, and chunks that hold whole groups."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
-import jax
 import numpy as np
 
 from jaxordinal.errors import DataError
@@ -20,16 +18,13 @@ _MAX_CROSSED_NUMBERS = 2**28
 _PAIR_COST = 400  # the multiplications of a dense product that take as long as one scattered pair
 
 
-@dataclass(frozen=True)
-class GroupedChunks:
-    """Chunks, and for each of them and each factor, the groups that its slots stand for."""
+def pack_groups(
+    layout: Layout, problem: Problem, scaling: Scaling
+) -> tuple[list[Chunk], list[list[np.ndarray]]]:
+    """Chunks, and for each of them and each factor, the groups that its slots stand for.
 
-    chunks: list[Chunk]
-    labels: list[list[np.ndarray]]
-
-
-def pack_groups(layout: Layout, problem: Problem, scaling: Scaling) -> GroupedChunks:
-    """Split nested groups among chunks. Crossed factors tie all rows together, and make one chunk."""
+    Nested groups are split among chunks. Crossed factors tie all rows together, and make one chunk.
+    """
     groupings, n_rows = problem.design.groupings, len(problem.y)
     nested = _count_nested(groupings)
     crossed = nested < len(groupings)
@@ -60,7 +55,7 @@ def pack_groups(layout: Layout, problem: Problem, scaling: Scaling) -> GroupedCh
         )
         modes = Modes(tuple(map(np.zeros, shapes)), tuple(np.zeros((d, d, count)) for d, count in shapes))
         chunks.append(Chunk(packed, groups, modes))
-    return GroupedChunks(jax.device_put(chunks), [[labels for labels, _ in factors] for factors in local])
+    return chunks, [[labels for labels, _ in factors] for factors in local]
 
 
 def _count_nested(groupings: Sequence[Grouping]) -> int:

@@ -5,8 +5,10 @@ defines the conditional mode, by its Lagrangian, and never through the search fo
 """
 
 import itertools
+import operator
 from collections.abc import Callable
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +18,9 @@ from jax.flatten_util import ravel_pytree
 
 from jaxordinal.estimation.elimination import Elimination, Groups, backward, pick, sum_by
 from jaxordinal.estimation.layout import Layout
-from jaxordinal.estimation.rows import Rows, losses, predictors
+from jaxordinal.estimation.rows import Rows, losses, predictors, to_second_order
 from jaxordinal.kernels.arrays import matmul
+from jaxordinal.kernels.families import Predictors
 from jaxordinal.optim.information import Evaluation, Information
 from jaxordinal.optim.loops import Point, minimize_traced
 from jaxordinal.optim.newton import Status
@@ -34,30 +37,31 @@ class Modes(NamedTuple):
 
 
 class _Joint:
-    """The negative log joint density of the responses and the effects, at given parameters."""
+    """The negative log joint density of the responses and the effects, at given parameters.
 
-    def __init__(self, layout: Layout, params: Array, rows: Rows, groups: Groups) -> None:
+    With `stored`, each row's derivatives are kept, for a Hessian along many directions.
+    """
+
+    def __init__(self, layout: Layout, params: Array, rows: Rows, groups: Groups, *, stored: bool) -> None:
         coefficients = layout.unpack(params)
-        self._layout, self._rows, self._groups = layout, rows, groups
+        self._layout, self._groups, self._losses = layout, groups, partial(losses, layout, rows)
+        self._apply: Any = to_second_order if stored else operator.call
         self._fixed = predictors(layout, coefficients, rows)
         self._loadings = [
             (root[:, :, None] * z[:, None]).sum(0)
             for root, z in zip(coefficients.roots, groups.z, strict=True)
         ]
 
-    def _shift(self, effects: Effects) -> Array:
+    def _point(self, effects: Effects) -> Predictors:
         terms = zip(self._loadings, effects, self._groups.index, strict=True)
-        return sum((loading * pick(u, index)).sum(0) for loading, u, index in terms)
-
-    def _losses(self, shift: Array) -> Array:
-        return losses(self._layout, self._fixed._replace(location=self._fixed.location + shift), self._rows)
+        shift = sum((loading * pick(u, index)).sum(0) for loading, u, index in terms)
+        return self._fixed._replace(location=self._fixed.location + shift)
 
     def expand(self, effects: Effects) -> tuple[Array, Effects, Array]:
         """The value, the gradient in the effects, and each row's share of the Hessian."""
-        shift = self._shift(effects)
-        ones = jnp.ones_like(shift)
-        (loss, slope), (_, curvature) = jax.jvp(
-            lambda at: jax.jvp(self._losses, (at,), (ones,)), (shift,), (ones,)
+        point, first = self._point(effects), _along_location(self._losses)
+        loss, slope, curvature = (
+            self._apply(f, point) for f in (self._losses, first, _along_location(first))
         )
         terms = zip(self._loadings, effects, self._groups.index, strict=True)
         gradient = tuple(u + sum_by(loading * slope[None], index, u.shape[1]) for loading, u, index in terms)
@@ -72,7 +76,7 @@ class _Joint:
 
         def log_term(node: Array, log_weight: Array) -> Array:
             u = modes + backward(steps, roots * node[:, None], None)
-            by_group = sum_by(self._losses(self._shift((u,))), index, u.shape[1])
+            by_group = sum_by(self._apply(self._losses, self._point((u,))), index, u.shape[1])
             return log_weight - by_group - (u * u).sum(0) / 2
 
         nodes, log_weights = (
@@ -82,17 +86,20 @@ class _Joint:
 
 
 def evaluate_marginal(
-    layout: Layout, params: Array, rows: Rows, groups: Groups, start: Effects
+    layout: Layout, params: Array, rows: Rows, groups: Groups, start: Effects, *, with_hessian: bool
 ) -> tuple[Evaluation, Modes]:
-    """The negative marginal log-likelihood with its exact gradient and Hessian, and the modes."""
+    """The negative marginal log-likelihood with its exact gradient and Hessian, and the modes.
+
+    Leaving the Hessian out, as zeros, saves most of the time to compile.
+    """
     priors = tuple(
         jnp.broadcast_to(jnp.eye(len(u), dtype=u.dtype)[..., None], (len(u), *u.shape)) for u in start
     )
-    joint = _Joint(layout, params, rows, groups)
+    joint = _Joint(layout, params, rows, groups, stored=False)
     modes, found = _find_modes(joint, priors, groups, start)
 
     def objective_and_condition(params: Array, effects: Effects) -> tuple[Array, Effects]:
-        joint = _Joint(layout, params, rows, groups)
+        joint = _Joint(layout, params, rows, groups, stored=with_hessian)
         value, condition, blocks = joint.expand(effects)
         hessian = Elimination(blocks, priors, groups)
         if layout.nodes > 1:
@@ -100,12 +107,22 @@ def evaluate_marginal(
         return value + hessian.log_det / 2, condition
 
     blocks = joint.expand(modes)[2]
-    solve = Elimination(blocks, priors, groups).solve
-    value, gradient, hessian = _through_root(objective_and_condition, solve, params, modes)
+    along = _AlongRoot(objective_and_condition, Elimination(blocks, priors, groups).solve, params, modes)
+    hessian = along.hessian() if with_hessian else jnp.zeros((len(params),) * 2, params.dtype)
     lower_parts = jax.grad(lambda priors: Elimination(blocks, priors, groups).log_det)(priors)
     covariances = tuple((part + part.swapaxes(0, 1)) / 2 for part in lower_parts)
-    evaluation = Evaluation(jnp.where(found, value, jnp.nan), gradient, Information(hessian))
+    evaluation = Evaluation(jnp.where(found, along.value, jnp.nan), along.gradient, Information(hessian))
     return evaluation, Modes(tuple(jnp.where(found, u, 0) for u in modes), covariances)
+
+
+def _along_location(function: Callable[[Predictors], Array]) -> Callable[[Predictors], Array]:
+    def derivative(point: Predictors) -> Array:
+        ones = jnp.ones_like(point.location)
+        return jax.jvp(
+            lambda location: function(point._replace(location=location)), (point.location,), (ones,)
+        )[1]
+
+    return derivative
 
 
 def _find_modes(joint: _Joint, priors: Effects, groups: Groups, start: Effects) -> tuple[Effects, Array]:
@@ -120,37 +137,46 @@ def _find_modes(joint: _Joint, priors: Effects, groups: Groups, start: Effects) 
     return split(flat), state.status == Status.CONVERGED
 
 
-def _through_root(
-    function: Callable[[Array, Effects], tuple[Array, Effects]],
-    solve: Callable[[Effects], Effects],
-    params: Array,
-    root: Effects,
-) -> tuple[Array, Array, Array]:
-    """The value, gradient and Hessian of f(params, u) along condition(params, u) = 0.
+class _AlongRoot:
+    """The derivatives of f(params, u), where u solves condition(params, u) = 0.
 
     `function` returns (f, condition), and `solve` inverts the condition's symmetric Jacobian in u.
     """
 
-    def against(vector: Effects) -> Effects:
-        return tuple(-part for part in solve(vector))
+    def __init__(
+        self,
+        function: Callable[[Array, Effects], tuple[Array, Effects]],
+        solve: Callable[[Effects], Effects],
+        params: Array,
+        root: Effects,
+    ) -> None:
+        self._function, self._solve, self._point = function, solve, (params, root)
+        (value, condition), self._change = jax.linearize(function, params, root)
+        pull_back = jax.linear_transpose(self._change, params, root)
+        self._still = jax.tree.map(jnp.zeros_like, condition)
+        self._multipliers = self._against(pull_back((jnp.ones_like(value), self._still))[1])
+        self.value = self._lagrangian(value, condition)
+        self.gradient = pull_back((jnp.ones_like(value), self._multipliers))[0]
 
-    multipliers = against(jax.grad(lambda u: function(params, u)[0])(root))
+    def hessian(self) -> Array:
+        params = self._point[0]
+        gradients = jax.grad(lambda *point: self._lagrangian(*self._function(*point)), (0, 1))
+        _, second = jax.linearize(gradients, *self._point)
 
-    def lagrangian(params: Array, u: Effects) -> Array:
-        value, condition = function(params, u)
-        return value + sum((a * b).sum() for a, b in zip(multipliers, condition, strict=True))
+        def column(unit: Array) -> tuple[Array, Array, Array]:
+            drift = self._against(self._change(unit, self._still)[1])
+            direct, indirect = second(unit, drift)
+            return direct, ravel_pytree(indirect)[0], ravel_pytree(drift)[0]
 
-    (value, (gradient, _)), second = jax.linearize(jax.value_and_grad(lagrangian, (0, 1)), params, root)
-    _, condition_change = jax.linearize(lambda params: function(params, root)[1], params)
+        direct, indirect, drift = jax.lax.map(column, jnp.eye(len(params), dtype=params.dtype))
+        hessian = direct + matmul(indirect, drift.T)
+        return (hessian + hessian.T) / 2
 
-    def column(unit: Array) -> tuple[Array, Array, Array]:
-        drift = against(condition_change(unit))
-        direct, indirect = second(unit, drift)[1]
-        return direct, ravel_pytree(indirect)[0], ravel_pytree(drift)[0]
+    def _against(self, vector: Effects) -> Effects:
+        return tuple(-part for part in self._solve(vector))
 
-    direct, indirect, drift = jax.lax.map(column, jnp.eye(len(params), dtype=params.dtype))
-    hessian = direct + matmul(indirect, drift.T)
-    return value, gradient, (hessian + hessian.T) / 2
+    def _lagrangian(self, value: Array, condition: Effects) -> Array:
+        return value + sum((a * b).sum() for a, b in zip(self._multipliers, condition, strict=True))
 
 
 def _hermite_rule(count: int, dimension: int) -> tuple[np.ndarray, np.ndarray]:

@@ -15,6 +15,7 @@ THRESHOLDS = ("flexible", "equidistant", "symmetric")
 MAX_DENSE_PARAMETERS = 10_000
 MAX_COUPLED_CUTPOINTS = 500
 _MANY_CUTPOINTS = 32
+_START_DEVIATION = 0.5
 
 
 class Coefficients(NamedTuple):
@@ -148,15 +149,14 @@ class Layout:
         )
         return Coefficients(cuts, shared, scale, roots)
 
-    def start(self, thresholds: Any, deviations: Any = None) -> Any:
-        """Flat parameters with these thresholds, no slopes, and independent effects of these deviations."""
+    def start(self, thresholds: Any) -> Any:
+        """Flat parameters with these thresholds, no slopes, and independent random effects."""
         xp, dtype = thresholds.__array_namespace__(), thresholds.dtype
         if self.thresholds != "flexible":
             thresholds = np.linalg.pinv(self.cut_basis).astype(dtype) @ thresholds
         cuts = xp.pad(thresholds[:, None], ((0, 0), (0, self.varying)))
-        deviations = [0.5] * len(self.random) if deviations is None else deviations
         roots = [
-            deviation * (basis @ np.eye(sum(sizes)).ravel()).astype(dtype)
-            for deviation, basis, sizes in zip(deviations, self.root_bases, self.random, strict=True)
+            _START_DEVIATION * (basis @ np.eye(sum(sizes)).ravel()).astype(dtype)
+            for basis, sizes in zip(self.root_bases, self.random, strict=True)
         ]
         return xp.concatenate([cuts.ravel(), xp.zeros(self.shared + self.scale, dtype), *roots])

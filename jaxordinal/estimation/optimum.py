@@ -1,6 +1,7 @@
 """Maximum likelihood for arrays on the host, from a problem to estimates in the user's units."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -14,8 +15,11 @@ from jaxordinal.estimation.packing import SMALL_DATA
 from jaxordinal.estimation.problem import Problem
 from jaxordinal.estimation.regions import clear_rounding
 from jaxordinal.estimation.scaling import Parameters
-from jaxordinal.estimation.search import Options, Peak, Search
+from jaxordinal.estimation.search import Options, Search
+from jaxordinal.estimation.starts import by_reused_hessian, climb
 from jaxordinal.estimation.sums import quadratic
+from jaxordinal.estimation.threads import serial_blas
+from jaxordinal.estimation.verdict import Peak, verify
 from jaxordinal.kernels.families import Family
 from jaxordinal.kernels.links import Link
 
@@ -24,6 +28,7 @@ _NODE_LADDERS = {1: (13, 41), 2: (7, 15), 3: (5, 9)}  # by the number of effects
 _MAX_NODES = 1000  # in a group's whole grid
 _TOLERATED_MOVE = 0.25  # standard errors
 _ZERO_ROOT = 1e-5
+_LARGE_FACTOR = 1000
 
 
 @dataclass(frozen=True)
@@ -79,13 +84,17 @@ def maximize(
     if design.n_rows <= SMALL_DATA:  # here compiling costs more than idle columns do
         layout = replace(layout, shared=max(-(-layout.shared // 8), 1) * 8)
 
-    with jax.enable_x64(True):
+    # Crossed factors and very wide models factorise matrices that are large enough for every core.
+    large_factors = len(random) > 1 or layout.size - layout.banded * layout.cutpoints > _LARGE_FACTOR
+    with jax.enable_x64(True), nullcontext() if large_factors else serial_blas():
         search = Search(replace(layout, nodes=ladder[0]), problem, options)
-        peak = search.run()
+        peak = verify(search, climb(search))
         for nodes in ladder[1:]:
             if _largest_move(search, peak, nodes) <= _TOLERATED_MOVE:
                 break
-            peak = search.run_with_nodes(nodes, peak.minimum.params)
+            search.use_nodes(nodes)
+            start = by_reused_hessian(search, peak.minimum.params, peak.minimum.evaluation.information)
+            peak = verify(search, search.descend(start))
         return _in_user_units(search, peak, n_params)
 
 
@@ -114,12 +123,9 @@ def _node_ladder(layout: Layout, quadrature: Quadrature) -> Sequence[int]:
 
 def _largest_move(search: Search, peak: Peak, nodes: int) -> float:
     """How far one Newton step under a finer quadrature would move an estimate, in standard errors."""
-    params, curvature = peak.minimum.params, peak.curvature
-    # The current gradient is not 0 where a constraint binds.
-    change = (
-        search.objective.gradient(replace(search.layout, nodes=nodes), params)
-        - peak.minimum.evaluation.gradient
-    )
+    (params, _, evaluation, _), curvature = peak.minimum, peak.curvature
+    finer = search.objective.with_information(evaluation.information, params, nodes)
+    change = finer.gradient - evaluation.gradient  # the latter is not 0 where a constraint binds
     root = curvature.in_user_units(curvature.root)
     errors = np.linalg.norm(root, axis=1)
     return float((np.abs(root @ (change @ curvature.root)) / np.where(errors > 0, errors, 1)).max())

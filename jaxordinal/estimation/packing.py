@@ -1,4 +1,4 @@
-"""From columns on the host to chunks of a few fixed shapes on the device."""
+"""From columns on the host to chunks of a few fixed shapes."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +10,8 @@ from jaxordinal.estimation.layout import Layout
 from jaxordinal.estimation.problem import Problem
 from jaxordinal.estimation.rows import Rows
 from jaxordinal.estimation.scaling import Scaling
-from jaxordinal.estimation.sums import Chunk, across_cores
+from jaxordinal.estimation.sums import Chunk
+from jaxordinal.estimation.threads import across_cores
 
 SMALL_CHUNK = 1024
 SMALL_DATA = 4 * SMALL_CHUNK
@@ -64,7 +65,7 @@ def pack_rows(
             packed[number] = Rows(codes[number], weights[0], offset[0], location[:q], location[q:], scale)
 
     across_cores(fill, len(members))
-    return jax.device_put(packed, may_alias=True) if len(members) > 1 else packed
+    return packed
 
 
 def _aligned_zeros(shape: tuple[int, ...]) -> np.ndarray:

@@ -1,6 +1,8 @@
 """A chunk of rows, its linear predictors, and each row's derivatives with respect to them."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from operator import itemgetter, mul
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -28,7 +30,7 @@ class Rows(NamedTuple):
 
 
 class RowDerivatives(NamedTuple):
-    """Of each row's loss. `by_cut` and its two siblings are the columns of the row's Hessian."""
+    """Each row's derivatives. `by_cut` and its two siblings are the columns of the row's Hessian."""
 
     value: Array
     gradient: Predictors
@@ -48,16 +50,20 @@ def predictors(layout: Layout, coefficients: Coefficients, rows: Rows) -> Predic
     return Predictors(cuts, location, matmul(coefficients.scale, rows.scale) if layout.scale else None)
 
 
-def losses(layout: Layout, point: Predictors, rows: Rows) -> Array:
+def losses(layout: Layout, rows: Rows, point: Predictors) -> Array:
     """Each row's weighted negative log-probability."""
     return -rows.weights * layout.family.log_prob(layout.link, point, rows.y, layout.cutpoints + 1)
 
 
-def row_derivatives(layout: Layout, point: Predictors, rows: Rows) -> RowDerivatives:
+def row_derivatives(function: Callable[[Predictors], Array], point: Predictors) -> RowDerivatives:
+    """Of a function that gives each row a number from that row's predictors alone."""
+
+    def value_and_gradient(at: Predictors) -> tuple[Array, Predictors]:
+        value, pull_back = jax.vjp(function, at)
+        return value, pull_back(jnp.ones_like(value))[0]
+
     # Rows are independent, so a tangent of ones gives one column of every row's Hessian at once.
-    (value, gradient), column = jax.linearize(
-        jax.value_and_grad(lambda at: losses(layout, at, rows).sum()), point
-    )
+    (value, gradient), column = jax.linearize(value_and_gradient, point)
     zero, ones = jax.tree.map(jnp.zeros_like, point), jnp.ones_like(point.location)
     units = jnp.eye(len(point.cuts), dtype=ones.dtype)
     return RowDerivatives(
@@ -65,5 +71,41 @@ def row_derivatives(layout: Layout, point: Predictors, rows: Rows) -> RowDerivat
         gradient,
         jax.vmap(lambda unit: column(zero._replace(cuts=jnp.outer(unit, ones)))[1])(units),
         column(zero._replace(location=ones))[1],
-        column(zero._replace(log_scale=ones))[1] if layout.scale else None,
+        None if point.log_scale is None else column(zero._replace(log_scale=ones))[1],
     )
+
+
+def to_second_order(function: Callable[[Predictors], Array], point: Predictors) -> Array:
+    """`function(point)`, right up to its second derivatives, which are worked out once and stored.
+
+    Each of many tangents then costs a few products a row, instead of a pass through the function.
+    """
+    return _stored_value(row_derivatives(function, jax.lax.stop_gradient(point)), point)
+
+
+def _parts(point: Predictors) -> list[Array]:
+    return [*point.cuts, point.location, *([] if point.log_scale is None else [point.log_scale])]
+
+
+@jax.custom_jvp
+def _stored_value(row: RowDerivatives, point: Predictors) -> Array:
+    return row.value
+
+
+@_stored_value.defjvp
+def _stored_value_jvp(primals: Any, tangents: Any) -> tuple[Array, Any]:
+    pairs = zip(_stored_gradient(*primals), _parts(tangents[1]), strict=True)
+    return _stored_value(*primals), sum(slope * change for slope, change in pairs)
+
+
+@jax.custom_jvp
+def _stored_gradient(row: RowDerivatives, point: Predictors) -> list[Array]:
+    return _parts(row.gradient)
+
+
+@_stored_gradient.defjvp
+def _stored_gradient_jvp(primals: Any, tangents: Any) -> tuple[list[Array], list[Any]]:
+    row, changes = primals[0], _parts(tangents[1])
+    by_cut = (jax.tree.map(itemgetter(cut), row.by_cut) for cut in range(len(row.gradient.cuts)))
+    hessian = [_parts(column) for column in (*by_cut, row.by_location, row.by_scale) if column is not None]
+    return _parts(row.gradient), [sum(map(mul, column, changes)) for column in hessian]

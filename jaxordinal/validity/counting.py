@@ -5,6 +5,8 @@ sorted order. With every prefix stored as a bit set, the invalid points of row a
 one prefix for each pair: an exact count that handles 32 points in an operation.
 """
 
+import functools
+import operator
 from collections.abc import Callable, Sequence
 
 import jax
@@ -74,9 +76,10 @@ def _count_tile(counts: Array, outer: Array, inner: Array) -> Array:
     words = jnp.arange(width // 32, dtype=jnp.uint32)[None, None]
     bits = jnp.where(order[..., None] // 32 == words, jnp.uint32(1) << (order[..., None] % 32), 0)
     prefixes = jnp.pad(jnp.cumsum(bits, axis=1), ((0, 0), (1, 0), (0, 0)))
-    ranks = jax.vmap(lambda values, limits: jnp.searchsorted(values, limits, method="scan_unrolled"))(
-        jnp.take_along_axis(inner, order, axis=1), -outer
+    ranks = jax.vmap(jnp.searchsorted)(jnp.take_along_axis(inner, order, axis=1), -outer)
+    # Unrolled over the pairs, the look-ups fuse into the count and are never stored.
+    chosen = (
+        table.at[rank].get(mode="promise_in_bounds") for table, rank in zip(prefixes, ranks, strict=True)
     )
-    chosen = jax.vmap(lambda table, rank: table.at[rank].get(mode="promise_in_bounds"))(prefixes, ranks)
-    invalid = jax.lax.reduce_or(chosen, (0,))
+    invalid = functools.reduce(operator.or_, chosen)
     return counts + jax.lax.population_count(invalid).sum(1, dtype=jnp.uint32).astype(counts.dtype)

@@ -1,0 +1,165 @@
+"""Time one contender on one workload, in a process of its own, and print the result as JSON.
+
+Each contender prepares its input untimed, and returns the call to time. That call returns what
+the contenders must agree on: the log-likelihood, or a sweep's number of invalid points.
+"""
+
+import json
+import resource
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+from workloads import WORKLOADS
+
+BATCH = 1000
+
+
+def matrix(workload, data, order="C"):
+    return np.array([data[f"x{i + 1}"] for i in range(workload.columns)]).T.copy(order)
+
+
+def fit(workload, data):
+    import pandas as pd
+
+    import jaxordinal as jo
+
+    frame, run_fit = pd.DataFrame(data), jo.fit
+    data.clear()
+
+    def call(rows=None):
+        result = run_fit(workload.formula, frame.iloc[:rows], progress=False, **workload.options)
+        assert np.isfinite(result.se).all()
+        return result.loglik
+
+    return call
+
+
+def batch(workload, data):
+    import jax
+
+    import jaxordinal as jo
+
+    jax.config.update("jax_enable_x64", True)
+    x, y = matrix(workload, data).reshape(BATCH, -1, workload.columns), data["y"].reshape(BATCH, -1) - 1
+    fit_all = jax.jit(jax.vmap(lambda x, y: jo.estimate(x, y, workload.levels)))
+    return lambda: total_loglik(fit_all(x, y))
+
+
+def resident(workload, data):
+    """`estimate` in float64 on arrays that are made on the device."""
+    import jax
+
+    import jaxordinal as jo
+
+    jax.config.update("jax_enable_x64", True)
+
+    @jax.jit
+    def make(first, second):
+        x = jax.random.normal(first, (workload.rows, workload.columns), "float32").astype("float64")
+        latent = x.sum(1) / workload.columns**0.5 + jax.random.logistic(second, (workload.rows,))
+        return x, (latent[:, None] > np.linspace(-1.5, 1.5, workload.levels - 1)).sum(1, dtype="int32")
+
+    x, y = jax.block_until_ready(make(*jax.random.split(jax.random.key(0))))
+    return lambda: total_loglik(jo.estimate(x, y, workload.levels))
+
+
+def total_loglik(estimates):
+    assert np.all(estimates.converged)
+    return float(np.sum(np.asarray(estimates.loglik)))
+
+
+def sweep(workload, data):
+    import jaxordinal as jo
+
+    return lambda: (
+        jo.sweep(data["thresholds"], data["slopes"], jo.Grid(*data["axes"]), progress=False).n_invalid
+    )
+
+
+def numpy_sweep(workload, data):
+    """One matrix product for each 100,000 points, whose trailing coordinates are built once."""
+    at_zero, tilt, axes = np.diff(data["thresholds"]), np.diff(data["slopes"]).T.copy(), data["axes"]
+
+    def call():
+        points = np.empty((len(axes), 10**5))
+        points[-5:] = np.reshape(np.meshgrid(*axes[-5:], indexing="ij"), (5, -1))
+        invalid, least = 0, np.inf
+        for leading in np.reshape(np.meshgrid(*axes[:-5], indexing="ij"), (len(axes) - 5, -1)).T:
+            points[:-5] = leading[:, None]
+            gaps = (at_zero[:, None] - tilt @ points).min(0)
+            invalid, least = invalid + int(np.count_nonzero(gaps < 0)), min(least, gaps.min())
+        return invalid
+
+    return call
+
+
+def edi(workload, data):
+    from edi_kernels import fast_ordinal_regression
+
+    x, y = matrix(workload, data, "F"), data["y"].astype(float)
+    return lambda: -fast_ordinal_regression(x, y, optimization_alg="newton_raphson")["neg_loglik"]
+
+
+def edi_batch(workload, data):
+    from edi_kernels import fast_ordinal_regression
+
+    xs = [np.asfortranarray(x) for x in np.split(matrix(workload, data), BATCH)]
+    ys = np.split(data["y"].astype(float), BATCH)
+    return lambda: -sum(fast_ordinal_regression(x, y)["neg_loglik"] for x, y in zip(xs, ys, strict=True))
+
+
+def edi_mixed(workload, data):
+    from edi_kernels import fast_ordinal_glmm
+
+    order = np.argsort(data["g"], kind="stable")
+    x = np.asfortranarray(matrix(workload, data)[order])
+    y, g = (data[name][order].astype(np.int32) for name in "yg")
+    return lambda: -fast_ordinal_glmm(x, y, g, workload.levels, 0)["neg_loglik"]
+
+
+def statgpu(workload, data):
+    from statgpu.linear_model import OrderedLogitRegression
+
+    x, y = matrix(workload, data), data["y"] - 1
+    model = OrderedLogitRegression(n_categories=workload.levels, compute_inference=True, C=np.inf)
+    return lambda: float(model.fit(x, y).loglikelihood)
+
+
+def peak_megabytes():
+    status = Path("/proc/self/status")
+    if status.exists():  # getrusage would report the parent's peak, if that was higher
+        return int(status.read_text().split("VmHWM:")[1].split()[0]) / 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+
+
+def compilations(call):
+    import jax.monitoring
+
+    events = []
+    jax.monitoring.register_event_duration_secs_listener(lambda name, *_, **__: events.append(name))
+    call()
+    return sum("backend_compile" in name for name in events)
+
+
+def main(contender, name, folder, runs, seconds):
+    workload = WORKLOADS[name]
+    call = globals()[contender](workload, {path.stem: np.load(path) for path in Path(folder).glob("*.npy")})
+    times = []
+    while len(times) < int(runs) or (sum(times[1:]) < float(seconds) and len(times) < 200):
+        start = time.perf_counter()
+        answer = call()
+        times.append(time.perf_counter() - start)
+    result = {"times": times, "answer": answer, "megabytes": peak_megabytes()}
+    if contender == "fit":
+        result["recompiled"] = compilations(lambda: call(int(0.93 * workload.rows)))
+    if "jax" in sys.modules:
+        result["device"] = (
+            f"jax {sys.modules['jax'].__version__} on {sys.modules['jax'].devices()[0].device_kind}"
+        )
+    print(json.dumps(result))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,72 @@
+# Time one R peer on one workload, and print the result as JSON. run.py calls this.
+arguments <- as.list(commandArgs(trailingOnly = TRUE))
+names(arguments) <- c("peer", "folder", "runs", "seconds", "formula", "family", "link", "nonparallel")
+
+files <- list.files(arguments$folder, "\\.f64$", full.names = TRUE)
+d <- as.data.frame(lapply(files, function(path) readBin(path, "double", file.size(path) / 8)))
+names(d) <- sub("\\.f64$", "", basename(files))
+predictors <- grep("^x", names(d), value = TRUE)
+for (group in intersect(c("g", "h"), names(d))) d[[group]] <- factor(d[[group]])
+codes <- d$y
+d$y <- factor(codes, ordered = TRUE)
+model <- as.formula(arguments$formula)
+
+vglm_family <- function() {
+  link <- paste0(sub("^loglog", "cloglog", arguments$link), "link")
+  switch(arguments$family,
+    # VGAM's cloglog of P(Y > j) is the loglog of P(Y <= j).
+    cumulative = VGAM::cumulative(link = link, parallel = TRUE, reverse = arguments$link == "loglog"),
+    continuation = VGAM::sratio(link = link, parallel = TRUE),
+    adjacent = VGAM::acat(parallel = TRUE),
+    multinomial = VGAM::multinomial()
+  )
+}
+
+# Each peer prepares its input, and returns the call to time: a fit with its standard errors.
+peers <- list(
+  clm = function() function() {
+    fit <- if (arguments$nonparallel == "True") {
+      ordinal::clm(y ~ 1, nominal = reformulate(predictors), data = d)
+    } else {
+      ordinal::clm(model, data = d)
+    }
+    stopifnot(is.finite(diag(vcov(fit))))
+    fit$logLik
+  },
+  clmm = function() function() ordinal::clmm(model, data = d)$logLik,
+  orm = function() {
+    x <- as.matrix(d[predictors])
+    function() {
+      fit <- rms::orm.fit(x, codes, compstats = FALSE)
+      rms::infoMxop(fit$info.matrix, i = "x")
+      -tail(fit$deviance, 1) / 2
+    }
+  },
+  vglm = function() {
+    suppressPackageStartupMessages(library(VGAM))
+    if (arguments$family == "multinomial") d$y <- factor(codes)
+    function() {
+      fit <- vglm(model, vglm_family(), data = d)
+      vcov(fit)
+      logLik(fit)
+    }
+  },
+  glmmTMB = function() {
+    d$y <- as.integer(codes > median(codes))
+    control <- glmmTMB::glmmTMBControl(parallel = parallel::detectCores())
+    function() as.numeric(logLik(glmmTMB::glmmTMB(model, d, binomial, control = control)))
+  }
+)
+
+package <- c(clm = "ordinal", clmm = "ordinal", orm = "rms", vglm = "VGAM", glmmTMB = "glmmTMB")[[arguments$peer]]
+if (!suppressMessages(requireNamespace(package, quietly = TRUE))) stop("No module named ", package)
+call <- peers[[arguments$peer]]()
+times <- c()
+while (length(times) < as.numeric(arguments$runs) || (sum(times[-1]) < as.numeric(arguments$seconds) && length(times) < 200)) {
+  start <- Sys.time()
+  answer <- call()
+  times <- c(times, as.numeric(Sys.time() - start, units = "secs"))
+  if (times[1] > 30) break
+}
+peak <- if (file.exists("/proc/self/status")) grep("VmHWM", readLines("/proc/self/status"), value = TRUE) else "0"
+cat(sprintf('{"times": [%s], "answer": %.8f, "megabytes": %f}\n', toString(times), answer, as.numeric(gsub("\\D", "", peak)) / 1024))

@@ -1,0 +1,142 @@
+"""Run the workloads beside the peers that are installed, and print a Markdown table of ratios.
+
+Every contender runs in a new process on the same data. JAX uses a GPU if it finds one.
+"""
+
+import argparse
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from workloads import WORKLOADS, simulate
+
+HERE = Path(__file__).resolve().parent
+R_PEERS = {"clm", "clmm", "orm", "vglm", "glmmTMB"}
+OTHER_MODELS = {
+    "glmmTMB": "binary glmmTMB",
+    "edi_mixed": "edi (20 fixed nodes)",
+}  # their optima cannot be compared
+AGREEMENT = 0.01
+
+
+def measure(contender, name, folder, settings):
+    """The contender's result, or None if it is not installed."""
+    workload, ours = WORKLOADS[name], contender == WORKLOADS[name].job
+    repeats = [str(settings.runs + ours), str(settings.seconds)]
+    if contender in R_PEERS:
+        model = {"family": "cumulative", "link": "logit", "nonparallel": False} | workload.options
+        options = [str(model[option]) for option in ("family", "link", "nonparallel")]
+        command = [
+            settings.rscript,
+            HERE / "peers.R",
+            contender,
+            folder,
+            *repeats,
+            workload.formula,
+            *options,
+        ]
+    else:
+        command = [
+            sys.executable if ours else settings.peer_python,
+            HERE / "contenders.py",
+            contender,
+            name,
+            folder,
+            *repeats,
+        ]
+    if not shutil.which(command[0]):
+        return None
+    unwanted = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE", "JAX_COMPILATION_CACHE_DIR")
+    environment = {key: value for key, value in os.environ.items() if key not in unwanted}
+    environment["PYTHONPATH"] = os.pathsep.join(
+        [str(HERE.parent), *filter(None, [os.environ.get("PYTHONPATH")])]
+    )
+    process = subprocess.run(command, env=environment, capture_output=True, text=True)
+    if process.returncode and not ours and "No module named" in process.stderr:
+        return None
+    if process.returncode:
+        sys.exit(f"{contender} failed on {name}:\n{process.stderr[-4000:]}")
+    result = json.loads(process.stdout.splitlines()[-1])
+    return result | {"best": min(result["times"][ours:])}
+
+
+def compare(name, ours, peers, earlier):
+    """The table's last cells, and whether the optima agree."""
+    workload, agreed = WORKLOADS[name], True
+    for peer, result in peers.items():
+        lead = ours["answer"] - result["answer"]
+        if peer not in OTHER_MODELS and (lead != 0 if workload.job == "sweep" else not lead > -AGREEMENT):
+            print(
+                f"{name}: jaxordinal found {ours['answer']}, but {peer} found {result['answer']}",
+                file=sys.stderr,
+            )
+            agreed = False
+    if workload.baseline in earlier:
+        return (
+            f"{ours['best'] / earlier[workload.baseline]['best']:.1f} x the time of `{workload.baseline}`",
+            "",
+            agreed,
+        )
+    if not peers:
+        return "", "", agreed
+    ranked = sorted(peers, key=lambda peer: peers[peer]["best"])
+    times = ", ".join(f"{OTHER_MODELS.get(peer, peer)} {seconds(peers[peer]['best'])}" for peer in ranked)
+    return times, f"{peers[ranked[0]]['best'] / ours['best']:.1f}" if agreed else "optima differ", agreed
+
+
+def seconds(value):
+    return f"{1000 * value:.3g} ms" if value < 0.1 else f"{value:.3g} s"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "workloads", nargs="*", help=f"default: all but the optional ones of {', '.join(WORKLOADS)}"
+    )
+    parser.add_argument("--rscript", default="Rscript", help="the R that has the peers")
+    parser.add_argument("--peer-python", default=sys.executable, help="the Python that has the peers")
+    parser.add_argument("--no-peers", action="store_true")
+    parser.add_argument(
+        "--runs", type=int, default=2, help="the fewest timed runs, besides jaxordinal's first call"
+    )
+    parser.add_argument("--seconds", type=float, default=2, help="short jobs repeat for this long")
+    settings = parser.parse_args()
+    if unknown := set(settings.workloads) - set(WORKLOADS):
+        parser.error(f"unknown workloads: {', '.join(unknown)}")
+
+    print(
+        "| Workload | First call | Later calls | Peak MB | Recompiled | Peers | Times as fast |\n"
+        + "|---" * 7
+        + "|"
+    )
+    results, all_agreed = {}, True
+    for name in settings.workloads or [name for name, workload in WORKLOADS.items() if not workload.optional]:
+        workload = WORKLOADS[name]
+        wanted = () if settings.no_peers else workload.peers
+        with tempfile.TemporaryDirectory() as folder:
+            for column, values in simulate(workload).items():
+                np.save(Path(folder, column), values)
+                if R_PEERS.intersection(wanted):
+                    values.astype(float).tofile(Path(folder, f"{column}.f64"))
+            ours = results[name] = measure(workload.job, name, folder, settings)
+            peers = {peer: result for peer in wanted if (result := measure(peer, name, folder, settings))}
+        times, ratio, agreed = compare(name, ours, peers, results)
+        all_agreed &= agreed
+        cells = [
+            seconds(ours["times"][0]),
+            seconds(ours["best"]),
+            f"{ours['megabytes']:.0f}",
+            ours.get("recompiled", ""),
+        ]
+        print(f"| `{name}` | {' | '.join(map(str, cells))} | {times} | {ratio} |", flush=True)
+    print(f"\n{ours['device']}, {os.cpu_count()} cores")
+    sys.exit(not all_agreed)
+
+
+if __name__ == "__main__":
+    main()

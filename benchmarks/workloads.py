@@ -1,0 +1,112 @@
+"""The benchmark's workloads, and the seeded data behind them."""
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A job, its data, and who else runs it.
+
+    Attributes:
+        job: the function of `contenders.py` that runs it with jaxordinal.
+        random: the formula's random terms. Groups are `g`, and `h` is crossed with it.
+        baseline: another workload whose time it is stated against, where no peer can run it.
+        optional: run only when asked for by name.
+    """
+
+    rows: int = 0
+    columns: int = 0
+    peers: tuple[str, ...] = ()
+    job: str = "fit"
+    levels: int = 5
+    options: dict = field(default_factory=dict)
+    random: str = ""
+    groups: tuple[int, ...] = ()
+    baseline: str = ""
+    optional: bool = False
+
+    @property
+    def formula(self):
+        return "y ~ " + " + ".join(
+            [*(f"x{i + 1}" for i in range(self.columns)), *filter(None, [self.random])]
+        )
+
+
+_LAPLACE = {"quadrature": 1}
+_INTERCEPT = Workload(
+    100_000, 5, ("edi_mixed", "glmmTMB"), options=_LAPLACE, random="(1 | g)", groups=(5000,)
+)
+_SLOPE = replace(_INTERCEPT, peers=("glmmTMB",), random="(1 + x1 | g)")
+_CROSSED = Workload(
+    73_421, 1, ("glmmTMB",), options=_LAPLACE, random="(1 | g) + (1 | h)", groups=(2972, 1128)
+)
+_BOX = {"nonparallel": True, "valid_on": {f"x{i + 1}": (-4, 4) for i in range(50)}}
+_SWEEP = Workload(10, 8, ("numpy_sweep",), job="sweep", levels=6)
+
+WORKLOADS = {
+    "tall": Workload(1_000_000, 20, ("edi", "statgpu", "orm", "clm")),
+    "wide": Workload(100_000, 200, ("statgpu", "orm")),
+    "levels": Workload(100_000, 10, ("orm",), levels=5000),
+    "nonparallel": Workload(200_000, 10, ("clm",), options={"nonparallel": True}),
+    "small": Workload(1000, 5, ("clm",)),
+    "batch": Workload(1000 * 1000, 5, ("edi_batch",), job="batch"),
+    **{
+        link: Workload(200_000, 10, ("vglm",), options={"link": link})
+        for link in ("probit", "cloglog", "loglog", "cauchit")
+    },
+    **{
+        family: Workload(200_000, 10, ("vglm",), options={"family": family})
+        for family in ("continuation", "adjacent", "multinomial")
+    },
+    "box_free": Workload(20_000, 50, options={"nonparallel": True}),
+    "box_bound": Workload(20_000, 50, options=_BOX, baseline="box_free"),
+    "intercept": _INTERCEPT,
+    "intercept_auto": replace(_INTERCEPT, options={}),
+    "intercept_million": replace(
+        _INTERCEPT, rows=1_000_000, groups=(50_000,), peers=(), baseline="intercept"
+    ),
+    "slope": _SLOPE,
+    "slope_small": replace(_SLOPE, rows=10_000, groups=(500,), peers=("clmm",)),
+    "crossed": _CROSSED,
+    "crossed_clmm": replace(_CROSSED, peers=("clmm",), optional=True),
+    "sweep": _SWEEP,
+    "sweep_1e10": replace(_SWEEP, columns=10, peers=(), baseline="sweep"),
+    "sweep_1e12": replace(_SWEEP, columns=12, peers=(), baseline="sweep", optional=True),
+    "resident": Workload(100_000_000, 20, job="resident", optional=True),
+}
+
+
+def simulate(workload, seed=0):
+    """Columns by name: correlated normal predictors, logistic noise, equally common levels, uneven groups."""
+    rng = np.random.default_rng(seed)
+    n, p = workload.rows, workload.columns
+    if workload.job == "resident":
+        return {}
+    if workload.job == "sweep":
+        cuts = workload.levels - 1
+        slopes = rng.normal(size=(p, 1)) + 0.5 / np.sqrt(p) * rng.normal(size=(p, cuts))
+        return {
+            "thresholds": np.linspace(-2, 2, cuts),
+            "slopes": slopes,
+            "axes": np.tile(np.linspace(-1, 1, n), (p, 1)),
+        }
+    common = rng.normal(size=n)
+    data = {f"x{i + 1}": np.sqrt(0.7) * rng.normal(size=n) + np.sqrt(0.3) * common for i in range(p)}
+    latent = sum(slope * x for slope, x in zip(rng.normal(size=p) / np.sqrt(p), data.values(), strict=True))
+    latent += rng.logistic(size=n)
+    deviations = (1.0,) if len(workload.groups) == 1 else (0.35, 0.5)
+    for name, count, deviation in zip("gh", workload.groups, deviations, strict=False):
+        shares = rng.gamma(2, size=count)
+        group = rng.permutation(
+            np.append(np.arange(count), rng.choice(count, n - count, p=shares / shares.sum()))
+        )
+        data[name] = group + 1
+        latent += deviation * rng.normal(size=count)[group]
+        if "x1 |" in workload.random:
+            latent += 0.5 * rng.normal(size=count)[group] * data["x1"]
+    data["y"] = 1 + np.searchsorted(
+        np.quantile(latent, np.arange(1, workload.levels) / workload.levels), latent
+    )
+    return data
