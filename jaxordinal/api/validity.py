@@ -55,7 +55,7 @@ def check_validity(
     >>> fit = jo.fit("rating ~ temp + contact", jo.datasets.wine(), nonparallel="contact")
     >>> report = jo.check_validity(fit)
     >>> report.valid, report.proven, round(report.min_gap, 3)
-    (True, True, 1.477)
+    (True, True, 1.11)
     """
     record, domain = fit._record, {} if domain is None else domain
     model, parameters = record.model, record.optimum.parameters

@@ -151,5 +151,5 @@ def _certificate(thresholds: Array, slopes: Array, gaps: Array, points: Array, l
     pair = jnp.argmin(gaps)  # a NaN wins
     probabilities = category_probs(cumulative_logits(thresholds, slopes, points[pair]), link=link)
     return Certificate(
-        gaps[pair] >= 0, gaps[pair], points[pair], pair - (len(thresholds) == 1), probabilities
+        gaps[pair] >= 0, gaps[pair], points[pair], pair - int(len(thresholds) == 1), probabilities
     )

@@ -1,0 +1,123 @@
+import itertools
+
+import jax
+import numpy as np
+import oracle
+import pytest
+from numpy.testing import assert_allclose
+
+import jaxordinal as jo
+
+pytestmark = pytest.mark.usefixtures("x64", "strict_dtypes")
+
+
+def random_model(rng, p=4):
+    return np.cumsum(rng.uniform(0, 3, 4)), 0.25 * rng.normal(size=(p, 4)) * (rng.uniform(size=(p, 1)) < 0.8)
+
+
+def check_consistent(certificate, thresholds, slopes, candidates):
+    """The certificate has the smallest gap of the candidates, and its own point has that gap."""
+    eta = thresholds - np.asarray(certificate.worst_point) @ slopes
+    assert_allclose(certificate.min_gap, np.diff(thresholds - candidates @ slopes).min(), atol=1e-9)
+    assert_allclose(certificate.min_gap, np.diff(eta)[int(certificate.pair)], atol=1e-12)
+    assert_allclose(certificate.probabilities, oracle.probabilities(eta), atol=1e-12)
+    assert certificate.valid == (certificate.min_gap >= 0)
+
+
+def test_boxes_and_points_agree_with_brute_force():
+    rng, verdicts = np.random.default_rng(0), set()
+    for _ in range(100):
+        model, (lower, upper) = random_model(rng), np.sort(rng.normal(size=(2, 4)), axis=0)
+        grid = np.array(list(itertools.product(*np.linspace(lower, upper, 3).T)))
+        certificate = jo.certify(*model, jo.Box(lower, upper))
+        check_consistent(certificate, *model, grid)
+        assert ((lower <= certificate.worst_point) & (certificate.worst_point <= upper)).all()
+        points = rng.normal(size=(9, 4))
+        on_points = jo.certify(*model, jo.Points(points))
+        check_consistent(on_points, *model, points)
+        assert on_points.worst_point.tolist() in points.tolist()
+        verdicts.add(bool(certificate.valid))
+    assert verdicts == {True, False}
+
+
+def test_polytopes_agree_with_their_vertices():
+    rng = np.random.default_rng(1)
+    for _ in range(15):
+        model = random_model(rng, p=3)
+        a, b = np.vstack([np.eye(3), -np.eye(3), rng.normal(size=(4, 3))]), rng.uniform(0.5, 2, 10)
+        faces = [
+            list(rows)
+            for rows in itertools.combinations(range(10), 3)
+            if np.linalg.matrix_rank(a[list(rows)]) == 3
+        ]
+        corners = np.array([np.linalg.solve(a[rows], b[rows]) for rows in faces])
+        certificate = jo.certify(*model, jo.Polytope(a, b))
+        check_consistent(certificate, *model, corners[(corners @ a.T <= b + 1e-9).all(1)])
+        assert (a @ np.asarray(certificate.worst_point) <= b + 1e-9).all()
+
+
+@pytest.mark.parametrize("domain", [jo.Box([0, -np.inf], np.inf), jo.Polytope([[-1, 0]], [0])])
+def test_unbounded_domains(domain):
+    rising = jo.certify([0, 1], [[0, -1], [2, 2]], domain)
+    assert (rising.valid, rising.min_gap) == (True, 1)
+    for slopes in (np.array([[0, 1e-12], [2, 2]]), np.array([[0, -1], [2, 1.5]])):
+        falling = jo.certify([0, 1], slopes, domain)
+        assert (falling.valid, falling.min_gap) == (False, -np.inf)
+        assert falling.worst_point[0] >= 0
+        assert falling.probabilities[1] < 0
+
+
+@pytest.mark.parametrize(
+    ("domain", "message"),
+    [
+        (jo.Polytope([[1], [-1]], [0, -1]), "empty"),
+        (jo.Polytope([[np.nan]], [0]), "NaN"),
+        (jo.Polytope([[1, 2]], [0]), "shape"),
+        (jo.Box([1], [0]), "reversed"),
+        (jo.Box([np.nan], [0]), "NaN"),
+        (jo.Box([0, 0], [1, 1]), "one bound for each slope"),
+        (jo.Points(np.zeros((0, 1))), "no rows"),
+        (jo.Grid([0, 1]), "sweep"),
+    ],
+)
+def test_bad_domains(domain, message):
+    with pytest.raises(jo.DataError, match=message):
+        jo.certify([0, 1], [[0, 1]], domain)
+
+
+@pytest.mark.parametrize(
+    "domain", [jo.Box(0, 0), jo.Box(-np.inf, np.inf), jo.Points([[0]]), jo.Polytope([[1]], [0])]
+)
+@pytest.mark.parametrize(
+    "model", [([0, np.nan], [1]), ([0, 1], [np.nan]), ([0, 1], [[0, np.nan]]), ([np.nan], [1])]
+)
+def test_nan_parameters_are_never_valid(model, domain):
+    assert not jo.certify(*model, domain).valid
+
+
+def test_two_categories_cannot_cross():
+    certificate = jo.certify([0.0], [[3.0]], jo.Box(-np.inf, np.inf))
+    assert (certificate.valid, certificate.min_gap, certificate.pair) == (True, np.inf, -1)
+
+
+def test_thousands_of_draws_in_one_call():
+    rng = np.random.default_rng(2)
+    thresholds, slopes = (
+        np.array(part, np.float32) for part in zip(*(random_model(rng) for _ in range(2000)), strict=True)
+    )
+    box = jo.Box(-np.ones(4, np.float32), np.ones(4, np.float32))
+    found = jax.jit(jax.vmap(jo.certify, (0, 0, None)))(thresholds, slopes, box)
+    assert found.min_gap.dtype == np.float32
+    assert_allclose(found.min_gap, (np.diff(thresholds) - np.abs(np.diff(slopes)).sum(1)).min(1), atol=1e-5)
+
+
+@pytest.mark.parametrize("domain", [jo.Box([-1, -np.inf], [2, np.inf]), jo.Points([[-1, 7], [2, 0]])])
+def test_the_smallest_gap_is_differentiable(domain):
+    def gap(thresholds, slopes):
+        return jo.certify(thresholds, slopes, domain).min_gap
+
+    by_thresholds, by_slopes = jax.grad(gap, (0, 1))(
+        np.array([0.0, 1, 5]), np.array([[0, 0.25, 0.25], [1, 1, 1]])
+    )
+    assert_allclose(by_thresholds, [-1, 1, 0])
+    assert_allclose(by_slopes, [[2, -2, 0], [0, 0, 0]])
