@@ -73,9 +73,7 @@ def total_loglik(estimates):
 def sweep(workload, data):
     import jaxordinal as jo
 
-    return lambda: (
-        jo.sweep(data["thresholds"], data["slopes"], jo.Grid(*data["axes"]), progress=False).n_invalid
-    )
+    return lambda: jo.sweep(data["thresholds"], data["slopes"], jo.Grid(*data["axes"]), progress=False).n_invalid
 
 
 def numpy_sweep(workload, data):
@@ -155,9 +153,7 @@ def main(contender, name, folder, runs, seconds):
     if contender == "fit":
         result["recompiled"] = compilations(lambda: call(int(0.93 * workload.rows)))
     if "jax" in sys.modules:
-        result["device"] = (
-            f"jax {sys.modules['jax'].__version__} on {sys.modules['jax'].devices()[0].device_kind}"
-        )
+        result["device"] = f"jax {sys.modules['jax'].__version__} on {sys.modules['jax'].devices()[0].device_kind}"
     print(json.dumps(result))
 
 

@@ -17,10 +17,7 @@ from workloads import WORKLOADS, simulate
 
 HERE = Path(__file__).resolve().parent
 R_PEERS = {"clm", "clmm", "orm", "vglm", "glmmTMB"}
-OTHER_MODELS = {
-    "glmmTMB": "binary glmmTMB",
-    "edi_mixed": "edi (20 fixed nodes)",
-}  # their optima cannot be compared
+OTHER_MODELS = {"glmmTMB": "binary glmmTMB", "edi_mixed": "edi (20 fixed nodes)"}  # their optima cannot be compared
 AGREEMENT = 0.01
 
 
@@ -31,15 +28,7 @@ def measure(contender, name, folder, settings):
     if contender in R_PEERS:
         model = {"family": "cumulative", "link": "logit", "nonparallel": False} | workload.options
         options = [str(model[option]) for option in ("family", "link", "nonparallel")]
-        command = [
-            settings.rscript,
-            HERE / "peers.R",
-            contender,
-            folder,
-            *repeats,
-            workload.formula,
-            *options,
-        ]
+        command = [settings.rscript, HERE / "peers.R", contender, folder, *repeats, workload.formula, *options]
     else:
         command = [
             sys.executable if ours else settings.peer_python,
@@ -53,9 +42,7 @@ def measure(contender, name, folder, settings):
         return None
     unwanted = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE", "JAX_COMPILATION_CACHE_DIR")
     environment = {key: value for key, value in os.environ.items() if key not in unwanted}
-    environment["PYTHONPATH"] = os.pathsep.join(
-        [str(HERE.parent), *filter(None, [os.environ.get("PYTHONPATH")])]
-    )
+    environment["PYTHONPATH"] = os.pathsep.join([str(HERE.parent), *filter(None, [os.environ.get("PYTHONPATH")])])
     process = subprocess.run(command, env=environment, capture_output=True, text=True)
     if process.returncode and not ours and "No module named" in process.stderr:
         return None
@@ -71,10 +58,7 @@ def compare(name, ours, peers, earlier):
     for peer, result in peers.items():
         lead = ours["answer"] - result["answer"]
         if peer not in OTHER_MODELS and (lead != 0 if workload.job == "sweep" else not lead > -AGREEMENT):
-            print(
-                f"{name}: jaxordinal found {ours['answer']}, but {peer} found {result['answer']}",
-                file=sys.stderr,
-            )
+            print(f"{name}: jaxordinal found {ours['answer']}, but {peer} found {result['answer']}", file=sys.stderr)
             agreed = False
     if workload.baseline in earlier:
         return (
@@ -95,25 +79,17 @@ def seconds(value):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "workloads", nargs="*", help=f"default: all but the optional ones of {', '.join(WORKLOADS)}"
-    )
+    parser.add_argument("workloads", nargs="*", help=f"default: all but the optional ones of {', '.join(WORKLOADS)}")
     parser.add_argument("--rscript", default="Rscript", help="the R that has the peers")
     parser.add_argument("--peer-python", default=sys.executable, help="the Python that has the peers")
     parser.add_argument("--no-peers", action="store_true")
-    parser.add_argument(
-        "--runs", type=int, default=2, help="the fewest timed runs, besides jaxordinal's first call"
-    )
+    parser.add_argument("--runs", type=int, default=2, help="the fewest timed runs, besides jaxordinal's first call")
     parser.add_argument("--seconds", type=float, default=2, help="short jobs repeat for this long")
     settings = parser.parse_args()
     if unknown := set(settings.workloads) - set(WORKLOADS):
         parser.error(f"unknown workloads: {', '.join(unknown)}")
 
-    print(
-        "| Workload | First call | Later calls | Peak MB | Recompiled | Peers | Times as fast |\n"
-        + "|---" * 7
-        + "|"
-    )
+    print("| Workload | First call | Later calls | Peak MB | Recompiled | Peers | Times as fast |\n" + "|---" * 7 + "|")
     results, all_agreed = {}, True
     for name in settings.workloads or [name for name, workload in WORKLOADS.items() if not workload.optional]:
         workload = WORKLOADS[name]

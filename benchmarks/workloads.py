@@ -29,19 +29,13 @@ class Workload:
 
     @property
     def formula(self):
-        return "y ~ " + " + ".join(
-            [*(f"x{i + 1}" for i in range(self.columns)), *filter(None, [self.random])]
-        )
+        return "y ~ " + " + ".join([*(f"x{i + 1}" for i in range(self.columns)), *filter(None, [self.random])])
 
 
 _LAPLACE = {"quadrature": 1}
-_INTERCEPT = Workload(
-    100_000, 5, ("edi_mixed", "glmmTMB"), options=_LAPLACE, random="(1 | g)", groups=(5000,)
-)
+_INTERCEPT = Workload(100_000, 5, ("edi_mixed", "glmmTMB"), options=_LAPLACE, random="(1 | g)", groups=(5000,))
 _SLOPE = replace(_INTERCEPT, peers=("glmmTMB",), random="(1 + x1 | g)")
-_CROSSED = Workload(
-    73_421, 1, ("glmmTMB",), options=_LAPLACE, random="(1 | g) + (1 | h)", groups=(2972, 1128)
-)
+_CROSSED = Workload(73_421, 1, ("glmmTMB",), options=_LAPLACE, random="(1 | g) + (1 | h)", groups=(2972, 1128))
 _BOX = {"nonparallel": True, "valid_on": {f"x{i + 1}": (-4, 4) for i in range(50)}}
 _SWEEP = Workload(10, 8, ("numpy_sweep",), job="sweep", levels=6)
 
@@ -64,9 +58,7 @@ WORKLOADS = {
     "box_bound": Workload(20_000, 50, options=_BOX, baseline="box_free"),
     "intercept": _INTERCEPT,
     "intercept_auto": replace(_INTERCEPT, options={}),
-    "intercept_million": replace(
-        _INTERCEPT, rows=1_000_000, groups=(50_000,), peers=(), baseline="intercept"
-    ),
+    "intercept_million": replace(_INTERCEPT, rows=1_000_000, groups=(50_000,), peers=(), baseline="intercept"),
     "slope": _SLOPE,
     "slope_small": replace(_SLOPE, rows=10_000, groups=(500,), peers=("clmm",)),
     "crossed": _CROSSED,
@@ -99,14 +91,10 @@ def simulate(workload, seed=0):
     deviations = (1.0,) if len(workload.groups) == 1 else (0.35, 0.5)
     for name, count, deviation in zip("gh", workload.groups, deviations, strict=False):
         shares = rng.gamma(2, size=count)
-        group = rng.permutation(
-            np.append(np.arange(count), rng.choice(count, n - count, p=shares / shares.sum()))
-        )
+        group = rng.permutation(np.append(np.arange(count), rng.choice(count, n - count, p=shares / shares.sum())))
         data[name] = group + 1
         latent += deviation * rng.normal(size=count)[group]
         if "x1 |" in workload.random:
             latent += 0.5 * rng.normal(size=count)[group] * data["x1"]
-    data["y"] = 1 + np.searchsorted(
-        np.quantile(latent, np.arange(1, workload.levels) / workload.levels), latent
-    )
+    data["y"] = 1 + np.searchsorted(np.quantile(latent, np.arange(1, workload.levels) / workload.levels), latent)
     return data

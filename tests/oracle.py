@@ -19,16 +19,12 @@ def probabilities(eta, family="cumulative", link="logit"):
     if family == "continuation":
         stop = CDFS[link](eta)
         return np.concatenate([stop, ones], -1) * np.concatenate([ones, np.cumprod(1 - stop, -1)], -1)
-    return special.softmax(
-        np.concatenate([zeros, -(eta.cumsum(-1) if family == "adjacent" else eta)], -1), -1
-    )
+    return special.softmax(np.concatenate([zeros, -(eta.cumsum(-1) if family == "adjacent" else eta)], -1), -1)
 
 
 def log_probs(eta, y, **model):
     return np.log(
-        np.take_along_axis(
-            probabilities(eta, **model), np.broadcast_to(y[:, None], (*eta.shape[:-1], 1)), -1
-        )[..., 0]
+        np.take_along_axis(probabilities(eta, **model), np.broadcast_to(y[:, None], (*eta.shape[:-1], 1)), -1)[..., 0]
     )
 
 

@@ -46,9 +46,7 @@ def test_polytopes_agree_with_their_vertices():
         model = random_model(rng, p=3)
         a, b = np.vstack([np.eye(3), -np.eye(3), rng.normal(size=(4, 3))]), rng.uniform(0.5, 2, 10)
         faces = [
-            list(rows)
-            for rows in itertools.combinations(range(10), 3)
-            if np.linalg.matrix_rank(a[list(rows)]) == 3
+            list(rows) for rows in itertools.combinations(range(10), 3) if np.linalg.matrix_rank(a[list(rows)]) == 3
         ]
         corners = np.array([np.linalg.solve(a[rows], b[rows]) for rows in faces])
         certificate = jo.certify(*model, jo.Polytope(a, b))
@@ -85,12 +83,8 @@ def test_bad_domains(domain, message):
         jo.certify([0, 1], [[0, 1]], domain)
 
 
-@pytest.mark.parametrize(
-    "domain", [jo.Box(0, 0), jo.Box(-np.inf, np.inf), jo.Points([[0]]), jo.Polytope([[1]], [0])]
-)
-@pytest.mark.parametrize(
-    "model", [([0, np.nan], [1]), ([0, 1], [np.nan]), ([0, 1], [[0, np.nan]]), ([np.nan], [1])]
-)
+@pytest.mark.parametrize("domain", [jo.Box(0, 0), jo.Box(-np.inf, np.inf), jo.Points([[0]]), jo.Polytope([[1]], [0])])
+@pytest.mark.parametrize("model", [([0, np.nan], [1]), ([0, 1], [np.nan]), ([0, 1], [[0, np.nan]]), ([np.nan], [1])])
 def test_nan_parameters_are_never_valid(model, domain):
     assert not jo.certify(*model, domain).valid
 
@@ -116,8 +110,6 @@ def test_the_smallest_gap_is_differentiable(domain):
     def gap(thresholds, slopes):
         return jo.certify(thresholds, slopes, domain).min_gap
 
-    by_thresholds, by_slopes = jax.grad(gap, (0, 1))(
-        np.array([0.0, 1, 5]), np.array([[0, 0.25, 0.25], [1, 1, 1]])
-    )
+    by_thresholds, by_slopes = jax.grad(gap, (0, 1))(np.array([0.0, 1, 5]), np.array([[0, 0.25, 0.25], [1, 1, 1]]))
     assert_allclose(by_thresholds, [-1, 1, 0])
     assert_allclose(by_slopes, [[2, -2, 0], [0, 0, 0]])

@@ -30,12 +30,7 @@ def gaps_by_formulaic(fit, terms, training, points):
 
 def test_the_report_reads_like_a_sentence(fit_b):
     report = jo.check_validity(fit_b, {"x": (0, 3)})
-    assert (report.valid, report.proven, report.pair, report.worst_point) == (
-        False,
-        True,
-        ("0|1", "1|2"),
-        {"x": 3},
-    )
+    assert (report.valid, report.proven, report.pair, report.worst_point) == (False, True, ("0|1", "1|2"), {"x": 3})
     assert report.min_gap == pytest.approx(np.log(9 / 64))
     assert_allclose(report.safe_ranges["x"], [(0, CROSSING)], atol=1e-9)
     assert "valid for x 0 to 1.585; 1|2 crosses 0|1 for x above 1.585" in str(report)
@@ -51,9 +46,9 @@ def test_infinite_bounds(fit_b):
 
 
 def exact_counts(gap):
-    return counts(
-        {x: 1e9 * np.diff([0, *special.expit([-gap(x) / 2, gap(x) / 2]), 1]) for x in (-1, 0, 0.5, 1)}
-    ).round({"n": 0})
+    return counts({x: 1e9 * np.diff([0, *special.expit([-gap(x) / 2, gap(x) / 2]), 1]) for x in (-1, 0, 0.5, 1)}).round(
+        {"n": 0}
+    )
 
 
 @pytest.mark.parametrize("terms", ["x + I(x ** 2)", "poly(x, 2)"])
@@ -66,9 +61,7 @@ def test_a_column_and_its_square_are_not_independent(terms):
 
 
 def test_a_crossing_narrower_than_any_grid_is_found():
-    fit = jo.fit(
-        "y ~ x + I(x ** 2)", exact_counts(lambda x: (x - 2) ** 2 - 1e-4), weights="n", nonparallel=True
-    )
+    fit = jo.fit("y ~ x + I(x ** 2)", exact_counts(lambda x: (x - 2) ** 2 - 1e-4), weights="n", nonparallel=True)
     report = jo.check_validity(fit, {"x": (-1000, 1000)})
     assert not report.valid
     assert_allclose(report.safe_ranges["x"], [(-1000, 1.99), (2.01, 1000)], atol=1e-4)
@@ -105,9 +98,7 @@ def test_agrees_with_a_fine_grid(terms, proven):
     worst = report.worst_point
     assert worst["arm"] in domain["arm"]
     assert all(domain[name][0] <= worst[name] <= domain[name][1] for name in "xz")
-    assert report.min_gap == pytest.approx(
-        gaps_by_formulaic(fit, terms, data, pd.DataFrame([worst]))[0], abs=1e-10
-    )
+    assert report.min_gap == pytest.approx(gaps_by_formulaic(fit, terms, data, pd.DataFrame([worst]))[0], abs=1e-10)
 
     by_x = pd.Series(expected).groupby(grid.x).min()
     safe = np.array([any(low <= x <= high for low, high in report.safe_ranges["x"]) for x in by_x.index])
@@ -118,9 +109,7 @@ def test_agrees_with_a_fine_grid(terms, proven):
 
 def test_thirty_factors_cost_a_sum():
     rng = np.random.default_rng(2)
-    data = (
-        pd.DataFrame(rng.choice(list("abc"), (4000, 30))).add_prefix("f").assign(y=rng.integers(3, size=4000))
-    )
+    data = pd.DataFrame(rng.choice(list("abc"), (4000, 30))).add_prefix("f").assign(y=rng.integers(3, size=4000))
     fit = jo.fit("y ~ .", data, nonparallel=True)
     changes = np.diff(fit.params.to_numpy()[2:].reshape(30, 2, 2))[..., 0]
     report = jo.check_validity(fit)

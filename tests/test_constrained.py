@@ -36,9 +36,7 @@ def test_an_optimum_on_the_boundary(optimizer):
 @pytest.mark.parametrize("domain", [{"x": (0, 3)}, pd.DataFrame({"x": [3]})])
 def test_valid_on_a_wider_range(domain):
     fit = jo.fit("y ~ x", rows(B), nonparallel=True, valid_on=domain)
-    assert_allclose(
-        [*fit.params, fit.loglik], [-0.89706, 0.89706, -0.29902, 0.29902, -85.149150], rtol=0, atol=5e-6
-    )
+    assert_allclose([*fit.params, fit.loglik], [-0.89706, 0.89706, -0.29902, 0.29902, -85.149150], rtol=0, atol=5e-6)
     assert jo.check_validity(fit, domain).valid
     assert "on the domain of valid_on, where level 1" in " ".join(fit.summary().notes)
 
@@ -67,9 +65,7 @@ def test_boxes_agree_with_a_general_solver(seed):
     box = {"x": (-6, 5), "z": (-3, 8), "shift": (-3, 4)}
     fit = jo.fit("y ~ x + z + shift", data, nonparallel=True, valid_on=box, link=link)
     corners = pd.DataFrame(itertools.product(*box.values()), columns=box)
-    expected = oracle.constrained_fit(
-        data[[*box]].to_numpy(), data.y.to_numpy(), 4, corners.to_numpy(), link=link
-    )
+    expected = oracle.constrained_fit(data[[*box]].to_numpy(), data.y.to_numpy(), 4, corners.to_numpy(), link=link)
     assert fit.loglik == pytest.approx(expected, abs=1e-6)
     assert 0 <= jo.check_validity(fit, box).min_gap < 1e-9
     assert (fit.predict(corners) >= 0).all(axis=None)
@@ -86,14 +82,10 @@ def test_observed_rows_agree_with_a_general_solver(seed):
 
 @pytest.mark.parametrize(("term", "function"), [("I(z ** 2)", np.square), ("np.exp(z)", np.exp)])
 def test_a_curve_that_touches_inside_the_domain(term, function):
-    data = rows({1: (10, 30, 10), 1.5: (20, 3, 25), 2.5: (25, 1, 20), 3: (12, 30, 10)}).rename(
-        columns={"x": "z"}
-    )
+    data = rows({1: (10, 30, 10), 1.5: (20, 3, 25), 2.5: (25, 1, 20), 3: (12, 30, 10)}).rename(columns={"x": "z"})
     fit = jo.fit(f"y ~ z + {term}", data, nonparallel=True, valid_on={"z": (1, 3)})
     z, grid = data.z.to_numpy(), np.linspace(1, 3, 1001)
-    expected = oracle.constrained_fit(
-        np.c_[z, function(z)], data.y.to_numpy(), 3, np.c_[grid, function(grid)]
-    )
+    expected = oracle.constrained_fit(np.c_[z, function(z)], data.y.to_numpy(), 3, np.c_[grid, function(grid)])
     assert fit.loglik == pytest.approx(expected, abs=1e-4)
     report = jo.check_validity(fit, {"z": (1, 3)})
     assert 0 <= report.min_gap < 1e-9
@@ -125,9 +117,9 @@ def test_a_box_of_many_variables_meets_the_optimality_conditions():
     data = pd.DataFrame(x).add_prefix("x")
     fit = jo.fit("y ~ .", data.assign(y=y), nonparallel=True, valid_on=dict.fromkeys(data, (-3, 3)))
     params = fit.params.to_numpy()
-    slope = oracle.gradient(
-        lambda p: oracle.log_probs(p[:2] - x @ p[2:].reshape(30, 2), y).sum(), params
-    ).reshape(31, 2)
+    slope = oracle.gradient(lambda p: oracle.log_probs(p[:2] - x @ p[2:].reshape(30, 2), y).sum(), params).reshape(
+        31, 2
+    )
     differences, multiplier = np.diff(params.reshape(31, 2))[:, 0], slope[0, 0]
     assert multiplier > 0
     assert differences[0] == pytest.approx(3 * np.abs(differences[1:]).sum())

@@ -34,25 +34,16 @@ def test_cutpoint_specific_slopes():
 
 
 @pytest.mark.parametrize(
-    "options",
-    [{"link": "probit", "thresholds": "equidistant"}, {"family": "adjacent", "penalty": jo.Ridge(3, 20)}],
+    "options", [{"link": "probit", "thresholds": "equidistant"}, {"family": "adjacent", "penalty": jo.Ridge(3, 20)}]
 )
 def test_agrees_with_fit(options):
     data = simulated(1, n=9001)
     expected = jo.fit("y ~ x + z", data, nonparallel="z", weights="w", offset="shift", **options)
     x = data[["x", "z"]].to_numpy()
     fit = jo.estimate(
-        x,
-        data.y.to_numpy(),
-        4,
-        data.w.to_numpy(),
-        offset=data["shift"].to_numpy(),
-        nonparallel=[1],
-        **options,
+        x, data.y.to_numpy(), 4, data.w.to_numpy(), offset=data["shift"].to_numpy(), nonparallel=[1], **options
     )
-    assert_allclose(
-        np.append(fit.thresholds, fit.slopes), expected.params.iloc[[0, 1, 2, 3, 3, 3, 4, 5, 6]], atol=1e-8
-    )
+    assert_allclose(np.append(fit.thresholds, fit.slopes), expected.params.iloc[[0, 1, 2, 3, 3, 3, 4, 5, 6]], atol=1e-8)
     assert float(fit.loglik) == pytest.approx(expected.loglik)
 
 
@@ -93,9 +84,7 @@ def test_derivatives_match_finite_differences_of_refits():
     @jax.jit
     def outcome(change):
         moved_x, moved_w = jnp.asarray(x).at[0, 0].add(change[0]), jnp.asarray(w).at[1].add(change[1])
-        fit = jo.estimate(
-            moved_x, y, 4, moved_w, nonparallel=[1], penalty=jo.Ridge(2 + change[2], 5 + change[3])
-        )
+        fit = jo.estimate(moved_x, y, 4, moved_w, nonparallel=[1], penalty=jo.Ridge(2 + change[2], 5 + change[3]))
         return fit.slopes[0, 0] + fit.slopes[1, 2] * fit.thresholds[0] + fit.loglik
 
     origin = np.zeros(4)

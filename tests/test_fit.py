@@ -49,11 +49,7 @@ def test_the_optimum_and_its_covariance_match_finite_differences(family, link):
     x, z, shift = (data[[name]].to_numpy() for name in ("x", "z", "shift"))
 
     def loglik(p):
-        eta = (
-            (p[:3] - z * p[3:6] - x * p[6] - shift) / np.exp(x * p[7])
-            if rich
-            else p[:3] - z * p[3:6] - x * p[6:]
-        )
+        eta = (p[:3] - z * p[3:6] - x * p[6] - shift) / np.exp(x * p[7]) if rich else p[:3] - z * p[3:6] - x * p[6:]
         return data.w.to_numpy() @ oracle.log_probs(eta, data.y.to_numpy(), family=family, link=link)
 
     params = fit.params.to_numpy()
@@ -123,18 +119,14 @@ def test_powers_of_a_year_fit_like_orthogonal_polynomials():
     orthogonal = jo.fit("y ~ x + poly(year, 3)", data, nonparallel="x")
     assert raw.loglik == pytest.approx(orthogonal.loglik, abs=1e-6)
     assert_allclose(raw.predict(), orthogonal.predict(), atol=1e-6)
-    assert abs(raw.params / raw.se).iloc[-1] == pytest.approx(
-        abs(orthogonal.params / orthogonal.se).iloc[-1], rel=1e-5
-    )
+    assert abs(raw.params / raw.se).iloc[-1] == pytest.approx(abs(orthogonal.params / orthogonal.se).iloc[-1], rel=1e-5)
 
 
 def test_the_origin_of_a_scale_column_does_not_matter():
     data = simulated(8)
     near, far = (jo.fit("y ~ x", data.assign(z=data.z + origin), scale="z") for origin in (0, 300))
     assert far.loglik == pytest.approx(near.loglik)
-    assert_allclose(
-        [far.params["scale:z"], far.se["scale:z"]], [near.params["scale:z"], near.se["scale:z"]], rtol=1e-6
-    )
+    assert_allclose([far.params["scale:z"], far.se["scale:z"]], [near.params["scale:z"], near.se["scale:z"]], rtol=1e-6)
     assert_allclose(far.predict(), near.predict(), atol=1e-9)
 
 
@@ -230,9 +222,7 @@ def test_many_levels_match_the_definition(options):
     def loglik(step):
         p = params + free @ step
         return oracle.log_probs(
-            (p[:39] - x * p[39]) / np.exp(z * p[40:].sum()),
-            data.y.to_numpy(),
-            link=options.get("link", "logit"),
+            (p[:39] - x * p[39]) / np.exp(z * p[40:].sum()), data.y.to_numpy(), link=options.get("link", "logit")
         ).sum()
 
     origin = np.zeros(free.shape[1])
@@ -243,17 +233,13 @@ def test_many_levels_match_the_definition(options):
 
 def test_a_continuous_response_never_forms_a_matrix_of_levels():
     rng = np.random.default_rng(12)
-    data = pd.DataFrame({"x": rng.normal(size=30_000)}).assign(
-        y=lambda d: 2 * d.x + rng.logistic(size=len(d))
-    )
+    data = pd.DataFrame({"x": rng.normal(size=30_000)}).assign(y=lambda d: 2 * d.x + rng.logistic(size=len(d)))
     fit = jo.fit("y ~ x", data)  # a dense information would take 7 GB
     assert len(fit.se) == 30_000
     assert abs(fit.params["x"] - 2) < 4 * fit.se["x"] < 0.1
     new = pd.DataFrame({"x": [1.0]})
     assert_allclose(
-        [fit.predict(new, kind="mean"), fit.predict(new, kind="quantile", q=0.75)],
-        [[2], [2 + LN3]],
-        atol=0.06,
+        [fit.predict(new, kind="mean"), fit.predict(new, kind="quantile", q=0.75)], [[2], [2 + LN3]], atol=0.06
     )
     assert "9 of 29,999" in str(fit.summary())
     with pytest.raises(jo.DataError, match="30,000 levels"):
@@ -270,9 +256,7 @@ def test_large_sorted_data_with_a_rare_level_reach_the_optimum():
         return oracle.log_probs(p[:3] - (x @ p[3:])[:, None], data.y.to_numpy()).sum()
 
     assert_allclose(oracle.gradient(loglik, fit.params.to_numpy()), 0, atol=1e-4)
-    assert_allclose(
-        np.linalg.inv(fit.cov), -oracle.hessian(loglik, fit.params.to_numpy()), rtol=1e-4, atol=1e-4
-    )
+    assert_allclose(np.linalg.inv(fit.cov), -oracle.hessian(loglik, fit.params.to_numpy()), rtol=1e-4, atol=1e-4)
 
 
 def test_wide_data_have_the_exact_information():
@@ -286,9 +270,7 @@ def test_wide_data_have_the_exact_information():
     assert_allclose(np.linalg.inv(fit.cov), design.T @ (design * (p * (1 - p))[:, None]), atol=0.01)
 
 
-@pytest.mark.parametrize(
-    ("formula", "sizes"), [("y ~ x + z", (40_000, 47_001)), ("y ~ x + z + arm", (200, 777))]
-)
+@pytest.mark.parametrize(("formula", "sizes"), [("y ~ x + z", (40_000, 47_001)), ("y ~ x + z + arm", (200, 777))])
 def test_another_row_count_compiles_nothing(formula, sizes, compilations):
     jo.fit(formula, simulated(15, sizes[0])).summary()
     compilations.clear()
@@ -318,6 +300,6 @@ def test_an_offset_is_a_slope_of_one():
     data = simulated(18)
     free = jo.fit("y ~ x + z", data)
     held = jo.fit("y ~ x", data.assign(fixed=free.params["z"] * data.z + 500), offset="fixed")
-    assert_allclose(held.params, free.params.iloc[:4] + [500, 500, 500, 0], atol=1e-8)
+    assert_allclose(held.params, free.params.iloc[:4] + np.array([500, 500, 500, 0]), atol=1e-8)
     best = optimize.minimize_scalar(lambda b: -jo.fit("y ~ x", data.assign(o=b * data.z), offset="o").loglik)
     assert best.x == pytest.approx(free.params["z"], abs=1e-5)

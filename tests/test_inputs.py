@@ -137,9 +137,7 @@ def test_fractional_weights_warn():
 
 
 def test_the_intercept_column_names_and_spaces():
-    data = simulated(4).assign(
-        **{"arm1": lambda d: d.x, "dose (mg)": lambda d: d.z, "réponse finale": lambda d: d.y}
-    )
+    data = simulated(4).assign(**{"arm1": lambda d: d.x, "dose (mg)": lambda d: d.z, "réponse finale": lambda d: d.y})
     plain = jo.fit("y ~ arm + x + log(z)", data)
     for start in ("", "0 +", "-1 +"):
         fit = jo.fit(f"`réponse finale` ~ {start} arm + arm1 + log(`dose (mg)`)", data)

@@ -48,9 +48,7 @@ def test_values_and_two_derivatives_match_mpmath_far_into_the_tails(link):
     def value(location, thresholds, y):
         return jo.log_prob(thresholds, location, y, link=link)
 
-    orders = jax.jit(
-        jax.vmap(lambda *row: jnp.stack([value(*row), jax.grad(value)(*row), jax.hessian(value)(*row)]))
-    )
+    orders = jax.jit(jax.vmap(lambda *row: jnp.stack([value(*row), jax.grad(value)(*row), jax.hessian(value)(*row)])))
     thresholds, y, location = map(np.array, zip(*cases, strict=True))
     for dtype, tolerance in ((np.float64, 1e-9), (np.float32, 1e-3)):
         found = np.asarray(orders(location.astype(dtype), thresholds.astype(dtype), y))
@@ -78,18 +76,12 @@ def test_known_tail_values(dtype, link, thresholds, location, y, expected):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_the_gradient_does_not_vanish_when_the_model_is_very_wrong(dtype):
-    assert float(
-        jax.grad(lambda at: jo.log_prob(np.array([-1, 1], dtype), at, 1))(dtype(-800))
-    ) == pytest.approx(1)
+    assert float(jax.grad(lambda at: jo.log_prob(np.array([-1, 1], dtype), at, 1))(dtype(-800))) == pytest.approx(1)
 
 
 def test_known_values_of_the_other_families():
-    assert_allclose(
-        jo.log_prob([0, 0], np.full(3, 1000.0), np.arange(3), family="adjacent"), [-2000, -1000, 0]
-    )
-    assert_allclose(
-        jo.category_probs(np.zeros(4), family="continuation"), [1 / 2, 1 / 4, 1 / 8, 1 / 16, 1 / 16]
-    )
+    assert_allclose(jo.log_prob([0, 0], np.full(3, 1000.0), np.arange(3), family="adjacent"), [-2000, -1000, 0])
+    assert_allclose(jo.category_probs(np.zeros(4), family="continuation"), [1 / 2, 1 / 4, 1 / 8, 1 / 16, 1 / 16])
 
 
 @pytest.mark.parametrize(("family", "link"), MODELS)
@@ -107,9 +99,9 @@ def test_probabilities_and_gradients_match_the_definitions(family, link):
     probs = jo.category_probs(jo.cumulative_logits(params[:3], params[3:].reshape(2, 3), x), **model)
     assert_allclose(probs, oracle.probabilities(eta(params), **model), rtol=1e-11)
     assert_allclose(probs.sum(1), 1, rtol=1e-13)
-    found = jax.jit(
-        jax.value_and_grad(lambda p: jo.log_likelihood(p[:3], p[3:].reshape(2, 3), x, y, w, **model))
-    )(params)
+    found = jax.jit(jax.value_and_grad(lambda p: jo.log_likelihood(p[:3], p[3:].reshape(2, 3), x, y, w, **model)))(
+        params
+    )
     assert_allclose(found[0], expected(params), rtol=1e-12)
     assert_allclose(found[1], oracle.gradient(expected, params), atol=1e-7)
 
@@ -119,9 +111,7 @@ def test_crossed_and_touching_curves_give_signed_differences(link):
     eta = np.array([1.0, -0.5, -0.5, 2.0])
     assert_allclose(jo.category_probs(eta, link=link), oracle.probabilities(eta, link=link), atol=1e-15)
     jacobian = jax.jit(jax.jacfwd(lambda eta: jo.category_probs(eta, link=link)))(eta)
-    assert_allclose(
-        jacobian.T, oracle.gradient(lambda at: oracle.probabilities(at, link=link), eta), atol=1e-9
-    )
+    assert_allclose(jacobian.T, oracle.gradient(lambda at: oracle.probabilities(at, link=link), eta), atol=1e-9)
 
 
 def test_infinite_and_nan_predictors():
@@ -130,9 +120,7 @@ def test_infinite_and_nan_predictors():
     assert np.isnan(found[2, 1:3]).all()
 
 
-@pytest.mark.parametrize(
-    "y", [[-1, 1, 3], [0.5, 1, np.nan], np.array([255, 1, 3], np.uint8), [2**32, 1, 2**32 + 1]]
-)
+@pytest.mark.parametrize("y", [[-1, 1, 3], [0.5, 1, np.nan], np.array([255, 1, 3], np.uint8), [2**32, 1, 2**32 + 1]])
 def test_a_code_out_of_range_is_nan(y):
     found = jax.jit(jo.log_prob)(np.array([-1.0, 1]), np.zeros(3), np.array(y))
     assert np.isnan(found).tolist() == [True, False, True]
@@ -161,9 +149,7 @@ def test_a_row_of_weight_zero_is_absent():
         lambda: jo.log_prob(np.arange(3.0), np.zeros(5), np.zeros((5, 1), int)),
         lambda: jo.cumulative_logits(np.arange(3.0), np.zeros((2, 2)), np.zeros((5, 2))),
         lambda: jo.cumulative_logits(np.arange(3.0), np.zeros(2), np.zeros((5, 3))),
-        lambda: jo.log_likelihood(
-            np.arange(3.0), np.zeros(2), np.zeros((5, 2)), np.zeros(5, int), np.ones((5, 1))
-        ),
+        lambda: jo.log_likelihood(np.arange(3.0), np.zeros(2), np.zeros((5, 2)), np.zeros(5, int), np.ones((5, 1))),
     ],
 )
 def test_shapes_never_broadcast_by_accident(call):
@@ -189,9 +175,7 @@ def test_a_batch_equals_a_loop_when_every_size_is_three(slope_shape):
     rng = np.random.default_rng(2)
     thresholds, slopes = np.array([-2.0, 2]) + rng.uniform(size=(3, 2)), rng.normal(size=slope_shape) / 5
     batch = thresholds, slopes, rng.normal(size=(3, 3, 3)), rng.integers(3, size=(3, 3))
-    expected = [
-        oracle.log_probs(t - (x @ s).reshape(3, -1), y).sum() for t, s, x, y in zip(*batch, strict=True)
-    ]
+    expected = [oracle.log_probs(t - (x @ s).reshape(3, -1), y).sum() for t, s, x, y in zip(*batch, strict=True)]
     assert_allclose(jax.vmap(jo.log_likelihood)(*batch), expected)
 
 

@@ -29,10 +29,7 @@ class Dense:
 
     def roots(self, params):
         entries = iter(params[self.n_fixed :])
-        return [
-            np.array([[next(entries) if f else 0 for f in row] for row in free])
-            for _, _, free in self.factors
-        ]
+        return [np.array([[next(entries) if f else 0 for f in row] for row in free]) for _, _, free in self.factors]
 
     def row_log_probs(self, p):
         x, z, offset, w = (self.data[name].to_numpy() for name in ("x", "z", "shift", "w"))
@@ -40,17 +37,13 @@ class Dense:
         cuts = p[:2] - x[:, None] * p[2] - z[:, None] * p[3 : 4 + rich] - rich * offset[:, None]
         scale = np.exp(rich * p[-1] * x)[:, None]
         return lambda shift: (
-            w**rich
-            * oracle.log_probs((cuts - shift[..., None]) / scale, self.data.y.to_numpy(), **self.model)
+            w**rich * oracle.log_probs((cuts - shift[..., None]) / scale, self.data.y.to_numpy(), **self.model)
         )
 
     def laplace(self, params):
         pairs = zip(self.factors, self.roots(params), strict=True)
         design = np.hstack(
-            [
-                (members[:, :, None] * (z @ root)[:, None]).reshape(len(z), -1)
-                for (members, z, _), root in pairs
-            ]
+            [(members[:, :, None] * (z @ root)[:, None]).reshape(len(z), -1) for (members, z, _), root in pairs]
         )
         return oracle.dense_laplace(self.row_log_probs(params), design)
 
@@ -78,9 +71,7 @@ RICH = {"nonparallel": "z", "scale": "x", "offset": "shift", "weights": "w"}
 @pytest.fixture(scope="module")
 def data():
     frame = simulated(21, n=240, levels=3, groups=10, deviation=0.9)
-    frame["part"] = np.where(np.random.default_rng(0).uniform(size=240) < 0.25 + 0.25 * frame.y, 1, 0) ^ (
-        frame.g % 2
-    )
+    frame["part"] = np.where(np.random.default_rng(0).uniform(size=240) < 0.25 + 0.25 * frame.y, 1, 0) ^ (frame.g % 2)
     return frame
 
 
@@ -111,16 +102,15 @@ def test_laplace_matches_a_dense_one(data, random, options):
 @pytest.mark.parametrize("pair_cost", [0, 10**6])
 def test_three_crossed_factors_and_a_factor_nested_in_all(data, pair_cost, monkeypatch):
     monkeypatch.setattr("jaxordinal.estimation.grouping._PAIR_COST", pair_cost)
-    data = data.assign(cell=data.groupby(["g", "h", "part"]).ngroup())
-    data["y"] = np.where(data.cell % 4 == 0, 2, np.where(data.cell % 4 == 1, 0, data.y))
-    for name in ("part", "h", "g"):
-        data.loc[(data[name] == 1) & (data.index % 5 > 1), "y"] = 2
+    rng = np.random.default_rng(6)
+    data = data.assign(g=data.g % 5, h=data.h % 4, part=data.index % 3)
+    data["cell"] = data.groupby(["g", "h", "part"]).ngroup()
+    latent = sum(np.cos(2.0 * data[name]) * 1.5 for name in ("cell", "g", "h", "part"))
+    data["y"] = np.digitize(latent + rng.logistic(size=len(data)), [-1, 2])
     fit = jo.fit("y ~ x + z + (1 | part) + (1 | cell) + (1 | h) + (1 | g)", data)
     dense = Dense(fit, data, {})
     assert fit.loglik == pytest.approx(dense.laplace(dense.params)[0], abs=1e-6)
-    assert_allclose(
-        oracle.gradient(lambda params: dense.laplace(params)[0], dense.params, 1e-3), 0, atol=1e-3
-    )
+    assert_allclose(oracle.gradient(lambda params: dense.laplace(params)[0], dense.params, 1e-3), 0, atol=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -165,17 +155,13 @@ def test_a_correlation_of_one_is_reached_and_flagged():
 
 
 def test_one_huge_group_among_tiny_ones():
-    data = simulated(3, n=3060, levels=3).assign(
-        g=np.append(np.zeros(3000, int), np.repeat(np.arange(1, 31), 2))
-    )
+    data = simulated(3, n=3060, levels=3).assign(g=np.append(np.zeros(3000, int), np.repeat(np.arange(1, 31), 2)))
     data.loc[3000:3019, "y"] = np.repeat([0, 2], 10)
     fit = jo.fit("y ~ x + z + (1 | g)", data, quadrature=10)
     params, deviation = fit.params.to_numpy(), np.sqrt(fit.random_cov["g"].iloc[0, 0])
     total = 0.0
     for group, own in data.groupby("g"):
-        b = fit.modes["g"].iloc[group, 0] + np.sqrt(fit.mode_variances["g"].iloc[group, 0]) * np.linspace(
-            -12, 12, 241
-        )
+        b = fit.modes["g"].iloc[group, 0] + np.sqrt(fit.mode_variances["g"].iloc[group, 0]) * np.linspace(-12, 12, 241)
         eta = params[:2] - (own[["x", "z"]].to_numpy() @ params[2:])[:, None] - b[:, None, None]
         terms = oracle.log_probs(eta, own.y.to_numpy()).sum(1) - (b / deviation) ** 2 / 2
         total += special.logsumexp(terms) + np.log((b[1] - b[0]) / deviation / np.sqrt(2 * np.pi))
@@ -197,8 +183,7 @@ def test_groups_split_among_chunks_in_any_order_and_under_any_labels():
 
 def test_the_order_of_terms_does_not_matter(data):
     one, other = (
-        jo.fit(f"y ~ {terms}", data, **RICH)
-        for terms in ("x + z + (1 | h) + (1 + x | g)", "(x | g) + z + (1 | h) + x")
+        jo.fit(f"y ~ {terms}", data, **RICH) for terms in ("x + z + (1 | h) + (1 + x | g)", "(x | g) + z + (1 | h) + x")
     )
     for group in "gh":
         pd.testing.assert_frame_equal(one.random_cov[group], other.random_cov[group], atol=1e-7)
@@ -206,9 +191,7 @@ def test_the_order_of_terms_does_not_matter(data):
 
 def test_a_factor_as_a_slope_equals_its_dummies(data):
     by_name = jo.fit("y ~ x + (1 + arm | g)", data, quadrature=1)
-    by_hand = jo.fit(
-        "y ~ x + (0 + a + b + c | g)", data.join(pd.get_dummies(data.arm, dtype=float)), quadrature=1
-    )
+    by_hand = jo.fit("y ~ x + (0 + a + b + c | g)", data.join(pd.get_dummies(data.arm, dtype=float)), quadrature=1)
     assert by_name.random_cov["g"].columns.tolist() == ["Intercept", "arm[T.b]", "arm[T.c]"]
     assert by_name.loglik == pytest.approx(by_hand.loglik, abs=1e-7)
 

@@ -11,9 +11,7 @@ SEPARATED = {0: (5, 5, 5), 1: (0, 0, 10)}
 def test_separation_names_the_column_and_the_penalty_that_mends_it(family, link):
     with pytest.raises(jo.SeparationError, match=r"separated by 'x':.*penalty=jo.Ridge\(1.0\)"):
         jo.fit("y ~ x", rows(SEPARATED), family=family, link=link)
-    assert np.isfinite(
-        jo.fit("y ~ x", rows(SEPARATED), family=family, link=link, penalty=jo.Ridge(1.0)).se
-    ).all()
+    assert np.isfinite(jo.fit("y ~ x", rows(SEPARATED), family=family, link=link, penalty=jo.Ridge(1.0)).se).all()
 
 
 def test_only_the_separating_columns_are_named():
@@ -48,9 +46,7 @@ def test_a_domain_can_block_the_separating_direction():
     data = rows({0: (10, 10, 10), 1: (0, 10, 10)})
     with pytest.raises(jo.SeparationError):
         jo.fit("y ~ x", data, nonparallel=True)
-    assert jo.check_validity(
-        jo.fit("y ~ x", data, nonparallel=True, valid_on={"x": (-1, 1)}), {"x": (-1, 1)}
-    ).valid
+    assert jo.check_validity(jo.fit("y ~ x", data, nonparallel=True, valid_on={"x": (-1, 1)}), {"x": (-1, 1)}).valid
 
 
 def test_large_but_finite_slopes_fit():
@@ -59,11 +55,7 @@ def test_large_but_finite_slopes_fit():
 
 
 def test_one_overlapping_pair_makes_the_fit_finite():
-    data = (
-        simulated(4, n=2000)
-        .sort_values("x", ignore_index=True)
-        .assign(y=lambda d: (d.index >= 1000).astype(int))
-    )
+    data = simulated(4, n=2000).sort_values("x", ignore_index=True).assign(y=lambda d: (d.index >= 1000).astype(int))
     data.loc[[999, 1000], "y"] = 1, 0
     assert 100 < jo.fit("y ~ x", data).params["x"] < np.inf
 

@@ -22,11 +22,7 @@ def test_agrees_with_brute_force(shape, as_function):
 
     model = (lambda x: jo.cumulative_logits(thresholds, slopes, x),) if as_function else (thresholds, slopes)
     found = jo.sweep(*model, jo.Grid(*axes), first=700, map_axes=map_axes)
-    assert (found.n_points, found.n_invalid, found.valid) == (
-        smallest.size,
-        (smallest < 0).sum(),
-        gaps.min() >= 0,
-    )
+    assert (found.n_points, found.n_invalid, found.valid) == (smallest.size, (smallest < 0).sum(), gaps.min() >= 0)
     assert found.min_gap == pytest.approx(gaps.min())
     assert found.pair == np.unravel_index(gaps.argmin(), gaps.shape)[-1]
     assert_allclose(found.worst_point, points[smallest == smallest.min()][0])

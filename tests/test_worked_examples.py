@@ -93,10 +93,6 @@ def test_odds_conditional_on_a_group():
     assert_allclose([at_one, at_one / at_zero], [1.649, 2.014], atol=5e-4)
 
 
-@pytest.mark.parametrize(
-    ("slopes", "ratios"), [([[0.60, 0.65, 0.55]], [1.822, 1.916, 1.733]), ([-0.4], 0.6703)]
-)
+@pytest.mark.parametrize(("slopes", "ratios"), [([[0.60, 0.65, 0.55]], [1.822, 1.916, 1.733]), ([-0.4], 0.6703)])
 def test_odds_ratios_by_threshold(slopes, ratios):
-    assert_allclose(
-        odds_above([-1, 0, 1], slopes, [1]) / odds_above([-1, 0, 1], slopes, [0]), ratios, rtol=3e-4
-    )
+    assert_allclose(odds_above([-1, 0, 1], slopes, [1]) / odds_above([-1, 0, 1], slopes, [0]), ratios, rtol=3e-4)

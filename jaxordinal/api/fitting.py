@@ -102,9 +102,7 @@ def fit(
     return Fit(Record(model, optimum, selection.tally, selection.table.snapshot()))
 
 
-def _check_types(
-    formula: Any, weights: Any, offset: Any, penalty: Any, optimizer: Any, max_steps: Any
-) -> None:
+def _check_types(formula: Any, weights: Any, offset: Any, penalty: Any, optimizer: Any, max_steps: Any) -> None:
     for option, value, sound, wanted in (
         ("formula", formula, isinstance(formula, str), "text such as 'y ~ x'"),
         ("weights", weights, isinstance(weights, str | None), "the name of a column"),
@@ -124,9 +122,7 @@ def _region(model: Model) -> Region | None:
     if domain is None:
         return None
     if not resolve(model.family, model.link)[0].can_cross:
-        raise DataError(
-            f"The {model.family} family gives valid probabilities everywhere. Leave valid_on out."
-        )
+        raise DataError(f"The {model.family} family gives valid probabilities everywhere. Leave valid_on out.")
     if isinstance(domain, Mapping):
         extents = read_extents(blueprint, domain)
         return GapDomain(blueprint, extents) if model.can_cross else None

@@ -6,7 +6,6 @@ import numpy as np
 
 from jaxordinal.api.record import Record
 from jaxordinal.errors import listing
-from jaxordinal.frames.columns import label
 from jaxordinal.kernels.families import FAMILIES
 from jaxordinal.kernels.links import LINKS
 
@@ -32,11 +31,7 @@ def _reading(record: Record) -> Iterator[str]:
 
 def _rows(record: Record) -> Iterator[str]:
     tally, response = record.tally, record.model.blueprint.response
-    reasons = {
-        "with missing values": tally.incomplete,
-        "of weight 0": tally.zero_weight,
-        "empty": tally.empty,
-    }
+    reasons = {"with missing values": tally.incomplete, "of weight 0": tally.zero_weight, "empty": tally.empty}
     if any(reasons.values()):
         yield f"Rows dropped: {', '.join(f'{count:,} {reason}' for reason, count in reasons.items() if count)}."
     if not response.seen.all():
@@ -55,14 +50,8 @@ def _random_effects(record: Record) -> Iterator[str]:
     factors = model.blueprint.factors
     for factor, matrix, effects in zip(factors, optimum.parameters.random, optimum.effects, strict=True):
         if effects.singular:
-            zero = [
-                effect
-                for effect, variance in zip(factor.effects, np.diag(matrix), strict=True)
-                if variance == 0
-            ]
-            cause = (
-                f"the variance of {listing(zero)} is 0" if zero else "its effects are perfectly correlated"
-            )
+            zero = [effect for effect, variance in zip(factor.effects, np.diag(matrix), strict=True) if variance == 0]
+            cause = f"the variance of {listing(zero)} is 0" if zero else "its effects are perfectly correlated"
             yield (
                 f"Singular fit: {factor.name!r} is on the boundary, as {cause}. The other errors still hold; "
                 "a simpler random term fits as well."
@@ -71,9 +60,7 @@ def _random_effects(record: Record) -> Iterator[str]:
     if factors and intercepts_only and model.family == "cumulative" and not model.blueprint.scale.names:
         variances = [float(matrix[0, 0]) for matrix in optimum.parameters.random]
         total = sum(variances) + LINKS[model.link].variance
-        shares = ", ".join(
-            f"{f.name} {variance / total:.3f}" for f, variance in zip(factors, variances, strict=True)
-        )
+        shares = ", ".join(f"{f.name} {variance / total:.3f}" for f, variance in zip(factors, variances, strict=True))
         yield f"Latent intraclass correlation (each factor's share of the latent variance): {shares}."
     if factors and model.quadrature == "auto":
         if optimum.nodes > 1:
@@ -90,11 +77,11 @@ def _validity(record: Record) -> Iterator[str]:
         return
     scope = "" if model.valid_on is None else " and on the domain of valid_on"
     yield f"The probabilities are valid at every observed row{scope}. jo.check_validity answers for any other domain."
-    response, places = model.blueprint.response, ("at an observed row", "on the domain of valid_on")
+    places = "at an observed row", "on the domain of valid_on"
     for region, pair in sorted(optimum.active):
         yield (
             f"Active constraint: {model.cutpoints[pair + 1]} touches {model.cutpoints[pair]} {places[region]}, "
-            f"where level {label(response.levels[response.seen][pair + 1])} has probability 0."
+            f"where level {model.level_between(pair)} has probability 0."
         )
     if optimum.active:
         yield "With an active constraint the errors are approximate: they are those of the unconstrained information."

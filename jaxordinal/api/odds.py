@@ -30,8 +30,7 @@ def odds_ratios(record: Record, profile: Any, reference: Any, level: float) -> p
                 "Compare two profiles: odds_ratios(profile, reference)."
             )
         estimate, se = (
-            column.iloc[len(model.cutpoints) :]
-            for column in (tables.estimates(record), tables.errors(record))
+            column.iloc[len(model.cutpoints) :] for column in (tables.estimates(record), tables.errors(record))
         )
     else:
         estimate, se = _between_profiles(record, profile, reference)
@@ -44,9 +43,7 @@ def odds_ratios(record: Record, profile: Any, reference: Any, level: float) -> p
 
 def _between_profiles(record: Record, profile: Any, reference: Any) -> tuple[pd.Series, pd.Series]:
     if not isinstance(profile, Mapping) or not isinstance(reference, Mapping):
-        raise DataError(
-            "odds_ratios compares two mappings, such as ({'dose': 10}, {'dose': 0, 'arm': 'drug'})."
-        )
+        raise DataError("odds_ratios compares two mappings, such as ({'dose': 10}, {'dose': 0, 'arm': 'drug'}).")
     optimum, cutpoints = record.optimum, record.model.cutpoints
     designs = _design(record, {**reference, **profile}), _design(record, reference)
     estimate, se = log_odds_ratios(optimum.parameters, optimum.covariance, *designs)

@@ -8,16 +8,12 @@ import pandas as pd
 
 from jaxordinal.api.record import Model, Record
 from jaxordinal.errors import CrossingError, DataError, check_choice, listing
-from jaxordinal.frames.columns import as_numbers, label
+from jaxordinal.frames.columns import as_numbers
 from jaxordinal.frames.response import Response
 from jaxordinal.frames.table import Table
 from jaxordinal.inference.prediction import Latent
 
-_READS: dict[str, Literal["none", "effects", "groups"]] = {
-    "fitted": "groups",
-    "zero": "none",
-    "average": "effects",
-}
+_READS: dict[str, Literal["none", "effects", "groups"]] = {"fitted": "groups", "zero": "none", "average": "effects"}
 _KINDS = ("probability", "cumulative", "class", "mean", "quantile")
 
 
@@ -44,9 +40,7 @@ def latent_for(record: Record, table: Table, random: str) -> tuple[Latent, np.nd
     """The linear predictors of the complete rows, and their positions."""
     check_choice("random", random, _READS)
     design, rows = record.model.blueprint.design(table, _READS[random])
-    return Latent.of(
-        record.optimum.parameters, design, [effects.modes for effects in record.optimum.effects]
-    ), rows
+    return Latent.of(record.optimum.parameters, design, [effects.modes for effects in record.optimum.effects]), rows
 
 
 def sound_rows(model: Model, latent: Latent, table: Table, rows: np.ndarray, on_crossing: str) -> np.ndarray:
@@ -54,12 +48,12 @@ def sound_rows(model: Model, latent: Latent, table: Table, rows: np.ndarray, on_
     pairs = latent.crossed_pairs() if model.can_cross else np.full(len(rows), -1)
     crossed = np.flatnonzero(pairs >= 0)
     if crossed.size and on_crossing == "raise":
-        pair, response = pairs[crossed[0]], model.blueprint.response
+        pair = pairs[crossed[0]]
         raise CrossingError(
             f"Cumulative curves cross in {table.describe(rows[crossed])}: {model.crossing(pair)}, so level "
-            f"{label(response.levels[response.seen][pair + 1])} would have a negative probability. Refit with valid_on= "
-            "covering these rows, with fewer nonparallel terms or with family='adjacent'; or pass on_crossing='nan' "
-            "to blank them. jo.check_validity gives the safe range."
+            f"{model.level_between(pair)} would have a negative probability. Refit with valid_on= covering these "
+            "rows, with fewer nonparallel terms or with family='adjacent'; or pass on_crossing='nan' to blank them. "
+            "jo.check_validity gives the safe range."
         )
     return pairs < 0
 

@@ -9,6 +9,7 @@ import numpy as np
 from jaxordinal.estimation.optimum import Optimum
 from jaxordinal.estimation.penalty import Ridge
 from jaxordinal.frames.blueprint import Blueprint, Request
+from jaxordinal.frames.columns import label
 from jaxordinal.frames.selection import Tally
 from jaxordinal.frames.table import Table
 from jaxordinal.kernels.families import FAMILIES
@@ -30,9 +31,7 @@ class Model:
     @property
     def can_cross(self) -> bool:
         """Whether validity depends on the covariates."""
-        return (
-            FAMILIES[self.family].can_cross and bool(self.blueprint.varying.names) and len(self.cutpoints) > 1
-        )
+        return FAMILIES[self.family].can_cross and bool(self.blueprint.varying.names) and len(self.cutpoints) > 1
 
     @property
     def penalised(self) -> bool:
@@ -69,6 +68,10 @@ class Model:
                 places[term] = range(end, end := end + copies * len(names))
         slopes = [place for term in blueprint.terms for place in places[term]]
         return np.array([*range(n_cuts), *slopes, *range(end, end + len(blueprint.scale.column_names))])
+
+    def level_between(self, pair: int) -> str:
+        response = self.blueprint.response
+        return label(response.levels[response.seen][pair + 1])
 
     def crossing(self, pair: int) -> str:
         return f"{self.cutpoints[pair + 1]} crosses {self.cutpoints[pair]}"

@@ -37,9 +37,7 @@ class Fit:
     def cov(self) -> pd.DataFrame:
         """The covariance of `params`, formed on each request."""
         names = self.params.index
-        return pd.DataFrame(
-            self._record.optimum.covariance.between(self._record.model.reported), names, names
-        )
+        return pd.DataFrame(self._record.optimum.covariance.between(self._record.model.reported), names, names)
 
     @property
     def levels(self) -> list[Any]:
@@ -142,7 +140,5 @@ class Fit:
 
     def _criterion(self, price: float) -> float:
         if self._record.model.penalised:
-            raise DataError(
-                "A penalised fit has no AIC or BIC, as it has no whole number of free parameters."
-            )
+            raise DataError("A penalised fit has no AIC or BIC, as it has no whole number of free parameters.")
         return float(price * self.n_params - 2 * self.loglik)

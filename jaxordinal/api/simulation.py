@@ -11,9 +11,7 @@ from jaxordinal.errors import DataError, check_choice
 from jaxordinal.inference.prediction import Latent
 
 
-def simulate(
-    fit: Fit, data: Any = None, *, draws: int | None = None, random: str = "new", seed: Any = None
-) -> Any:
+def simulate(fit: Fit, data: Any = None, *, draws: int | None = None, random: str = "new", seed: Any = None) -> Any:
     """Draw a response for each row of `data`, or of the fitted rows, at the estimated parameters.
 
     A row gets one response whatever its weight, and a row with a missing value gets none.
@@ -38,20 +36,12 @@ def simulate(
 
     def draw() -> pd.Series:
         effects = []
-        for grouping, matrix, fitted in zip(
-            design.groupings, optimum.parameters.random, optimum.effects, strict=False
-        ):
-            effects.append(
-                generator.multivariate_normal(np.zeros(len(matrix)), matrix, grouping.size, method="eigh")
-            )
+        for grouping, matrix, fitted in zip(design.groupings, optimum.parameters.random, optimum.effects, strict=False):
+            effects.append(generator.multivariate_normal(np.zeros(len(matrix)), matrix, grouping.size, method="eigh"))
             if random == "fitted":
                 effects[-1][: len(fitted.modes)] = fitted.modes
         codes = np.full(table.n_rows, -1)
         codes[rows] = Latent.of(optimum.parameters, design, effects).draw(model.family, model.link, generator)
         return as_levels(model.blueprint.response, codes, table.index)
 
-    return (
-        draw()
-        if draws is None
-        else pd.DataFrame({number: draw().array for number in range(draws)}, table.index)
-    )
+    return draw() if draws is None else pd.DataFrame({number: draw().array for number in range(draws)}, table.index)

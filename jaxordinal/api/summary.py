@@ -40,12 +40,8 @@ class Summary:
 
     def _repr_html_(self) -> str:
         cell = '<{0} style="text-align: left">{1}</{0}>'.format
-        facts = "".join(
-            f"<tr>{cell('th', escape(k))}{cell('td', escape(v))}</tr>" for k, v in self.facts.items()
-        )
-        sections = "".join(
-            f"<h4>{escape(name)}</h4>{table.to_html(border=0)}" for name, table in self.tables.items()
-        )
+        facts = "".join(f"<tr>{cell('th', escape(k))}{cell('td', escape(v))}</tr>" for k, v in self.facts.items())
+        sections = "".join(f"<h4>{escape(name)}</h4>{table.to_html(border=0)}" for name, table in self.tables.items())
         remarks = "".join(f"<li>{escape(note)}</li>" for note in self.notes)
         # The classes keep MathJax from reading a pair of dollar signs as mathematics.
         return (
@@ -70,9 +66,7 @@ def summarize(record: Record, criteria: Mapping[str, float], level: float) -> Su
         sections["Thresholds"] = thresholds
     else:
         sections[f"Thresholds (9 of {n_cuts:,})"] = thresholds.iloc[np.linspace(0, n_cuts - 1, 9).astype(int)]
-    formatted = {
-        name: table.apply(_format_column).rename(columns=headings) for name, table in sections.items()
-    }
+    formatted = {name: table.apply(_format_column).rename(columns=headings) for name, table in sections.items()}
     link = "" if FAMILIES[model.family].logit_only else f" {model.link}"
     title = f"{model.family.capitalize()}{link}{' mixed' * bool(model.blueprint.factors)} model"
     return Summary(title, _facts(record, criteria), formatted, notes(record))
@@ -87,15 +81,9 @@ def _facts(record: Record, criteria: Mapping[str, float]) -> dict[str, str]:
     ]
     if len(levels) > _LONGEST_LIST:
         levels = [*levels[:3], f"{len(levels) - 6:,} more", *levels[-3:]]
-    weighted = (
-        f", with weights {request.weights!r} summing to {response.counts.sum():,.10g}"
-        if request.weights
-        else ""
-    )
+    weighted = f", with weights {request.weights!r} summing to {response.counts.sum():,.10g}" if request.weights else ""
     method = (
-        "Laplace approximation"
-        if optimum.nodes == 1
-        else f"adaptive Gauss-Hermite quadrature, {optimum.nodes} nodes"
+        "Laplace approximation" if optimum.nodes == 1 else f"adaptive Gauss-Hermite quadrature, {optimum.nodes} nodes"
     )
     measures = [f"log-likelihood {optimum.loglik:.3f}", f"{optimum.n_params} parameters"]
     facts = {
@@ -117,12 +105,11 @@ def _equation(model: Model) -> str:
     blueprint = model.blueprint
     parts = {"alpha_j": True, "x'beta_j" if blueprint.varying.names else "x'beta": blueprint.terms}
     predictor = " - ".join(
-        part
-        for part, used in (parts | {"z'b": blueprint.factors, "offset": blueprint.offset}).items()
-        if used
+        part for part, used in (parts | {"z'b": blueprint.factors, "offset": blueprint.offset}).items() if used
     )
     predictor = f"({predictor}) / exp(s'gamma)" if blueprint.scale.names else predictor
-    return f"{FAMILIES[model.family].equation.format(link=model.link)} = {predictor}{', b ~ N(0, G)' * bool(blueprint.factors)}"
+    effects = ", b ~ N(0, G)" if blueprint.factors else ""
+    return f"{FAMILIES[model.family].equation.format(link=model.link)} = {predictor}{effects}"
 
 
 def _format_column(column: pd.Series) -> pd.Series:
@@ -139,6 +126,4 @@ def _format_column(column: pd.Series) -> pd.Series:
 
 
 def _wrapped(text: str, lead: str) -> str:
-    return textwrap.fill(
-        text, _WIDTH, initial_indent=lead, subsequent_indent=" " * len(lead), break_on_hyphens=False
-    )
+    return textwrap.fill(text, _WIDTH, initial_indent=lead, subsequent_indent=" " * len(lead), break_on_hyphens=False)

@@ -29,9 +29,7 @@ def coefficients(record: Record, level: float) -> pd.DataFrame:
 
 def by_level(record: Record, values: Sequence[np.ndarray]) -> dict[str, pd.DataFrame]:
     pairs = zip(record.model.blueprint.factors, values, strict=True)
-    return {
-        factor.name: pd.DataFrame(array, factor.levels, factor.effects, copy=True) for factor, array in pairs
-    }
+    return {factor.name: pd.DataFrame(array, factor.levels, factor.effects, copy=True) for factor, array in pairs}
 
 
 def variance_components(record: Record, level: float) -> pd.DataFrame:

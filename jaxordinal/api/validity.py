@@ -61,9 +61,7 @@ def check_validity(
     model, parameters = record.model, record.optimum.parameters
     gaps = Gaps(model.blueprint, np.diff(parameters.thresholds), np.diff(parameters.varying))
     check_level(level)
-    if grid is not None and not (
-        isinstance(domain, Mapping) and isinstance(grid, int | np.integer) and grid > 1
-    ):
+    if grid is not None and not (isinstance(domain, Mapping) and isinstance(grid, int | np.integer) and grid > 1):
         raise DataError(f"grid={grid!r} must be a number of values above 1, with a mapping as the domain.")
     if grid is None and (map_axes or (first and isinstance(domain, Mapping))):
         raise DataError("first and map_axes describe a sweep, so they need grid=.")
@@ -94,10 +92,7 @@ def check_validity(
     drawn = smallest_gap_draws(parameters, record.optimum.covariance, lowest, draws, seed, MAX_CELLS // size)
     lower, upper = np.quantile(drawn, [(1 - level) / 2, (1 + level) / 2], method="inverted_cdf")
     return replace(
-        report,
-        gap_interval=(float(lower), float(upper)),
-        crossing_share=float((drawn < 0).mean()),
-        level=level,
+        report, gap_interval=(float(lower), float(upper)), crossing_share=float((drawn < 0).mean()), level=level
     )
 
 
@@ -105,9 +100,7 @@ def _on_patterns(record: Record, gaps: Gaps, table: Table, rows: np.ndarray, fir
     parameters, blueprint = record.optimum.parameters, record.model.blueprint
     # A last column that no slope touches carries each row's position through the sweep.
     numbered = np.column_stack([rows, np.arange(len(rows))])
-    result = sweep(
-        parameters.thresholds, np.pad(parameters.varying, ((0, 1), (0, 0))), Points(numbered), first=first
-    )
+    result = sweep(parameters.thresholds, np.pad(parameters.varying, ((0, 1), (0, 0))), Points(numbered), first=first)
     worst = table.take(result.worst_point[-1:].astype(int))
     point = {v.name: v.read(worst).array[0] for v in blueprint.variables_of(blueprint.varying)}
     invalid = table.take(result.invalid_points[:, -1].astype(int))
@@ -117,22 +110,12 @@ def _on_patterns(record: Record, gaps: Gaps, table: Table, rows: np.ndarray, fir
 
 
 def _on_grid(
-    record: Record,
-    gaps: Gaps,
-    extents: Extents,
-    named: list[str],
-    count: int,
-    first: int,
-    map_axes: Sequence[str],
+    record: Record, gaps: Gaps, extents: Extents, named: list[str], count: int, first: int, map_axes: Sequence[str]
 ) -> ValidityReport:
     """The grid spans the variables that can move a gap, and any others that were named."""
     blueprint = record.model.blueprint
     moving = {variable.name for variable in blueprint.variables_of(blueprint.varying)}
-    nodes = {
-        name: _spaced(name, extent, count)
-        for name, extent in extents.items()
-        if name in moving or name in named
-    }
+    nodes = {name: _spaced(name, extent, count) for name, extent in extents.items() if name in moving or name in named}
     if not nodes:
         return ValidityReport(record.model, gaps, extents, gaps.smallest(extents))
     if map_axes and len(set(map_axes) & set(nodes)) != 2:
@@ -143,8 +126,7 @@ def _on_grid(
     def gaps_at(point: Array) -> Array:
         index = point.astype(int)
         return sum(
-            (jnp.asarray(table)[tuple(index[v] for v in scope)] for scope, table in shares),
-            jnp.asarray(gaps.at_zero),
+            (jnp.asarray(table)[tuple(index[v] for v in scope)] for scope, table in shares), jnp.asarray(gaps.at_zero)
         )
 
     names = list(nodes)
@@ -160,9 +142,7 @@ def _on_grid(
         return np.asarray(blueprint.variables[name].decode(nodes[name][indices.astype(int)]))
 
     point = {name: nodes[name][int(at)] for name, at in zip(names, result.worst_point, strict=True)}
-    columns = {
-        name: shown(name, indices) for name, indices in zip(names, result.invalid_points.T, strict=True)
-    }
+    columns = {name: shown(name, indices) for name, indices in zip(names, result.invalid_points.T, strict=True)}
     values = tuple(map(shown, map_axes, result.map_values))
     result = replace(result, map_values=values, map_names=tuple(map_axes))
     finding = Finding(result.min_gap, result.pair, point, False)
@@ -174,4 +154,4 @@ def _spaced(name: str, extent: Any, count: int) -> np.ndarray:
         return extent
     if not np.isfinite(extent).all():
         raise DataError(f"A grid needs finite bounds, but {name!r} has {extent}. Leave grid out for a proof.")
-    return np.unique(np.linspace(*extent, count))
+    return np.unique(np.linspace(extent[0], extent[1], count))

@@ -89,9 +89,7 @@ class ValidityReport:
         """The smallest gap at each pair of values of `map_axes`."""
         if self._sweep is None or self._sweep.gap_map is None:
             return None
-        axes = (
-            pd.Index(v, name=n) for v, n in zip(self._sweep.map_values, self._sweep.map_names, strict=True)
-        )
+        axes = (pd.Index(v, name=n) for v, n in zip(self._sweep.map_values, self._sweep.map_names, strict=True))
         return pd.DataFrame(self._sweep.gap_map, *axes)
 
     def __bool__(self) -> bool:
@@ -120,11 +118,7 @@ class ValidityReport:
     def _verdict(self) -> str:
         if self._sweep is not None:
             points = f"{self._sweep.n_points:,} {'grid points' if self._extents else 'rows'}"
-            return (
-                f"Valid at all {points}."
-                if self.valid
-                else f"Not valid at {self._sweep.n_invalid:,} of {points}."
-            )
+            return f"Valid at all {points}." if self.valid else f"Not valid at {self._sweep.n_invalid:,} of {points}."
         moving = list(self._finding.point)
         if self.valid:
             whole = _shortened(
@@ -143,9 +137,7 @@ class ValidityReport:
         variable = self._model.blueprint.variables[name]
         if variable.levels is None:
             return f"{name} {' and '.join(f'{lower:.4g} to {upper:.4g}' for lower, upper in ranges)}"
-        levels = (
-            [variable.display(code) for code in ranges[0]] if isinstance(ranges[0], np.ndarray) else ranges
-        )
+        levels = [variable.display(code) for code in ranges[0]] if isinstance(ranges[0], np.ndarray) else ranges
         return f"{name} {_shortened([label(level) for level in levels], '/')}"
 
     def _crossing(self) -> str:
@@ -156,9 +148,7 @@ class ValidityReport:
             if isinstance(extent := self._extents[name], tuple):
                 below, above = self._gaps.crossing_around(finding, name, extent)
                 sides = [
-                    f"{word} {edge:.4g}"
-                    for word, edge in (("above", below), ("below", above))
-                    if edge is not None
+                    f"{word} {edge:.4g}" for word, edge in (("above", below), ("below", above)) if edge is not None
                 ]
                 if sides:
                     others = self._where(without=name)
@@ -182,7 +172,8 @@ class ValidityReport:
         if self.gap_interval is None:
             return ""
         lower, upper = self.gap_interval
-        return f"Its {self.level:.0%} interval is {lower:.3g} to {upper:.3g}, and {self.crossing_share:.1%} of parameter draws cross."
+        interval = f"Its {self.level:.0%} interval is {lower:.3g} to {upper:.3g}"
+        return f"{interval}, and {self.crossing_share:.1%} of parameter draws cross."
 
 
 def _shortened(items: list[str], joint: str) -> str:

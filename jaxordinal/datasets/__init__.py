@@ -32,9 +32,7 @@ def housing() -> pd.DataFrame:
     return _read("housing", "sat", grades, levels)
 
 
-def _read(
-    name: str, response: str, order: list[int] | list[str], factors: dict[str, list[str]]
-) -> pd.DataFrame:
+def _read(name: str, response: str, order: list[int] | list[str], factors: dict[str, list[str]]) -> pd.DataFrame:
     with files(__name__).joinpath(f"{name}.csv").open("rb") as file:
         table = pd.read_csv(file)
     types = {column: pd.CategoricalDtype(levels) for column, levels in factors.items()}

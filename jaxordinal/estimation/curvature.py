@@ -40,9 +40,7 @@ class Covariance:
             diagonal, off = np.asarray(self.band.diagonal), np.asarray(self.band.off_diagonal)
             inside = np.flatnonzero(rows < len(diagonal))
             units = np.arange(len(diagonal))[:, None] == rows[inside]
-            inverse = solve_banded(
-                (1, 1), [np.pad(off, (1, 0)), diagonal, np.pad(off, (0, 1))], units.astype(float)
-            )
+            inverse = solve_banded((1, 1), [np.pad(off, (1, 0)), diagonal, np.pad(off, (0, 1))], units.astype(float))
             matrix[np.ix_(inside, inside)] += inverse[rows[inside]]
         return matrix
 
@@ -57,9 +55,7 @@ class Curvature:
         saddle: whether some direction curves the wrong way.
     """
 
-    def __init__(
-        self, layout: Layout, scaling: Scaling, params: np.ndarray, information: Information
-    ) -> None:
+    def __init__(self, layout: Layout, scaling: Scaling, params: np.ndarray, information: Information) -> None:
         self._layout, self._scaling, self._params, self._band = layout, scaling, params, information.band
         dense, lift = np.asarray(information.dense), np.eye(len(information.dense))
         yardstick = np.abs(np.diag(dense))
@@ -85,9 +81,7 @@ class Curvature:
         """Which of the user's parameters change along any of these unit directions."""
         generic = np.random.default_rng(0).normal(size=(self._layout.size, 16))
         yardstick = np.abs(self.in_user_units(generic)).mean(1)
-        return np.abs(self.in_user_units(directions)).max(1, initial=0) > share * yardstick + 1e-12 * (
-            yardstick < 1e-9
-        )
+        return np.abs(self.in_user_units(directions)).max(1, initial=0) > share * yardstick + 1e-12 * (yardstick < 1e-9)
 
     def covariance(self) -> Covariance:
         root = self.in_user_units(self.root)

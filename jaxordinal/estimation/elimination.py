@@ -38,12 +38,12 @@ class Groups(NamedTuple):
 
     Attributes:
         z: each factor's columns, (d, n).
-        index: each row's group.
+        of_row: each row's group.
         parents: for each factor that is eliminated by groups, the group of each preceding unit.
     """
 
     z: tuple[Array, ...]
-    index: tuple[Array, ...]
+    of_row: tuple[Array, ...]
     parents: tuple[Array, ...]
     crossing: Crossing | None
 
@@ -75,9 +75,7 @@ class Elimination:
         self.steps: list[Steps] = []
         for prior, parent in zip(priors[: self._nested], self._parents, strict=False):
             extra = len(blocks) - len(prior)
-            blocks = sum_by(blocks, parent, prior.shape[-1]) + jnp.pad(
-                prior, ((0, extra), (0, extra), (0, 0))
-            )
+            blocks = sum_by(blocks, parent, prior.shape[-1]) + jnp.pad(prior, ((0, extra), (0, extra), (0, 0)))
             steps, blocks = _eliminate(blocks, len(prior))
             self.steps.append(steps)
         self.log_det = 0 if self._crossing is None else self._factor_crossed(blocks, priors[self._nested :])
@@ -107,13 +105,9 @@ class Elimination:
         heads, passed = [], None
         for own, parent, steps in zip(vector[: self._nested], self._parents, self.steps, strict=False):
             total = jnp.pad(own, ((0, len(steps[-1][1])), (0, 0)))
-            head, passed = _forward(
-                steps, total if passed is None else total + sum_by(passed, parent, own.shape[1])
-            )
+            head, passed = _forward(steps, total if passed is None else total + sum_by(passed, parent, own.shape[1]))
             heads.append(head)
-        solution, below = (
-            self._solve_crossed(vector[self._nested :], passed) if self._crossing else ([], None)
-        )
+        solution, below = self._solve_crossed(vector[self._nested :], passed) if self._crossing else ([], None)
         for level in reversed(range(self._nested)):
             full = backward(self.steps[level], heads[level], below)
             solution.insert(0, full[: len(heads[level])])
@@ -131,9 +125,7 @@ class Elimination:
         ratios = pick(head / jnp.stack([pivot for pivot, _ in steps]), crossing.cell_group)
         dense -= sum_by((self._coupling * ratios).sum(0), crossing.cell_column, len(dense))
         dense = cho_solve((self._lower, True), dense)
-        head -= sum_by(
-            self._coupling * pick(dense, crossing.cell_column)[None], crossing.cell_group, own.shape[1]
-        )
+        head -= sum_by(self._coupling * pick(dense, crossing.cell_column)[None], crossing.cell_group, own.shape[1])
         own = backward(steps, head, None)
         return [own, *split(dense)], jnp.concatenate([pick(own, self._parents[-1]), dense[crossing.columns]])
 

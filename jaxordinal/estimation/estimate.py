@@ -84,9 +84,7 @@ def estimate(
     x, y = jnp.asarray(x), jnp.asarray(y)
     check_shape(x, (None, None), "x must have shape (n, p); use jax.vmap for a batch of fits")
     varying = _varying_columns(nonparallel if model.ordered else True, x.shape[1])
-    layout = Layout(
-        model, latent, int(num_categories) - 1, thresholds, len(varying), x.shape[1] - len(varying)
-    )
+    layout = Layout(model, latent, int(num_categories) - 1, thresholds, len(varying), x.shape[1] - len(varying))
     layout.check(offset=offset is not None)
     return _estimate(layout, varying, max_steps, x, y, weights, offset, penalty or Ridge())
 
@@ -96,9 +94,7 @@ def _varying_columns(nonparallel: bool | Sequence[int], n_columns: int) -> tuple
     try:
         return tuple(np.unique(np.arange(n_columns)[chosen]).tolist()) if chosen.size else ()
     except IndexError as error:
-        raise DataError(
-            f"nonparallel={nonparallel!r} does not pick from the {n_columns} columns of x."
-        ) from error
+        raise DataError(f"nonparallel={nonparallel!r} does not pick from the {n_columns} columns of x.") from error
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2))
@@ -122,9 +118,7 @@ def _estimate(
 
     # An absent row may cross, and 0 times NaN is NaN. Category 0 cannot cross.
     absent = rows.weights == 0
-    fixed = jax.lax.stop_gradient(
-        (_in_chunks(layout, rows._replace(y=jnp.where(absent, 0, rows.y))), penalty)
-    )
+    fixed = jax.lax.stop_gradient((_in_chunks(layout, rows._replace(y=jnp.where(absent, 0, rows.y))), penalty))
     counts = jax.ops.segment_sum(jax.lax.stop_gradient(rows.weights), rows.y, layout.cutpoints + 1)
     start = layout.start(layout.family.null_thresholds(layout.link, counts))
     params, state, steps = minimize_traced(lambda params: evaluate(params, fixed), start, max_steps)
@@ -171,11 +165,7 @@ def _standardized(
     centre, spread, shift = jax.lax.stop_gradient((centre, deviation, matmul(offset, share)))
     x = jnp.where(varies[:, None], centred / spread[:, None], 0)
     rows = Rows(y, weights, offset - shift, x[: layout.varying], x[layout.varying :], x[:0])
-    return (
-        rows,
-        Scaling(Basis(centre, spread), Basis(centre[:0], spread[:0]), offset=shift),
-        deviation / spread,
-    )
+    return (rows, Scaling(Basis(centre, spread), Basis(centre[:0], spread[:0]), offset=shift), deviation / spread)
 
 
 def _in_chunks(layout: Layout, rows: Rows) -> Chunk:

@@ -24,6 +24,8 @@ def evaluate_fixed(layout: Layout, params: Array, rows: Rows) -> Evaluation:
     border = _sum_by_cut(layout, rows, row.by_location.cuts, x)
     slopes = _symmetric_gram(x, row.by_location.location)
     if row.by_scale is not None:
+        assert row.gradient.log_scale is not None
+        assert row.by_scale.log_scale is not None
         gradient.append(matmul(s, row.gradient.log_scale))
         border = jnp.concatenate([border, _sum_by_cut(layout, rows, row.by_scale.cuts, s)], axis=-1)
         mixed = _gram(x, row.by_scale.location, s)
@@ -88,7 +90,7 @@ def _neighbour_blocks(layout: Layout, rows: Rows, second: Array) -> tuple[Array,
 
 
 def _cut_information(layout: Layout, rows: Rows, second: Array) -> Array:
-    basis = layout.cut_basis.astype(second.dtype)
+    basis = jnp.asarray(layout.cut_basis, second.dtype)
     size = layout.slices[0].stop
     if layout.family.can_cross:
 

@@ -1,6 +1,7 @@
 """The structure of the grouping factors, and chunks that hold whole groups."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -18,9 +19,7 @@ _MAX_CROSSED_NUMBERS = 2**28
 _PAIR_COST = 400  # the multiplications of a dense product that take as long as one scattered pair
 
 
-def pack_groups(
-    layout: Layout, problem: Problem, scaling: Scaling
-) -> tuple[list[Chunk], list[list[np.ndarray]]]:
+def pack_groups(layout: Layout, problem: Problem, scaling: Scaling) -> tuple[list[Chunk], list[list[np.ndarray]]]:
     """Chunks, and for each of them and each factor, the groups that its slots stand for.
 
     Nested groups are split among chunks. Crossed factors tie all rows together, and make one chunk.
@@ -38,11 +37,9 @@ def pack_groups(
     slots = [_bucket(count, 16) if crossed else _share_of(size, count) for count in most]
 
     chunks = []
-    for rows, packed, factors in zip(
-        members, pack_rows(layout, problem, scaling, members, size), local, strict=True
-    ):
+    for rows, packed, factors in zip(members, pack_rows(layout, problem, scaling, members, size), local, strict=True):
         index = [slot for _, slot in factors]
-        z = [np.zeros((len(grouping.columns), size)) for grouping in groupings]
+        z: list[Any] = [np.zeros((len(grouping.columns), size)) for grouping in groupings]
         for grouping, basis, target in zip(groupings, scaling.random, z, strict=True):
             basis.write(grouping.columns, rows, target[:, : len(rows)])
         shapes = [(len(columns), count) for columns, count in zip(z, slots, strict=True)]
@@ -50,11 +47,9 @@ def pack_groups(
         parents = [_by_unit(index[f], *units[f]) for f in range(nested + crossed)]
         others = [_by_unit(slot, *units[nested]) for slot in index[nested + 1 :]]
         crossing = _crossing(parents[-1], others, shapes[nested:]) if crossed else None
-        groups = Groups(
-            tuple(z), tuple(_by_unit(slot, *units[0]) for slot in index), tuple(parents), crossing
-        )
-        modes = Modes(tuple(map(np.zeros, shapes)), tuple(np.zeros((d, d, count)) for d, count in shapes))
-        chunks.append(Chunk(packed, groups, modes))
+        groups = Groups(tuple(z), tuple(_by_unit(slot, *units[0]) for slot in index), tuple(parents), crossing)
+        zeros: Any = tuple(map(np.zeros, shapes)), tuple(np.zeros((d, d, count)) for d, count in shapes)
+        chunks.append(Chunk(packed, groups, Modes(*zeros)))
     return chunks, [[labels for labels, _ in factors] for factors in local]
 
 
@@ -67,7 +62,7 @@ def _count_nested(groupings: Sequence[Grouping]) -> int:
     return len(groupings)
 
 
-def _by_unit(values: np.ndarray, unit: np.ndarray, size: int) -> np.ndarray:
+def _by_unit(values: np.ndarray, unit: np.ndarray, size: int) -> Any:
     """Values that are constant within units, by unit. Empty units get 0, to which they add nothing."""
     result = np.zeros(size, np.int32)
     result[unit] = values
@@ -121,9 +116,7 @@ def _crossing(group: np.ndarray, others: list[np.ndarray], shapes: list[tuple[in
             f"{12e-9 * min(n_pairs, n_dense):.0f} GB to hold. Fit a sample of the largest factor's groups."
         )
     pairs = None
-    if n_dense > _MAX_CROSSED_NUMBERS or (
-        n_pairs * _PAIR_COST < n_dense * size and n_pairs <= _MAX_CROSSED_NUMBERS
-    ):
+    if n_dense > _MAX_CROSSED_NUMBERS or (n_pairs * _PAIR_COST < n_dense * size and n_pairs <= _MAX_CROSSED_NUMBERS):
         first = np.repeat(np.arange(len(keys), dtype=np.int32), later)
         second = first + 1 + np.arange(n_pairs, dtype=np.int32) - np.repeat(np.cumsum(later) - later, later)
         pairs = np.full((3, _bucket(n_pairs, SMALL_CHUNK)), len(keys), np.int32)  # padding: an empty cell
@@ -131,4 +124,4 @@ def _crossing(group: np.ndarray, others: list[np.ndarray], shapes: list[tuple[in
         pairs[:, :n_pairs] = first, second, cell_column[first] * size + cell_column[second]
     spare = (0, _bucket(len(keys) + 1, SMALL_CHUNK) - len(keys))
     arrays = column, cells.reshape(column.shape), np.pad(cell_group, spare), np.pad(cell_column, spare)
-    return Crossing(*(array.astype(np.int32) for array in arrays), pairs)
+    return Crossing._make([*(array.astype(np.int32) for array in arrays), pairs])

@@ -48,22 +48,19 @@ class _Joint:
         self._apply: Any = to_second_order if stored else operator.call
         self._fixed = predictors(layout, coefficients, rows)
         self._loadings = [
-            (root[:, :, None] * z[:, None]).sum(0)
-            for root, z in zip(coefficients.roots, groups.z, strict=True)
+            (root[:, :, None] * z[:, None]).sum(0) for root, z in zip(coefficients.roots, groups.z, strict=True)
         ]
 
     def _point(self, effects: Effects) -> Predictors:
-        terms = zip(self._loadings, effects, self._groups.index, strict=True)
+        terms = zip(self._loadings, effects, self._groups.of_row, strict=True)
         shift = sum((loading * pick(u, index)).sum(0) for loading, u, index in terms)
         return self._fixed._replace(location=self._fixed.location + shift)
 
     def expand(self, effects: Effects) -> tuple[Array, Effects, Array]:
         """The value, the gradient in the effects, and each row's share of the Hessian."""
         point, first = self._point(effects), _along_location(self._losses)
-        loss, slope, curvature = (
-            self._apply(f, point) for f in (self._losses, first, _along_location(first))
-        )
-        terms = zip(self._loadings, effects, self._groups.index, strict=True)
+        loss, slope, curvature = (self._apply(f, point) for f in (self._losses, first, _along_location(first)))
+        terms = zip(self._loadings, effects, self._groups.of_row, strict=True)
         gradient = tuple(u + sum_by(loading * slope[None], index, u.shape[1]) for loading, u, index in terms)
         loadings = jnp.concatenate(self._loadings)
         blocks = curvature[None, None] * loadings[:, None] * loadings[None]
@@ -71,7 +68,7 @@ class _Joint:
 
     def integrate(self, modes: Array, hessian: Elimination) -> Array:
         """What replaces the value at the mode under Gauss-Hermite quadrature, for one factor."""
-        (steps,), (index,) = hessian.steps, self._groups.index
+        (steps,), (index,) = hessian.steps, self._groups.of_row
         roots = jnp.sqrt(jnp.stack([pivot for pivot, _ in steps]))
 
         def log_term(node: Array, log_weight: Array) -> Array:
@@ -79,9 +76,7 @@ class _Joint:
             by_group = sum_by(self._apply(self._losses, self._point((u,))), index, u.shape[1])
             return log_weight - by_group - (u * u).sum(0) / 2
 
-        nodes, log_weights = (
-            part.astype(modes.dtype) for part in _hermite_rule(self._layout.nodes, len(modes))
-        )
+        nodes, log_weights = (jnp.asarray(part, modes.dtype) for part in _hermite_rule(self._layout.nodes, len(modes)))
         return -jax.nn.logsumexp(jax.vmap(log_term)(nodes, log_weights), axis=0).sum()
 
 
@@ -92,9 +87,7 @@ def evaluate_marginal(
 
     Leaving the Hessian out, as zeros, saves most of the time to compile.
     """
-    priors = tuple(
-        jnp.broadcast_to(jnp.eye(len(u), dtype=u.dtype)[..., None], (len(u), *u.shape)) for u in start
-    )
+    priors = tuple(jnp.broadcast_to(jnp.eye(len(u), dtype=u.dtype)[..., None], (len(u), *u.shape)) for u in start)
     joint = _Joint(layout, params, rows, groups, stored=False)
     modes, found = _find_modes(joint, priors, groups, start)
 
@@ -118,9 +111,7 @@ def evaluate_marginal(
 def _along_location(function: Callable[[Predictors], Array]) -> Callable[[Predictors], Array]:
     def derivative(point: Predictors) -> Array:
         ones = jnp.ones_like(point.location)
-        return jax.jvp(
-            lambda location: function(point._replace(location=location)), (point.location,), (ones,)
-        )[1]
+        return jax.jvp(lambda location: function(point._replace(location=location)), (point.location,), (ones,))[1]
 
     return derivative
 

@@ -103,11 +103,7 @@ def _node_ladder(layout: Layout, quadrature: Quadrature) -> Sequence[int]:
     effects = sum(layout.random[0]) if len(layout.random) == 1 else 0
     if quadrature == "auto":
         return (1, *_NODE_LADDERS.get(effects, ()))
-    if (
-        isinstance(quadrature, bool)
-        or not isinstance(quadrature, int | np.integer)
-        or not 1 <= quadrature <= 100
-    ):
+    if isinstance(quadrature, bool) or not isinstance(quadrature, int | np.integer) or not 1 <= quadrature <= 100:
         raise DataError(f"quadrature={quadrature!r} must be 'auto', 1 for Laplace, or up to 100 nodes.")
     if quadrature > 1 and effects not in _NODE_LADDERS:
         raise DataError(
@@ -134,9 +130,7 @@ def _largest_move(search: Search, peak: Peak, nodes: int) -> float:
 def _in_user_units(search: Search, peak: Peak, n_params: int) -> Optimum:
     layout, minimum = search.layout, peak.minimum
     internal = layout.unpack(minimum.params)
-    internal = internal._replace(
-        roots=tuple(np.where(np.abs(root) < _ZERO_ROOT, 0, root) for root in internal.roots)
-    )
+    internal = internal._replace(roots=tuple(np.where(np.abs(root) < _ZERO_ROOT, 0, root) for root in internal.roots))
     parameters = search.scaling.to_user(internal)
     if search.regions:
         reach = np.array([max(-column.min(), column.max()) for column in search.problem.design.varying])

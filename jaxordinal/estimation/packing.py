@@ -27,10 +27,7 @@ def chunk_rows(layout: Layout, n_rows: int) -> int:
     if jax.default_backend() == "cpu":
         wanted, numbers = _CPU_CHUNK, _CPU_NUMBERS
     else:
-        wanted, numbers = (
-            _ACCELERATOR_CHUNK >> (3 * (n_rows <= _ACCELERATOR_CHUNK // 4)),
-            _ACCELERATOR_NUMBERS,
-        )
+        wanted, numbers = (_ACCELERATOR_CHUNK >> (3 * (n_rows <= _ACCELERATOR_CHUNK // 4)), _ACCELERATOR_NUMBERS)
     affordable = 2 ** max(numbers // numbers_in_row, 16).bit_length() // 2
     return min(SMALL_CHUNK if n_rows <= SMALL_DATA else wanted, affordable)
 
@@ -41,9 +38,7 @@ def pack(layout: Layout, problem: Problem, scaling: Scaling, size: int) -> list[
     return [Chunk(rows) for rows in pack_rows(layout, problem, scaling, members, size)]
 
 
-def pack_rows(
-    layout: Layout, problem: Problem, scaling: Scaling, members: Sequence[Any], size: int
-) -> list[Rows]:
+def pack_rows(layout: Layout, problem: Problem, scaling: Scaling, members: Sequence[Any], size: int) -> list[Rows]:
     """One `Rows` of `size` rows for each slice or index array in `members`."""
     design, q = problem.design, layout.varying
     columns = [*design.varying, *design.shared]
@@ -62,10 +57,10 @@ def pack_rows(
                 offset[0, : len(y)] = design.offset[rows] - scaling.offset
             scaling.location.write(columns, rows, location[: len(columns), : len(y)])
             scaling.scale.write(design.scale, rows, scale[:, : len(y)])
-            packed[number] = Rows(codes[number], weights[0], offset[0], location[:q], location[q:], scale)
+            packed[number] = codes[number], weights[0], offset[0], location[:q], location[q:], scale
 
     across_cores(fill, len(members))
-    return packed
+    return [Rows(*arrays) for arrays in packed]
 
 
 def _aligned_zeros(shape: tuple[int, ...]) -> np.ndarray:

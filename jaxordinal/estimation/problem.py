@@ -38,9 +38,7 @@ class Design:
             return [column[rows] for column in columns]
 
         offset = None if self.offset is None else self.offset[rows]
-        groupings = [
-            Grouping(g.index[rows], g.size, [of(block) for block in g.blocks]) for g in self.groupings
-        ]
+        groupings = [Grouping(g.index[rows], g.size, [of(block) for block in g.blocks]) for g in self.groupings]
         return Design(len(rows), of(self.varying), of(self.shared), of(self.scale), offset, groupings)
 
 

@@ -36,9 +36,7 @@ class Parameters(NamedTuple):
     def flat(self) -> np.ndarray:
         batch = self.thresholds.shape[:-1]
         parts = (*self[:-1], *self.random)
-        return np.concatenate(
-            [p.reshape(*batch, np.prod(p.shape[len(batch) :], dtype=int)) for p in parts], -1
-        )
+        return np.concatenate([p.reshape(*batch, np.prod(p.shape[len(batch) :], dtype=int)) for p in parts], -1)
 
 
 class Basis(NamedTuple):
@@ -143,9 +141,7 @@ def _basis(columns: Columns, sample: Columns, first: int, *, check: bool = True)
         return Basis(np.zeros(0), np.ones(0))
     for rows in (sample, columns):
         centre = np.array([column.mean() for column in rows])
-        spread = np.array(
-            [np.sqrt(np.square(column - mean).mean()) for column, mean in zip(rows, centre, strict=True)]
-        )
+        spread = np.array([np.sqrt(np.square(column - mean).mean()) for column, mean in zip(rows, centre, strict=True)])
         # A constant column keeps a rounding error of its mean, which must not be blown up.
         constant = spread <= 1e-14 * np.abs(centre)
         basis = Basis(centre, np.where(constant, 1 + np.abs(centre), spread))
@@ -169,15 +165,13 @@ def _rotation(basis: Basis, columns: Columns, first: int) -> np.ndarray:
     """What makes the columns orthonormal, from a QR factorisation: a Gram matrix loses half the digits."""
     upper = np.zeros((len(columns), len(columns)))
     for slab in _slabs(basis, columns):
-        upper = np.linalg.qr(np.concatenate([upper, slab.T]), mode="r")
+        upper = np.asarray(np.linalg.qr(np.concatenate([upper, slab.T]), mode="r"))
     upper /= np.sqrt(len(columns[0]))
     dependent = np.flatnonzero(np.abs(np.diag(upper)) < _DEPENDENT)
     if dependent.size:
         last = int(dependent[0])
         recipe = solve_triangular(upper[:last, :last], upper[:last, last])
-        raise FitFailure(
-            "collinear", [first + int(i) for i in (*np.flatnonzero(np.abs(recipe) > 1e-5), last)]
-        )
+        raise FitFailure("collinear", [first + int(i) for i in (*np.flatnonzero(np.abs(recipe) > 1e-5), last)])
     return solve_triangular(upper, np.eye(len(upper)))
 
 

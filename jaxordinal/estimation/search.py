@@ -64,9 +64,7 @@ class Search:
             chunks, self.labels = pack_groups(layout, problem, self.scaling)
         else:
             chunks = pack(layout, problem, self.scaling, self._chunk)
-        self.objective = Objective(
-            layout, chunks, penalty_matrix(layout, options.penalty, self._deviations())
-        )
+        self.objective = Objective(layout, chunks, penalty_matrix(layout, options.penalty, self._deviations()))
 
     @property
     def layout(self) -> Layout:
@@ -76,10 +74,7 @@ class Search:
         self.objective.layout = replace(self.layout, nodes=nodes)
 
     def descend(
-        self,
-        start: np.ndarray,
-        objective: Callable[[np.ndarray], Evaluation] | None = None,
-        max_steps: int = 0,
+        self, start: np.ndarray, objective: Callable[[np.ndarray], Evaluation] | None = None, max_steps: int = 0
     ) -> Minimum:
         """Minimise the objective, or a stand-in for it that also passes over all rows."""
 
@@ -88,24 +83,18 @@ class Search:
             self.options.on_pass()
             return (objective or self.objective)(params)
 
-        return minimize(
-            evaluate, start, max_steps or self.options.max_steps, self.cone if self.regions else None
-        )
+        return minimize(evaluate, start, max_steps or self.options.max_steps, self.cone if self.regions else None)
 
     def descend_on(self, rows: Problem, start: np.ndarray, max_steps: int) -> Minimum:
         """Fit other rows or weights under the same penalty and constraints, with no random effects."""
         layout = replace(self.layout, random=(), nodes=1)
         idle = self.layout.size - layout.size  # the variance parameters, which stay as they start
         kept = slice(len(self.objective.penalty) - idle)
-        objective = Objective(
-            layout, pack(layout, rows, self.scaling, self._chunk), self.objective.penalty[kept, kept]
-        )
+        objective = Objective(layout, pack(layout, rows, self.scaling, self._chunk), self.objective.penalty[kept, kept])
 
         def evaluate(params: np.ndarray) -> Evaluation:
             value, gradient, (dense, band) = objective(params[: layout.size])
-            return Evaluation(
-                value, np.pad(gradient, (0, idle)), Information(block_diag(dense, np.eye(idle)), band)
-            )
+            return Evaluation(value, np.pad(gradient, (0, idle)), Information(block_diag(dense, np.eye(idle)), band))
 
         return minimize(evaluate, start, max_steps, self.cone if self.regions else None)
 

@@ -6,6 +6,7 @@ It is asked only of a fit that failed or looks flat, so an ordinary fit pays not
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+import jax.numpy as jnp
 import numpy as np
 from scipy import sparse
 from scipy.optimize import linprog
@@ -62,9 +63,7 @@ class _Program:
         self._layout, self._x, self._y = layout, x, y
         self._oracles = [as_oracle(region, layout, scaling) for region in regions]
         self._margins = layout.family.margins(layout.cutpoints + 1)
-        self._touched = np.asarray(
-            layout.family.touched(np.arange(layout.cutpoints + 1), layout.cutpoints + 1)
-        ).T
+        self._touched = np.asarray(layout.family.touched(jnp.arange(layout.cutpoints + 1), layout.cutpoints + 1)).T
         self._gain = sum(np.asarray(self._constraints(rows).sum(0)) for rows in self._slabs())
         self._known = sparse.csr_array((0, layout.size))
 
@@ -73,9 +72,7 @@ class _Program:
         size = len(held)
         upper = np.tile(np.where(held, 0, 1 + np.abs(self._x).max()), 2)
         for _ in range(_MAX_ROUNDS):
-            inequalities = sparse.vstack(
-                [sparse.hstack([-self._known, self._known]), np.tile(is_slope, (1, 2))]
-            )
+            inequalities = sparse.vstack([sparse.hstack([-self._known, self._known]), np.tile(is_slope, (1, 2))])
             solution = linprog(
                 np.concatenate([-self._gain, self._gain]) / len(self._y) ** 0.5,
                 inequalities,
@@ -107,13 +104,9 @@ class _Program:
         return candidates[candidates @ direction < -_TOLERANCE]
 
     def _slabs(self) -> Iterator[np.ndarray]:
-        numbers_in_row = self._margins[0].size * (1 + self._layout.varying) + len(self._margins[0]) * len(
-            self._x
-        )
+        numbers_in_row = self._margins[0].size * (1 + self._layout.varying) + len(self._margins[0]) * len(self._x)
         height = max(_SLAB // numbers_in_row, 1)
-        return (
-            np.arange(start, min(start + height, len(self._y))) for start in range(0, len(self._y), height)
-        )
+        return (np.arange(start, min(start + height, len(self._y))) for start in range(0, len(self._y), height))
 
     def _constraints(self, rows: np.ndarray) -> sparse.csr_array:
         """Every margin of these rows, as a matrix that multiplies a direction."""

@@ -35,9 +35,7 @@ def climb(search: Search) -> Minimum:
     if search.layout.link.log_concave:
         return best
     rivals = [search.descend(other) for other in _robust_starts(search, null)]
-    return search.descend(
-        np.asarray(min([best, *rivals], key=lambda minimum: float(minimum.state.value)).state.anchor)
-    )
+    return search.descend(np.asarray(min([best, *rivals], key=lambda minimum: float(minimum.state.value)).state.anchor))
 
 
 def by_reused_hessian(search: Search, start: np.ndarray, information: Information) -> np.ndarray:

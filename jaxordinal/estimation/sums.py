@@ -59,14 +59,11 @@ class Objective:
     def __call__(self, params: np.ndarray) -> Evaluation:
         return self._sum(self.layout, quadratic(self.layout, self.penalty, params), params)
 
-    def with_information(
-        self, information: Information, params: np.ndarray, nodes: int | None = None
-    ) -> Evaluation:
+    def with_information(self, information: Information, params: np.ndarray, nodes: int | None = None) -> Evaluation:
         """The value and gradient, beside a Hessian from elsewhere. The compiler then drops its own."""
         layout = replace(self.layout, nodes=nodes or self.layout.nodes)
-        return Evaluation(
-            *self._sum(layout, quadratic(layout, self.penalty, params)[:2], params), information
-        )
+        value, gradient = self._sum(layout, quadratic(layout, self.penalty, params)[:2], params)
+        return Evaluation(value, gradient, information)
 
     def _sum(self, layout: Layout, penalty: Any, params: np.ndarray) -> Any:
         nothing = jax.tree.map(np.zeros_like, penalty)

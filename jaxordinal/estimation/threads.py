@@ -25,7 +25,7 @@ def across_cores(work: Callable[[range], T], count: int, *, device_work: bool = 
     workers = 1 if device_work and jax.default_backend() != "cpu" else min(cores, count, _MOST_WORKERS)
     if workers <= 1:
         return [work(range(count))]
-    device = jax.config.jax_default_device
+    device = jax.default_device.value
 
     def run(worker: int) -> T:
         with jax.enable_x64(True), jax.default_device(device):  # both settings are per thread

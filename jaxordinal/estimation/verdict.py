@@ -63,6 +63,4 @@ def _evidence(minimum: Minimum) -> str:
     if minimum.converged:
         return "it stopped at a saddle point"
     stop = "it stalled" if minimum.state.status == Status.STALLED else "it reached max_steps"
-    return (
-        f"{stop} after {minimum.steps} steps, with a Newton decrement of {float(minimum.state.decrement):.2g}"
-    )
+    return f"{stop} after {minimum.steps} steps, with a Newton decrement of {float(minimum.state.decrement):.2g}"

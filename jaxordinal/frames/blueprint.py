@@ -9,14 +9,7 @@ from formulaic.parser.types import Term
 
 from jaxordinal.errors import DataError, listing, suggestion
 from jaxordinal.estimation.problem import Design, Problem, elimination_order
-from jaxordinal.frames.columns import (
-    Labels,
-    Numbers,
-    check_not_numbers,
-    check_spelling,
-    read_labels,
-    read_numbers,
-)
+from jaxordinal.frames.columns import Labels, Numbers, check_not_numbers, check_spelling, read_labels, read_numbers
 from jaxordinal.frames.encoding import Encoding, with_intercept
 from jaxordinal.frames.formula import (
     expand_dot,
@@ -81,15 +74,11 @@ class Blueprint:
         """
         factors = () if random == "none" else self.factors
         encodings = [self.varying, self.shared, self.scale, *(e for f in factors for e, _ in f.encodings)]
-        columns: dict[Key, Column] = {
-            ("variable", v.name): v.read(table) for v in self.variables_of(*encodings)
-        }
+        columns: dict[Key, Column] = {("variable", v.name): v.read(table) for v in self.variables_of(*encodings)}
         if self.offset is not None:
             columns["offset", self.offset] = read_numbers(table, self.offset)
         if random == "groups":
-            columns |= {
-                ("group", name): read_labels(table, name) for factor in factors for name in factor.members
-            }
+            columns |= {("group", name): read_labels(table, name) for factor in factors for name in factor.members}
         gaps = [mask for column in columns.values() if (mask := column.missing()) is not None]
         rows = np.flatnonzero(~np.logical_or.reduce(gaps)) if gaps else np.arange(table.n_rows)
         if gaps:
@@ -100,12 +89,10 @@ class Blueprint:
         for factor in factors:
             unknown = np.full(n_rows, len(factor.keys)), len(factor.keys) + 1
             groupings.append(
-                factor.grouping(
-                    *(factor.locate(_labels(columns, "group")) if random == "groups" else unknown), values
-                )
+                factor.grouping(*(factor.locate(_labels(columns, "group")) if random == "groups" else unknown), values)
             )
-        blocks = [encoding.columns(values, n_rows) for encoding in encodings[:3]]
-        design = Design(n_rows, *blocks, _offset(columns), groupings)
+        varying, shared, scale = (encoding.columns(values, n_rows) for encoding in encodings[:3])
+        design = Design(n_rows, varying, shared, scale, _offset(columns), groupings)
         self.check_finite(design, table)
         return design, rows
 
@@ -117,12 +104,7 @@ class Blueprint:
         return [*self.varying.column_names, *self.shared.column_names, *scale, *random]
 
     def check_finite(self, design: Design, table: Table) -> None:
-        columns = [
-            *design.varying,
-            *design.shared,
-            *design.scale,
-            *(c for g in design.groupings for c in g.columns),
-        ]
+        columns = [*design.varying, *design.shared, *design.scale, *(c for g in design.groupings for c in g.columns)]
         for name, column in zip(self.column_names, columns, strict=False):
             if name not in self.variables and (rows := np.flatnonzero(~np.isfinite(column))).size:
                 raise DataError(
@@ -164,8 +146,8 @@ def learn(
 
     shared = [term for term in fixed if term not in set(varying)]
     blocks = [(varying, location_columns), (shared, location_columns), (scale, spread_columns)]
-    arrays = [[column for term in terms for column in encoded[term]] for terms, encoded in blocks]
-    design = Design(n_rows, *arrays, _offset(columns), [grouping for _, grouping in groups])
+    v, x, s = ([column for term in terms for column in encoded[term]] for terms, encoded in blocks)
+    design = Design(n_rows, v, x, s, _offset(columns), [grouping for _, grouping in groups])
     encodings = location.only(varying), location.only(shared), spread.only(scale)
     terms = {term: location.names[term] for term in fixed}
     blueprint = Blueprint(response, variables, terms, *encodings, request.offset, tuple(f for f, _ in groups))
@@ -173,19 +155,14 @@ def learn(
     return blueprint, Problem(design, y, int(response.seen.sum()), selection.weights), selection
 
 
-def _nonparallel_terms(
-    fixed: Sequence[Term], nonparallel: bool | str | Sequence[str], ordered: bool
-) -> list[Term]:
+def _nonparallel_terms(fixed: Sequence[Term], nonparallel: bool | str | Sequence[str], ordered: bool) -> list[Term]:
     if isinstance(nonparallel, bool | np.bool_):
         chosen = tuple(fixed) if nonparallel else ()
     else:
         chosen = named_terms("nonparallel", nonparallel)
     for term in chosen:
         if term not in fixed:
-            hint = (
-                suggestion(term, map(str, fixed))
-                or f" Its terms are {listing(map(str, fixed), 12) or 'none'}."
-            )
+            hint = suggestion(term, map(str, fixed)) or f" Its terms are {listing(map(str, fixed), 12) or 'none'}."
             raise DataError(f"nonparallel names {str(term)!r}, which is not a term of the formula.{hint}")
     if not ordered and chosen and len(chosen) < len(fixed):
         raise DataError("Every slope of the multinomial family is cutpoint-specific. Leave nonparallel out.")
@@ -217,19 +194,13 @@ def _checked(columns: Mapping[Key, Column], usage: Usage) -> dict[Key, Column]:
 
 def _decoded(variables: Mapping[str, Variable], columns: Mapping[Key, Column]) -> dict[str, Any]:
     return {
-        name: variables[name].decode(column.array)
-        for (role, name), column in columns.items()
-        if role == "variable"
+        name: variables[name].decode(column.array) for (role, name), column in columns.items() if role == "variable"
     }
 
 
 def _labels(columns: Mapping[Key, Column], role: str) -> dict[str, Labels]:
-    return {
-        key[1]: column for key, column in columns.items() if key[0] == role and isinstance(column, Labels)
-    }
+    return {key[1]: column for key, column in columns.items() if key[0] == role and isinstance(column, Labels)}
 
 
 def _offset(columns: Mapping[Key, Column]) -> np.ndarray | None:
-    return next(
-        (c.values for key, c in columns.items() if key[0] == "offset" and isinstance(c, Numbers)), None
-    )
+    return next((c.values for key, c in columns.items() if key[0] == "offset" and isinstance(c, Numbers)), None)

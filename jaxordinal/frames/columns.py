@@ -73,7 +73,7 @@ class Labels:
 
 def label(value: Any) -> str:
     """A level as text. A whole number reads the same whether it arrived as an integer or a float."""
-    if isinstance(value, float | np.floating) and value.is_integer() and abs(value) < 1e16:
+    if isinstance(value, float | np.floating) and value.is_integer() and abs(float(value)) < 1e16:
         return str(int(value))
     return str(value).strip()
 
@@ -81,9 +81,7 @@ def label(value: Any) -> str:
 def holds_numbers(column: pd.Series) -> bool:
     if column.dtype == object:
         return pd.api.types.infer_dtype(column) in _NUMERIC_OBJECTS
-    return column.dtype.kind in "biuf" or (
-        isinstance(column.dtype, pd.ArrowDtype) and "decimal" in str(column.dtype)
-    )
+    return column.dtype.kind in "biuf" or (isinstance(column.dtype, pd.ArrowDtype) and "decimal" in str(column.dtype))
 
 
 def read_numbers(table: Table, name: str) -> Numbers:
@@ -113,9 +111,7 @@ def read_labels(table: Table, name: str) -> Labels:
     """A column as levels: a categorical's own, or else sorted. Text is stripped, and a blank is missing."""
     column = table[name]
     if isinstance(column.dtype, pd.CategoricalDtype):
-        labels = Labels(
-            column.array.codes.astype(np.intp), column.cat.categories, True, bool(column.cat.ordered)
-        )
+        labels = Labels(column.array.codes.astype(np.intp), column.cat.categories, True, bool(column.cat.ordered))
     else:
         try:
             codes, levels = pd.factorize(column)
@@ -159,12 +155,8 @@ def check_spelling(name: str, labels: Labels) -> None:
         return
     problem = f"Column {name!r} has levels that differ only in capitals or spacing: {listing(clashes)}."
     if not labels.declared:
-        raise DataError(
-            f"{problem} Unify them, as with .str.lower(), or make it categorical if they do differ."
-        )
-    warnings.warn(
-        f"{problem} They are kept apart, as the categorical declares.", OrdinalWarning, stacklevel=2
-    )
+        raise DataError(f"{problem} Unify them, as with .str.lower(), or make it categorical if they do differ.")
+    warnings.warn(f"{problem} They are kept apart, as the categorical declares.", OrdinalWarning, stacklevel=2)
 
 
 def check_not_numbers(name: str, labels: Labels) -> None:
@@ -176,12 +168,8 @@ def check_not_numbers(name: str, labels: Labels) -> None:
     if labels.declared:
         return
     levels = labels.levels[labels.seen()]
-    numeric = np.array(
-        [isinstance(level, Real) or bool(_NUMBER_LIKE.fullmatch(str(level))) for level in levels]
-    )
-    share_of_rows = (
-        np.isin(labels.codes, np.flatnonzero(labels.seen())[numeric]).mean() if numeric.any() else 0
-    )
+    numeric = np.array([isinstance(level, Real) or bool(_NUMBER_LIKE.fullmatch(str(level))) for level in levels])
+    share_of_rows = np.isin(labels.codes, np.flatnonzero(labels.seen())[numeric]).mean() if numeric.any() else 0
     if numeric.any() and (numeric.mean() > 0.5 or (numeric.sum() > 1 and share_of_rows > 0.5)):
         odd = levels[np.isnan(as_numbers(levels))]
         raise DataError(

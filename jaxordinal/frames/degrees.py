@@ -41,9 +41,7 @@ def _degree(node: ast.expr, variable: str, splines: list[ast.Call]) -> int:
             return of(left) + of(right)
         case ast.BinOp(left, ast.Div(), right) if variable not in names_in(right):
             return of(left)
-        case ast.BinOp(base, ast.Pow(), power) | ast.Call(
-            ast.Attribute(ast.Name("np"), "power"), [base, power]
-        ):
+        case ast.BinOp(base, ast.Pow(), power) | ast.Call(ast.Attribute(ast.Name("np"), "power"), [base, power]):
             return of(base) * _whole_number(power)
         case ast.Call(ast.Attribute(ast.Name("np"), "square"), [base]):
             return 2 * of(base)
@@ -61,10 +59,7 @@ def _degree(node: ast.expr, variable: str, splines: list[ast.Call]) -> int:
 
 
 def _degree_argument(call: ast.Call, position: int, default: int) -> int:
-    given = [
-        *call.args[position : position + 1],
-        *(word.value for word in call.keywords if word.arg == "degree"),
-    ]
+    given = [*call.args[position : position + 1], *(word.value for word in call.keywords if word.arg == "degree")]
     return _whole_number(given[0]) if given else default
 
 

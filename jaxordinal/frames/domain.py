@@ -56,9 +56,7 @@ def varying_design(blueprint: Blueprint, values: Mapping[str, np.ndarray], n_row
     design = stacked(blueprint.varying.columns(decoded, n_rows), n_rows)
     if not np.isfinite(design).all():
         column, row = np.argwhere(~np.isfinite(design))[0]
-        point = describe_point(
-            {name: blueprint.variables[name].display(at[row]) for name, at in values.items()}
-        )
+        point = describe_point({name: blueprint.variables[name].display(at[row]) for name, at in values.items()})
         raise DataError(
             f"The term {blueprint.varying.column_names[column]} is {design[column, row]} at {point}, "
             "so the model is not defined on all of the domain. Narrow the domain."
@@ -68,8 +66,7 @@ def varying_design(blueprint: Blueprint, values: Mapping[str, np.ndarray], n_row
 
 def describe_point(point: Mapping[str, Any]) -> str:
     return ", ".join(
-        f"{name} = {f'{value:.4g}' if isinstance(value, float) else label(value)}"
-        for name, value in point.items()
+        f"{name} = {f'{value:.4g}' if isinstance(value, float) else label(value)}" for name, value in point.items()
     )
 
 
@@ -82,12 +79,8 @@ def _extent(variable: Variable, given: Any) -> Extent:
     if variable.levels is not None:
         codes = positions(pd.Index(items), variable.levels)
         if not items or (codes < 0).any():
-            unknown = (
-                listing(item for item, code in zip(items, codes, strict=True) if code < 0) or "no levels"
-            )
-            raise DataError(
-                f"The domain gives {name!r} {unknown}, but its levels are {listing(variable.levels, 12)}."
-            )
+            unknown = listing(item for item, code in zip(items, codes, strict=True) if code < 0) or "no levels"
+            raise DataError(f"The domain gives {name!r} {unknown}, but its levels are {listing(variable.levels, 12)}.")
         return np.unique(codes)
     try:
         lower, upper = map(float, items * 2 if len(items) == 1 else items)

@@ -84,9 +84,7 @@ class Encoding:
 
     def _check_row_by_row(self, values: Values, columns: dict[Term, list[np.ndarray]]) -> None:
         """A term such as I(x - x.mean()) would silently mean something else on new rows."""
-        computed = [
-            t for t in self.names if any(f.eval_method is Factor.EvalMethod.PYTHON for f in t.factors)
-        ]
+        computed = [t for t in self.names if any(f.eval_method is Factor.EvalMethod.PYTHON for f in t.factors)]
         if not computed or not len(together := [column for term in computed for column in columns[term]]):
             return
         subset, rows = self.only(computed), np.array([-1, -1, len(together[0]) // 3])
@@ -114,9 +112,7 @@ def _materialize(
     spec: ModelSpec, values: Values, n_rows: int, context: dict[str, Any]
 ) -> tuple[ModelSpec, dict[Term, list[np.ndarray]]]:
     used = {name for term in spec.terms for factor in term.factors for name in names_in(expression(factor))}
-    frame = pd.DataFrame(
-        {name: values[name] for name in used & values.keys()}, pd.RangeIndex(n_rows), copy=False
-    )
+    frame = pd.DataFrame({name: values[name] for name in used & values.keys()}, pd.RangeIndex(n_rows), copy=False)
     try:
         with np.errstate(all="ignore"):  # the caller names the rows that are not finite
             materializer = spec.get_materializer(frame, context=context)
@@ -132,7 +128,5 @@ def _materialize(
             and code not in values
             and (unseen := set(pd.unique(pd.Series(factor.values.__wrapped__))) - set(known))
         ):
-            raise DataError(
-                f"{code} takes the values {listing(unseen)}, but its levels are {listing(known)}."
-            )
+            raise DataError(f"{code} takes the values {listing(unseen)}, but its levels are {listing(known)}.")
     return spec, {row.term: [columns[name] for name in row.columns] for row in spec.structure or ()}

@@ -57,15 +57,8 @@ def parse(formula: str) -> ParsedFormula:
         if depth == 0 and bars:
             text = formula[_span(tokens[opened])[0] : _span(token)[1]]
             before, after = tokens[opened - 1].token, tokens[at + 1].token if at + 1 < len(tokens) else "+"
-            if (
-                len(bars) > 1
-                or bars[0].token not in ("|", "||")
-                or before not in ("+", "~")
-                or after[0] not in "+-"
-            ):
-                raise DataError(
-                    f"The random term {text!r} must be added to the formula as (effects | group)."
-                )
+            if len(bars) > 1 or bars[0].token not in ("|", "||") or before not in ("+", "~") or after[0] not in "+-":
+                raise DataError(f"The random term {text!r} must be added to the formula as (effects | group).")
             effects = formula[_span(tokens[opened])[1] : _span(bars[0])[0]]
             groups = _groups(text, tokens[next(i for i, t in enumerate(tokens) if t is bars[0]) + 1 : at])
             random += [RandomTerm(group, _effects(text, effects), bars[0].token == "||") for group in groups]
@@ -79,31 +72,14 @@ def parse_terms(text: str) -> tuple[Term, ...]:
     tokens = _tokens(text)
     for before, token in zip([None, *tokens], tokens, strict=False):
         if token.kind is Token.Kind.OPERATOR and ("|" in token.token or "~" in token.token):
-            raise DataError(
-                f"{text.strip()!r} has a stray {token.token!r}. A random term needs brackets: (1 | group)."
-            )
-        if (
-            token.kind is Token.Kind.OPERATOR
-            and token.token in ("^", "**")
-            and before
-            and before.token != ")"
-        ):
-            raise DataError(
-                f"In a formula, {before.token}{token.token}2 is not a power. Write I({before.token} ** 2)."
-            )
+            raise DataError(f"{text.strip()!r} has a stray {token.token!r}. A random term needs brackets: (1 | group).")
+        if token.kind is Token.Kind.OPERATOR and token.token in ("^", "**") and before and before.token != ")":
+            raise DataError(f"In a formula, {before.token}{token.token}2 is not a power. Write I({before.token} ** 2).")
         if token.kind is Token.Kind.PYTHON and (habit := _R_HABITS.get(token.token.split("(")[0])):
             raise DataError(f"{token.token} is R's spelling; {habit}.")
     try:
-        return tuple(Formula(text))  # type: ignore[arg-type]
-    except (
-        FormulaicError,
-        SyntaxError,
-        ValueError,
-        KeyError,
-        AttributeError,
-        TypeError,
-        IndexError,
-    ) as error:
+        return tuple(Formula(text))
+    except (FormulaicError, SyntaxError, ValueError, KeyError, AttributeError, TypeError, IndexError) as error:
         raise DataError(f"The terms {text.strip()!r} cannot be parsed: {_first_line(error)}") from error
 
 
@@ -144,9 +120,7 @@ def _expression(code: str) -> ast.expr:
 
 def expression(factor: Factor) -> ast.expr:
     """A factor as Python syntax, in which a quoted column is a plain name."""
-    return (
-        ast.Name(factor.expr) if factor.eval_method is Factor.EvalMethod.LOOKUP else _expression(factor.expr)
-    )
+    return ast.Name(factor.expr) if factor.eval_method is Factor.EvalMethod.LOOKUP else _expression(factor.expr)
 
 
 def names_in(node: ast.AST) -> list[str]:
@@ -178,14 +152,8 @@ def _effects(term: str, text: str) -> tuple[Term, ...]:
 def _groups(term: str, tokens: list[Token]) -> list[tuple[str, ...]]:
     """a/b gives the groups a and a:b."""
     names, joints = tokens[::2], [token.token for token in tokens[1::2]]
-    if (
-        len(names) != len(joints) + 1
-        or any(n.kind is not Token.Kind.NAME for n in names)
-        or set(joints) - {":", "/"}
-    ):
+    if len(names) != len(joints) + 1 or any(n.kind is not Token.Kind.NAME for n in names) or set(joints) - {":", "/"}:
         found = listing(token.token for token in tokens) or "nothing"
         raise DataError(f"The group of {term!r} must be a column, a:b or a/b, not {found}.")
     columns = [name.token for name in names]
-    return [
-        tuple(dict.fromkeys(columns[: at + 1])) for at, joint in enumerate([*joints, "/"]) if joint == "/"
-    ]
+    return [tuple(dict.fromkeys(columns[: at + 1])) for at, joint in enumerate([*joints, "/"]) if joint == "/"]

@@ -36,18 +36,14 @@ class GapDomain:
         searched: the variables for which the minimum is only searched for, not proven.
     """
 
-    def __init__(
-        self, blueprint: Blueprint, extents: Extents, searched: frozenset[str] = frozenset()
-    ) -> None:
+    def __init__(self, blueprint: Blueprint, extents: Extents, searched: frozenset[str] = frozenset()) -> None:
         self._blueprint, self._extents = blueprint, extents
         self._variables = blueprint.variables_of(blueprint.varying)
         self._scopes = term_scopes(blueprint)
         self.searched = searched
         while True:
             self._axes = self._choose_axes()
-            nodes = {
-                name: axis.nodes if isinstance(axis, Curve) else axis for name, axis in self._axes.items()
-            }
+            nodes = {name: axis.nodes if isinstance(axis, Curve) else axis for name, axis in self._axes.items()}
             terms = [self._with_polynomials(term) for term in tabulate(blueprint, nodes)]
             if all(terms):
                 break
@@ -113,20 +109,14 @@ class GapDomain:
                 if table is None:
                     self.searched |= {name}
                     return None
-                return Term(
-                    (number, *(other for other in term.variables if other != number)), term.columns, table
-                )
+                return Term((number, *(other for other in term.variables if other != number)), term.columns, table)
         return term
 
 
 def term_scopes(blueprint: Blueprint) -> dict[Any, list[str]]:
     """The variables of each cutpoint-specific term."""
     return {
-        term: [
-            *dict.fromkeys(
-                n for f in term.factors for n in names_in(expression(f)) if n in blueprint.variables
-            )
-        ]
+        term: [*dict.fromkeys(n for f in term.factors for n in names_in(expression(f)) if n in blueprint.variables)]
         for term in blueprint.varying.names
     }
 
@@ -139,9 +129,7 @@ def tabulate(blueprint: Blueprint, nodes: Mapping[str, np.ndarray]) -> list[Term
     check_cells(int(ends[-1]))
     values = {name: np.full(ends[-1], at[0]) for name, at in nodes.items()}
     for scope, start, end in zip(scopes.values(), ends, ends[1:], strict=False):
-        for name, mesh in zip(
-            scope, np.meshgrid(*(nodes[name] for name in scope), indexing="ij"), strict=True
-        ):
+        for name, mesh in zip(scope, np.meshgrid(*(nodes[name] for name in scope), indexing="ij"), strict=True):
             values[name][start:end] = mesh.ravel()
     design = varying_design(blueprint, values, int(ends[-1]))
 
@@ -161,8 +149,8 @@ def search_grid(variable: Variable, extent: Extent, count: int) -> np.ndarray:
         return np.linspace(lower, upper, count)
     far = abs(centre) + 1e6 * width + max((abs(end) for end in extent if np.isfinite(end)), default=0)
     lower, upper = max(lower, -2 * far), min(upper, 2 * far)
-    ends = np.arcsinh((np.array([lower, upper]) - centre) / width)
-    return np.array([lower, *(centre + width * np.sinh(np.linspace(*ends, count)[1:-1])), upper])
+    first, last = np.arcsinh((np.array([lower, upper]) - centre) / width)
+    return np.array([lower, *(centre + width * np.sinh(np.linspace(first, last, count)[1:-1])), upper])
 
 
 def _around(grid: Sequence[float], value: float) -> tuple[float, float]:

@@ -58,18 +58,12 @@ class GroupFactor:
         for name, levels in self.members.items():
             known = positions(columns[name].levels, levels)
             codes.append(np.where(known < 0, len(levels) + np.arange(len(known)), known)[columns[name].codes])
-        index, keys = _combine(
-            [np.concatenate(pair) for pair in zip(self.keys.T, codes, strict=True)], sort=False
-        )
+        index, keys = _combine([np.concatenate(pair) for pair in zip(self.keys.T, codes, strict=True)], sort=False)
         return index[len(self.keys) :], len(keys)
 
 
 def learn_groups(
-    terms: Sequence[RandomTerm],
-    columns: Mapping[str, Labels],
-    values: Values,
-    y: np.ndarray,
-    context: dict[str, Any],
+    terms: Sequence[RandomTerm], columns: Mapping[str, Labels], values: Values, y: np.ndarray, context: dict[str, Any]
 ) -> list[tuple[GroupFactor, Grouping]]:
     by_group: dict[frozenset[str], list[RandomTerm]] = {}
     for term in terms:

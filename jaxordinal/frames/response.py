@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -25,9 +26,7 @@ class Response:
 
     def cutpoint_names(self, ordered: bool) -> list[str]:
         labels = [label(level) for level in self.levels[self.seen].tolist()]
-        return [
-            f"{low if ordered else labels[0]}|{high}" for low, high in zip(labels, labels[1:], strict=False)
-        ]
+        return [f"{low if ordered else labels[0]}|{high}" for low, high in pairwise(labels)]
 
 
 def read_response(
@@ -40,9 +39,7 @@ def read_response(
         labels = labels if labels.declared else labels.without_unseen()
         check_spelling(name, labels)
         labels = labels if labels.ordered else _in_natural_order(name, labels, ordered)
-    response = Response(
-        name, labels.levels, np.bincount(labels.codes, weights, len(labels.levels)).astype(float)
-    )
+    response = Response(name, labels.levels, np.bincount(labels.codes, weights, len(labels.levels)).astype(float))
     if response.seen.sum() < 2:
         raise DataError(
             f"The response {name!r} is always {listing(response.levels[response.seen])}. A model needs two levels."

@@ -38,10 +38,7 @@ def select_rows(
     """Read the columns, on the rows that count."""
     n_rows = table.n_rows
     if weights is not None:
-        table, readers = (
-            _without_zero_weights(table, weights),
-            {**readers, ("weights", weights): read_numbers},
-        )
+        table, readers = (_without_zero_weights(table, weights), {**readers, ("weights", weights): read_numbers})
     n_weighted = table.n_rows
     columns = {key: read(table, key[1]) for key, read in readers.items()}
     gaps = {key: mask for key, column in columns.items() if (mask := column.missing()) is not None}
@@ -93,8 +90,5 @@ def _empty_rows(table: Table, candidates: np.ndarray) -> np.ndarray:
     for position in range(len(table.names)):
         if rows.size:
             column = table.at(position).iloc[rows]
-            rows = rows[
-                column.isna().to_numpy()
-                | (column.astype(str).str.strip() == "").to_numpy(bool, na_value=True)
-            ]
+            rows = rows[column.isna().to_numpy() | (column.astype(str).str.strip() == "").to_numpy(bool, na_value=True)]
     return np.isin(np.arange(table.n_rows), rows)

@@ -22,9 +22,7 @@ class Table:
         elif not isinstance(data, pd.DataFrame):
             data = nw.from_native(data, eager_only=True, pass_through=True)
             if not isinstance(data, nw.DataFrame):
-                raise DataError(
-                    f"The data must be a pandas, polars or pyarrow table, not {type(data).__name__}."
-                )
+                raise DataError(f"The data must be a pandas, polars or pyarrow table, not {type(data).__name__}.")
         self._data, self._rows = data, rows
         self.n_rows = len(data) if rows is None else len(rows)
         self.names = list(data.columns)
@@ -48,9 +46,7 @@ class Table:
             hint = suggestion(name, self.names) or f" It has {listing(self.names, 12)}."
             raise DataError(f"The data has no column {name!r}.{hint}")
         if len(positions) > 1:
-            raise DataError(
-                f"The data has {len(positions)} columns named {name!r}. Rename or drop all but one."
-            )
+            raise DataError(f"The data has {len(positions)} columns named {name!r}. Rename or drop all but one.")
         return self.at(positions[0])
 
     def at(self, position: int) -> pd.Series:
@@ -81,11 +77,9 @@ class Table:
 
 def _to_pandas(column: nw.Series) -> pd.Series:
     """Without pyarrow, which polars' own conversion would need."""
-    if column.dtype in (nw.Categorical, nw.Enum) and nw.dependencies.is_pyarrow_chunked_array(
-        column.to_native()
-    ):
+    if column.dtype in (nw.Categorical, nw.Enum) and nw.dependencies.is_pyarrow_chunked_array(column.to_native()):
         return column.to_native().to_pandas()
-    if column.dtype == nw.Enum:
+    if isinstance(column.dtype, nw.Enum):
         return pd.Series(pd.Categorical(column.to_numpy(), column.dtype.categories, ordered=True))
     if column.dtype.is_integer() and column.null_count():  # as floats, long identifiers would merge
         return pd.Series(pd.array(column.to_list()))

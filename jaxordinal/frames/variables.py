@@ -41,11 +41,7 @@ class Variable:
         """The values as the formula sees them."""
         if self.levels is None:
             return values
-        return (
-            pd.Categorical.from_codes(values, self.levels)
-            if self.categorical
-            else self.levels.to_numpy()[values]
-        )
+        return pd.Categorical.from_codes(values, self.levels) if self.categorical else self.levels.to_numpy()[values]
 
     def display(self, value: Any) -> Any:
         return float(value) if self.levels is None else self.levels[int(value) : int(value) + 1].tolist()[0]
@@ -75,9 +71,7 @@ class Usage:
 
     def read(self, table: Table, name: str) -> Numbers | Labels:
         column = table[name]
-        boolean = column.dtype.kind == "b" or (
-            column.dtype == object and pd.api.types.infer_dtype(column) == "boolean"
-        )
+        boolean = column.dtype.kind == "b" or (column.dtype == object and pd.api.types.infer_dtype(column) == "boolean")
         if holds_numbers(column) and name not in self.wrapped and not boolean:
             return read_numbers(table, name)
         return read_labels(table, name)
@@ -91,9 +85,7 @@ def find_usage(terms: Iterable[Term], table: Table, caller: Mapping[str, Any]) -
             usage.columns.append(node.id)
             continue
         calls = [part for part in ast.walk(node) if isinstance(part, ast.Call)]
-        functions = {
-            name for call in calls if isinstance(call.func, ast.Name) for name in names_in(call.func)
-        }
+        functions = {name for call in calls if isinstance(call.func, ast.Name) for name in names_in(call.func)}
         for call in calls:
             match call:
                 case ast.Call(ast.Name("C"), [ast.Name(name), *_]):
@@ -116,7 +108,5 @@ def find_usage(terms: Iterable[Term], table: Table, caller: Mapping[str, Any]) -
 
 def _caller_object(name: str, value: Any, table: Table) -> Any:
     if isinstance(value, np.ndarray | pd.Series | pd.DataFrame) and value.shape[:1] == (table.n_rows,):
-        raise DataError(
-            f"{name!r} is an array outside the data, which new rows would lack. Make it a column."
-        )
+        raise DataError(f"{name!r} is an array outside the data, which new rows would lack. Make it a column.")
     return value

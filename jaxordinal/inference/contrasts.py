@@ -20,15 +20,11 @@ def log_odds_ratios(
     def eta_and_jacobian(design: Design) -> tuple[np.ndarray, np.ndarray]:
         latent = Latent.of(parameters, replace(design, groupings=()))
         eta, by_cut = latent.eta()[0, :shown], np.eye(shown, n_cuts)
-        varying, shared, scale = (
-            stacked(columns, 1).T for columns in (design.varying, design.shared, design.scale)
-        )
+        varying, shared, scale = (stacked(columns, 1).T for columns in (design.varying, design.shared, design.scale))
         location = np.hstack([by_cut, -np.kron(varying, by_cut), -np.repeat(shared, shown, axis=0)])
         return eta, np.hstack([location / latent.scale, -eta[:, None] * scale])
 
-    estimate, jacobian = (
-        a - b for a, b in zip(eta_and_jacobian(reference), eta_and_jacobian(profile), strict=True)
-    )
+    estimate, jacobian = (a - b for a, b in zip(eta_and_jacobian(reference), eta_and_jacobian(profile), strict=True))
     used = np.flatnonzero(jacobian.any(0))
     jacobian = jacobian[:, used]
     return estimate, np.sqrt(((jacobian @ covariance.between(used)) * jacobian).sum(1))

@@ -28,9 +28,7 @@ def smallest_gap_draws(
     if covariance.band is not None:
         root = np.linalg.cholesky(covariance.between(np.arange(estimate.size)))
     if np.isnan(root).any():
-        raise DataError(
-            "Some thresholds or slopes have no standard error, so the gap's uncertainty is unknown."
-        )
+        raise DataError("Some thresholds or slopes have no standard error, so the gap's uncertainty is unknown.")
     generator, step = np.random.default_rng(seed), max(batch // estimate.shape[1], 1)
     gaps = []
     for start in range(0, draws, step):

@@ -57,9 +57,7 @@ class Latent:
                 pairs[rows] = np.where(gaps.min(1) < 0, gaps.argmin(1), -1)
         return pairs
 
-    def probabilities(
-        self, family: str, link: str, summarize: Callable[[np.ndarray], np.ndarray]
-    ) -> np.ndarray:
+    def probabilities(self, family: str, link: str, summarize: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
         """`summarize` of the signed probabilities, taken slab by slab so that only its result is kept."""
         parts = [summarize(np.zeros((0, len(self.parameters.thresholds) + 1)))]
         with jax.enable_x64(True):
@@ -67,9 +65,7 @@ class Latent:
                 eta, spread = self.eta(rows), self.spread[rows]
                 if spread.any():
                     nodes = math.ceil(_REACH * max(spread.max(), 0.5) / _SPACING)
-                    probs = _averaged(
-                        _padded(eta, height), _padded(spread, height), nodes, family=family, link=link
-                    )
+                    probs = _averaged(_padded(eta, height), _padded(spread, height), nodes, family=family, link=link)
                 else:
                     probs = category_probs(_padded(eta, height), family=family, link=link)
                 parts.append(summarize(np.asarray(probs)[: len(eta)]))
@@ -81,9 +77,9 @@ class Latent:
         with jax.enable_x64(True):
             for rows, height in self._slabs():
                 key = jax.random.key(int(generator.integers(2**63)))
-                codes[rows] = np.asarray(
-                    sample(key, _padded(self.eta(rows), height), family=family, link=link)
-                )[: len(codes[rows])]
+                codes[rows] = np.asarray(sample(key, _padded(self.eta(rows), height), family=family, link=link))[
+                    : len(codes[rows])
+                ]
         return codes
 
     def _cuts(self, rows: slice) -> np.ndarray:
@@ -116,9 +112,9 @@ def _averaged(eta: Array, spread: Array, nodes: Array, *, family: str, link: str
     def add(node: Array, totals: tuple[Array, Array]) -> tuple[Array, Array]:
         t = _REACH * node.astype(eta.dtype) / nodes.astype(eta.dtype)
         weight = jnp.exp(-t * t / 2)
-        return totals[0] + weight * category_probs(
-            eta - t * spread[:, None], family=family, link=link
-        ), totals[1] + weight
+        return totals[0] + weight * category_probs(eta - t * spread[:, None], family=family, link=link), totals[
+            1
+        ] + weight
 
     zeros = jnp.zeros((len(eta), eta.shape[1] + 1), eta.dtype), jnp.zeros((), eta.dtype)
     total, weight = jax.lax.fori_loop(-nodes, nodes + 1, add, zeros)

@@ -27,15 +27,11 @@ def deviation(matrix: np.ndarray, covariance: np.ndarray, i: int, level: float) 
     if variance == 0:
         return 0.0, np.nan, np.nan
     with np.errstate(over="ignore"):
-        lower, upper = np.exp(
-            interval(np.log(variance) / 2, np.sqrt(covariance[at, at]) / variance / 2, level)
-        )
+        lower, upper = np.exp(interval(np.log(variance) / 2, np.sqrt(covariance[at, at]) / variance / 2, level))
     return float(np.sqrt(variance)), lower, upper
 
 
-def correlation(
-    matrix: np.ndarray, covariance: np.ndarray, i: int, j: int, level: float
-) -> tuple[float, float, float]:
+def correlation(matrix: np.ndarray, covariance: np.ndarray, i: int, j: int, level: float) -> tuple[float, float, float]:
     """The correlation of effects i and j with its interval, on Fisher's scale."""
     product = matrix[i, i] * matrix[j, j]
     if product == 0:

@@ -110,9 +110,7 @@ LINKS = {
         Link("logit", _logistic, logit, math.pi**2 / 3),
         Link("probit", _normal, ndtri, 1.0),
         Link("cloglog", _gumbel, lambda p: jnp.log(-jnp.log1p(-p)), math.pi**2 / 6),
-        Link(
-            "loglog", lambda span: _gumbel(span.mirrored()), lambda p: -jnp.log(-jnp.log(p)), math.pi**2 / 6
-        ),
+        Link("loglog", lambda span: _gumbel(span.mirrored()), lambda p: -jnp.log(-jnp.log(p)), math.pi**2 / 6),
         Link("cauchit", _cauchy, lambda p: jnp.tan(math.pi * (p - 0.5)), math.inf, log_concave=False),
     )
 }

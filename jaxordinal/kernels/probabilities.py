@@ -8,14 +8,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxordinal.errors import DataError
-from jaxordinal.kernels.arrays import (
-    as_codes,
-    as_floats,
-    check_parameters,
-    check_shape,
-    check_thresholds,
-    matmul,
-)
+from jaxordinal.kernels.arrays import as_codes, as_floats, check_parameters, check_shape, check_thresholds, matmul
 from jaxordinal.kernels.families import Predictors, resolve
 from jaxordinal.kernels.links import Link, interval
 
@@ -68,12 +61,7 @@ def category_probs(eta: ArrayLike, *, family: str = "cumulative", link: str = "l
 
 @jit_by_model
 def log_prob(
-    thresholds: ArrayLike,
-    location: ArrayLike,
-    y: ArrayLike,
-    *,
-    family: str = "cumulative",
-    link: str = "logit",
+    thresholds: ArrayLike, location: ArrayLike, y: ArrayLike, *, family: str = "cumulative", link: str = "logit"
 ) -> Array:
     """log P(Y = y) where eta_j = alpha_j - location_j. Its negative is the loss of an ordinal head.
 

@@ -95,10 +95,7 @@ class Cone:
         return learned
 
     def _program(self, anchor: np.ndarray) -> _Program:
-        blocks = [
-            _lifted([np.array(list(part.values())) for part in parts], anchor)
-            for parts in self._known.values()
-        ]
+        blocks = [_lifted([np.array(list(part.values())) for part in parts], anchor) for parts in self._known.values()]
         rows, links, bounds = zip(*blocks, strict=True)
         owners = [owner for owner, block in zip(self._known, rows, strict=True) for _ in block]
         return _Program(np.concatenate(rows), block_diag(*links), np.concatenate(bounds), owners)

@@ -3,7 +3,7 @@
 The bordered form makes a model with thousands of thresholds cost their number, not its square.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +24,7 @@ class Band(NamedTuple):
 class Information(NamedTuple):
     """The symmetric matrix [[band, border], [border', dense]]."""
 
-    dense: Array
+    dense: Any  # on the host or the device
     band: Band | None = None
 
     def diagonal(self) -> Array:
@@ -47,8 +47,8 @@ class Information(NamedTuple):
 class Evaluation(NamedTuple):
     """An objective at one point. Evaluations of parts of the data add up leaf by leaf."""
 
-    value: Array
-    gradient: Array
+    value: Any
+    gradient: Any
     information: Information
 
 
@@ -71,9 +71,7 @@ class Factor(NamedTuple):
             return cho_solve((self.lower, True), vector)
         head, tail = jnp.split(vector, [len(self.band.diagonal)])
         tail = cho_solve((self.lower, True), tail - jnp.matmul(head, self.band.border, precision=_EXACT))
-        head = _solve_band(self.band, head[:, None])[:, 0] - jnp.matmul(
-            self.band.border, tail, precision=_EXACT
-        )
+        head = _solve_band(self.band, head[:, None])[:, 0] - jnp.matmul(self.band.border, tail, precision=_EXACT)
         return jnp.concatenate([head, tail])
 
 

@@ -55,10 +55,7 @@ def minimize_traced(
 
 
 def minimize(
-    evaluate: Callable[[np.ndarray], Evaluation],
-    start: np.ndarray,
-    max_steps: int,
-    constrain: Constrain | None = None,
+    evaluate: Callable[[np.ndarray], Evaluation], start: np.ndarray, max_steps: int, constrain: Constrain | None = None
 ) -> Minimum:
     """Minimise from Python, which can stream data, impose constraints and be interrupted.
 

@@ -24,9 +24,7 @@ _MOST_CURVES = 10
 _CROSSING_COLOUR = "#c0392b"
 
 
-def cumulative(
-    fit: Fit, variable: str, domain: Mapping[str, Any] | None = None, *, ax: "Axes | None" = None
-) -> "Axes":
+def cumulative(fit: Fit, variable: str, domain: Mapping[str, Any] | None = None, *, ax: "Axes | None" = None) -> "Axes":
     """P(Y <= level) against one variable, with crossings shaded and its observed range marked.
 
     The other variables are held where the gap is smallest in `domain`, so a crossing cannot hide.
@@ -52,9 +50,7 @@ def cumulative(
         for v in blueprint.variables_of(blueprint.varying, blueprint.shared, blueprint.scale)
     }
     held.pop(variable, None)
-    rows = pd.DataFrame(
-        {variable: own.decode(values), **held, **({blueprint.offset: 0.0} if blueprint.offset else {})}
-    )
+    rows = pd.DataFrame({variable: own.decode(values), **held, **({blueprint.offset: 0.0} if blueprint.offset else {})})
     latent, _ = latent_for(record, Table(rows), "zero")
     curves = latent.probabilities(model.family, model.link, lambda probs: probs.cumsum(1)[:, :-1])
 
@@ -62,34 +58,18 @@ def cumulative(
     response, x = blueprint.response, values if own.levels is None else np.arange(len(values))
     shown = np.unique(np.linspace(0, curves.shape[1] - 1, _MOST_CURVES).round().astype(int))
     for cut, shade in zip(shown, np.linspace(0.05, 0.85, len(shown)), strict=True):
-        name = _text(
-            f"{response.name} \N{LESS-THAN OR EQUAL TO} {label(response.levels[response.seen][cut])}"
-        )
+        name = _text(f"{response.name} \N{LESS-THAN OR EQUAL TO} {label(response.levels[response.seen][cut])}")
         ax.plot(
-            x,
-            curves[:, cut],
-            color=colormaps["viridis"](shade),
-            marker="" if own.levels is None else "o",
-            label=name,
+            x, curves[:, cut], color=colormaps["viridis"](shade), marker="" if own.levels is None else "o", label=name
         )
     crossed = latent.crossed_pairs() >= 0 if model.can_cross else np.zeros(len(x), bool)
     half_step = 0.0 if own.levels is None else 0.5
-    for number, (start, end) in enumerate(
-        np.flatnonzero(np.diff(crossed, prepend=False, append=False)).reshape(-1, 2)
-    ):
+    for number, (start, end) in enumerate(np.flatnonzero(np.diff(crossed, prepend=False, append=False)).reshape(-1, 2)):
         name = "" if number else "curves cross"
-        ax.axvspan(
-            x[start] - half_step, x[end - 1] + half_step, color=_CROSSING_COLOUR, alpha=0.15, lw=0, label=name
-        )
+        ax.axvspan(x[start] - half_step, x[end - 1] + half_step, color=_CROSSING_COLOUR, alpha=0.15, lw=0, label=name)
     if own.levels is None:
         ax.plot(
-            own.bounds,
-            [-0.025] * 2,
-            color="0.3",
-            lw=4,
-            solid_capstyle="butt",
-            label="observed range",
-            scalex=False,
+            own.bounds, [-0.025] * 2, color="0.3", lw=4, solid_capstyle="butt", label="observed range", scalex=False
         )
     else:
         ax.set_xticks(x, [_text(label(own.display(code))) for code in values])

@@ -71,17 +71,13 @@ class AdditiveGap:
             rest = tuple(sorted({other for scope, _ in bucket for other in scope} - {variable}))
             axis = self._axes[variable]
             total: Any = sum(_aligned(scope, table, (variable, *rest)) for scope, table in bucket)
-            least, *choice = (
-                axis.minimize(total) if isinstance(axis, Curve) else (total.min(0), total.argmin(0))
-            )
+            least, *choice = axis.minimize(total) if isinstance(axis, Curve) else (total.min(0), total.argmin(0))
             tables.append((rest, least))
             choices.append((variable, rest, choice))
 
         picked: dict[int, list[np.ndarray]] = {}
         for variable, rest, choice in reversed(choices):
-            picked[variable] = [
-                part[(*(picked[other][0] for other in rest), np.arange(m))] for part in choice
-            ]
+            picked[variable] = [part[(*(picked[other][0] for other in rest), np.arange(m))] for part in choice]
         parts = np.zeros((m, self._part.max(initial=0) + 1, self._n_columns))
         for term, part in zip(self._terms, self._part, strict=True):
             parts[:, part, term.columns] = self._row(term, picked)
@@ -107,7 +103,7 @@ class AdditiveGap:
         for term in self._terms:
             for variable in term.variables:
                 scopes[variable] |= set(term.variables)
-        order, largest = [], 1
+        order, largest = list[int](), 1
         while scopes:
             _, cells, variable = min(
                 (not curved[v], math.prod(sizes[w] for w in scope), v) for v, scope in scopes.items()

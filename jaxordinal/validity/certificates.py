@@ -58,17 +58,13 @@ def certify(
         return _certify_points(thresholds, slopes, x, link)
     if isinstance(domain, Polytope):
         return _certify_polytope(thresholds, slopes, domain, link)
-    raise DataError(
-        f"certify takes a Box, Points or Polytope, not {type(domain).__name__}. A Grid is for sweep."
-    )
+    raise DataError(f"certify takes a Box, Points or Polytope, not {type(domain).__name__}. A Grid is for sweep.")
 
 
 def gap_coefficients(thresholds: Array, slopes: Array) -> tuple[Array, Array]:
     """The gaps are `first - x @ second`. Both are NaN if any parameter is not finite."""
     check_parameters(thresholds, slopes)
-    by_cutpoint = (
-        jnp.broadcast_to(slopes[:, None], (len(slopes), len(thresholds))) if slopes.ndim == 1 else slopes
-    )
+    by_cutpoint = jnp.broadcast_to(slopes[:, None], (len(slopes), len(thresholds))) if slopes.ndim == 1 else slopes
     spoilt = jnp.where(jnp.isfinite(thresholds).all() & jnp.isfinite(slopes).all(), 0, jnp.nan)
     if len(thresholds) == 1:
         return jnp.full_like(thresholds, jnp.inf) + spoilt, jnp.zeros_like(by_cutpoint)
@@ -107,9 +103,7 @@ def _certify_box(thresholds: Array, slopes: Array, lower: Array, upper: Array, l
     pull = jnp.where(endless, jnp.abs(tilt), 0).sum(0)
     distance = 2 * (1 + jnp.abs(gaps)) / jnp.where(pull > 0, pull, 1)
     points = jnp.where(endless, corner + jnp.sign(tilt) * jax.lax.stop_gradient(distance)[None], corner)
-    return _certificate(
-        thresholds, slopes, jnp.where((pull > 0) & ~jnp.isnan(gaps), -jnp.inf, gaps), points.T, link
-    )
+    return _certificate(thresholds, slopes, jnp.where((pull > 0) & ~jnp.isnan(gaps), -jnp.inf, gaps), points.T, link)
 
 
 @partial(jax.jit, static_argnames="link")
@@ -128,20 +122,14 @@ def _certify_polytope(thresholds: ArrayLike, slopes: ArrayLike, polytope: Polyto
 
     thresholds, slopes = as_floats(thresholds, slopes)
     if _is_traced((thresholds, slopes, polytope.a, polytope.b)):
-        raise DataError(
-            "A Polytope is solved outside JAX, so it cannot be certified under jit, vmap or grad."
-        )
+        raise DataError("A Polytope is solved outside JAX, so it cannot be certified under jit, vmap or grad.")
     at_zero, tilt = (np.asarray(part, float) for part in gap_coefficients(thresholds, slopes))
     a, b = np.asarray(polytope.a, float), np.asarray(polytope.b, float)
     if a.ndim != 2 or a.shape[1] != len(slopes) or b.shape != a.shape[:1]:
-        raise DataError(
-            f"A Polytope needs a of shape (m, {len(slopes)}) and b (m,), not {a.shape} and {b.shape}."
-        )
+        raise DataError(f"A Polytope needs a of shape (m, {len(slopes)}) and b (m,), not {a.shape} and {b.shape}.")
     if not np.isfinite(a).all() or np.isnan(b).any():
         raise DataError("The Polytope holds NaN, or an infinite entry of a.")
-    gaps, points = zip(
-        *(minimize_gap(*pair, a, b) for pair in zip(at_zero, tilt.T, strict=True)), strict=True
-    )
+    gaps, points = zip(*(minimize_gap(*pair, a, b) for pair in zip(at_zero, tilt.T, strict=True)), strict=True)
     gaps, points = (jnp.asarray(np.array(part), thresholds.dtype) for part in (gaps, points))
     return _certificate(thresholds, slopes, gaps, points, link)
 
@@ -150,6 +138,4 @@ def _certify_polytope(thresholds: ArrayLike, slopes: ArrayLike, polytope: Polyto
 def _certificate(thresholds: Array, slopes: Array, gaps: Array, points: Array, link: str) -> Certificate:
     pair = jnp.argmin(gaps)  # a NaN wins
     probabilities = category_probs(cumulative_logits(thresholds, slopes, points[pair]), link=link)
-    return Certificate(
-        gaps[pair] >= 0, gaps[pair], points[pair], pair - int(len(thresholds) == 1), probabilities
-    )
+    return Certificate(gaps[pair] >= 0, gaps[pair], points[pair], pair - int(len(thresholds) == 1), probabilities)

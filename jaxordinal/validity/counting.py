@@ -50,9 +50,7 @@ def count_invalid(
                 if len(found) >= first:
                     break
                 invalid = (own[:, row, None] + _shares(trailing, columns, n_columns) < 0).any(0)
-                found += [
-                    np.append(rows[:, row], column) for column in columns.T[invalid][: first - len(found)]
-                ]
+                found += [np.append(rows[:, row], column) for column in columns.T[invalid][: first - len(found)]]
     return total, found
 
 
@@ -60,11 +58,11 @@ def smallest_gaps(tables: Sequence[np.ndarray]) -> np.ndarray:
     """Each pair's minimum, summed in the order of the count, so that the two agree on a tie."""
     split = len(halves([table.shape[1] for table in tables])[0].shape)
     least = [table.min(1) for table in tables]
-    return sum(least[:split]) + sum(least[split:])
+    return functools.reduce(np.add, least[:split]) + functools.reduce(np.add, least[split:])
 
 
 def _shares(tables: Sequence[np.ndarray], indices: np.ndarray, count: int) -> np.ndarray:
-    shares = sum(table.take(index, axis=1) for table, index in zip(tables, indices, strict=True))
+    shares = functools.reduce(np.add, (table.take(at, axis=1) for table, at in zip(tables, indices, strict=True)))
     shares[:, count:] = np.inf  # padding is never invalid
     return shares
 
@@ -78,8 +76,6 @@ def _count_tile(counts: Array, outer: Array, inner: Array) -> Array:
     prefixes = jnp.pad(jnp.cumsum(bits, axis=1), ((0, 0), (1, 0), (0, 0)))
     ranks = jax.vmap(jnp.searchsorted)(jnp.take_along_axis(inner, order, axis=1), -outer)
     # Unrolled over the pairs, the look-ups fuse into the count and are never stored.
-    chosen = (
-        table.at[rank].get(mode="promise_in_bounds") for table, rank in zip(prefixes, ranks, strict=True)
-    )
+    chosen = (table.at[rank].get(mode="promise_in_bounds") for table, rank in zip(prefixes, ranks, strict=True))
     invalid = functools.reduce(operator.or_, chosen)
     return counts + jax.lax.population_count(invalid).sum(1, dtype=jnp.uint32).astype(counts.dtype)

@@ -78,9 +78,7 @@ def _minimize(coefficients: np.ndarray, limits: np.ndarray) -> tuple[np.ndarray,
     ends = [np.full(size.shape, limit) for limit in limits if np.isfinite(limit)]
     candidates = np.clip(np.concatenate([ends, _critical_points(coefficients, degree)]), *limits)
     with np.errstate(over="ignore", invalid="ignore"):
-        values = np.nan_to_num(
-            polynomial.polyval(candidates, coefficients[:, None], tensor=False), nan=np.inf
-        )
+        values = np.nan_to_num(polynomial.polyval(candidates, coefficients[:, None], tensor=False), nan=np.inf)
     least, place = values.min(0), np.take_along_axis(candidates, values.argmin(0)[None], 0)[0]
 
     for side in np.sign(limits[np.isinf(limits)]):

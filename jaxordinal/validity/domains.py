@@ -47,12 +47,7 @@ class Grid:
         if not axes:
             raise DataError("A Grid needs at least one axis.")
         for number, axis in enumerate(self.axes):
-            if (
-                axis.ndim != 1
-                or not axis.size
-                or axis.dtype.kind not in "biuf"
-                or not np.isfinite(axis).all()
-            ):
+            if axis.ndim != 1 or not axis.size or axis.dtype.kind not in "biuf" or not np.isfinite(axis).all():
                 raise DataError(
                     f"Axis {number} of the Grid must be a non-empty 1-D array of finite numbers, such as "
                     f"np.linspace(0, 1, 11); it has shape {axis.shape} and dtype {axis.dtype}."

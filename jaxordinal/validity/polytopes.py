@@ -21,8 +21,8 @@ def minimize_gap(at_zero: float, tilt: np.ndarray, a: np.ndarray, b: np.ndarray)
     inside = None if (b == -np.inf).any() else _solve(np.zeros_like(tilt), a, b)
     if inside is None:
         raise DataError("The Polytope is empty: no x satisfies a @ x <= b.")
-    ray = _solve(-tilt / steepness, a, np.zeros_like(b), limit=1)
-    if ray is not None and ray @ tilt > 1e-10 * steepness and not np.isnan(at_zero):
+    ray = _steepest_ray(tilt / steepness, a)
+    if ray @ tilt > 1e-10 * steepness and not np.isnan(at_zero):
         distance = 2 * (1 + abs(at_zero - inside @ tilt)) / (ray @ tilt)
         return -np.inf, (inside + distance * ray) / units
     worst = inside if np.isnan(at_zero) else _solve(-tilt / steepness, a, b)
@@ -30,13 +30,21 @@ def minimize_gap(at_zero: float, tilt: np.ndarray, a: np.ndarray, b: np.ndarray)
     return at_zero - worst @ tilt, worst / units
 
 
+def _steepest_ray(tilt: np.ndarray, a: np.ndarray) -> np.ndarray:
+    """Of absolute sum at most 1, so that it moves no coordinate that does not help."""
+    cone = np.vstack([np.hstack([a, -a]), np.ones(2 * len(tilt))])
+    parts = _solve(np.concatenate([-tilt, tilt]), cone, np.append(np.zeros(len(a)), 1), lower=0)
+    assert parts is not None
+    return parts[: len(tilt)] - parts[len(tilt) :]
+
+
 def _sizes(values: np.ndarray, axis: int) -> np.ndarray:
     sizes = np.abs(values).max(axis, initial=0)
     return np.where(sizes > 0, sizes, 1)
 
 
-def _solve(costs: np.ndarray, a: np.ndarray, b: np.ndarray, limit: float = np.inf) -> np.ndarray | None:
-    solution = linprog(costs, a, b, bounds=(-limit, limit), options=_TOLERANCES)
+def _solve(costs: np.ndarray, a: np.ndarray, b: np.ndarray, lower: float = -np.inf) -> np.ndarray | None:
+    solution = linprog(costs, a, b, bounds=(lower, np.inf), options=_TOLERANCES)
     if solution.status not in (_OPTIMAL, _INFEASIBLE):
         raise ConvergenceError(f"The linear programme over the Polytope failed: {solution.message}")
     return solution.x

@@ -97,12 +97,11 @@ class _Source:
             if self.axes[0].ndim != 2 or not len(self.axes[0]):
                 raise DataError(f"Points must have shape (n, p) with n > 0, not {self.axes[0].shape}.")
         else:
-            raise DataError(
-                f"sweep takes a Grid or Points, not {type(domain).__name__}. A Box is for certify."
-            )
+            raise DataError(f"sweep takes a Grid or Points, not {type(domain).__name__}. A Box is for certify.")
         self.shape = tuple(len(axis) for axis in self.axes)
         self.size, self.map_axes = math.prod(self.shape), map_axes
-        self.dtype = np.result_type(*[axis for axis in self.axes if axis.dtype.kind == "f"] or [float])
+        floating = [axis.dtype for axis in self.axes if axis.dtype.kind == "f"]
+        self.dtype = np.result_type(*floating) if floating else np.dtype(float)
         self.width = sum(axis[0].size for axis in self.axes)
         if map_axes and not (len(map_axes) == 2 and len(set(map_axes) & set(range(len(self.axes)))) == 2):
             raise DataError(f"map_axes={map_axes} must be two different axes of a Grid, counted from 0.")
@@ -116,13 +115,9 @@ class _Source:
         return self.coordinates(np.array(found, int).reshape(len(found), len(self.axes)).T)
 
 
-def _sweep_affine(
-    thresholds: Any, slopes: Any, source: _Source, first: int, advance: Callable[[int], object]
-) -> Sweep:
+def _sweep_affine(thresholds: Any, slopes: Any, source: _Source, first: int, advance: Callable[[int], object]) -> Sweep:
     with jax.enable_x64(True):
-        at_zero, tilt = jax.device_get(
-            _gap_coefficients(np.asarray(thresholds, float), np.asarray(slopes, float))
-        )
+        at_zero, tilt = jax.device_get(_gap_coefficients(np.asarray(thresholds, float), np.asarray(slopes, float)))
         if len(tilt) != source.width:
             raise DataError(f"The model has {len(tilt)} slopes, but the points have {source.width} columns.")
         if min(half.size for half in halves(source.shape)) < _SHORTEST_HALF or not np.isfinite(at_zero).all():
@@ -138,9 +133,7 @@ def _sweep_affine(
     gap_map = None
     if source.map_axes:
         down, across = (tables[axis] for axis in source.map_axes)
-        rest = sum(
-            (t.min(1) for axis, t in enumerate(tables) if axis not in source.map_axes), np.zeros_like(gaps)
-        )
+        rest = sum((t.min(1) for axis, t in enumerate(tables) if axis not in source.map_axes), np.zeros_like(gaps))
         gap_map = ((down + rest[:, None])[:, :, None] + across[:, None]).min(0)
     return Sweep(float(gaps[pair]), worst, pair, source.size, n_invalid, source.points(found), gap_map)
 
@@ -163,32 +156,22 @@ def _scan(kernel: Callable[..., Any], source: _Source, first: int, advance: Call
             if worst is None or (not least >= worst[0] and not np.isnan(worst[0])):
                 worst = float(least), np.append(rows[:, row], columns[:, column]), int(pair)
             if wanted and count:
-                down, across = (
-                    at[:wanted] for at in np.nonzero(~(np.asarray(gaps)[:n_rows, :n_columns] >= 0))
-                )
-                candidates = sorted(
-                    [*candidates, *np.vstack([rows[:, down], columns[:, across]]).T], key=tuple
-                )[:wanted]
+                down, across = (at[:wanted] for at in np.nonzero(~(np.asarray(gaps)[:n_rows, :n_columns] >= 0)))
+                candidates = sorted([*candidates, *np.vstack([rows[:, down], columns[:, across]]).T], key=tuple)[
+                    :wanted
+                ]
             if gap_map is not None:
                 indices = [*rows[:, :, None], *columns[:, None]]
                 cells = indices[source.map_axes[0]] * gap_map.shape[1] + indices[source.map_axes[1]]
                 with np.errstate(invalid="ignore"):
                     np.minimum.at(
-                        gap_map.ravel(),
-                        np.broadcast_to(cells, gaps.shape).ravel(),
-                        np.asarray(gaps, float).ravel(),
+                        gap_map.ravel(), np.broadcast_to(cells, gaps.shape).ravel(), np.asarray(gaps, float).ravel()
                     )
             advance(n_rows * n_columns)
         found += candidates
     assert worst is not None
     return Sweep(
-        worst[0],
-        source.points([worst[1]])[0],
-        worst[2],
-        source.size,
-        n_invalid,
-        source.points(found),
-        gap_map,
+        worst[0], source.points([worst[1]])[0], worst[2], source.size, n_invalid, source.points(found), gap_map
     )
 
 
@@ -210,9 +193,7 @@ def _tile(
 def _gaps_of(function: Callable[[Array], Array], point: Array) -> Array:
     (eta,) = as_floats(function(point))
     if eta.ndim != 1 or len(eta) < 2:
-        raise DataError(
-            f"The function must give one point's K - 1 >= 2 cumulative logits, not shape {eta.shape}."
-        )
+        raise DataError(f"The function must give one point's K - 1 >= 2 cumulative logits, not shape {eta.shape}.")
     return jnp.diff(eta)
 
 
