@@ -1,0 +1,37 @@
+"""The examples and the manual's code run as written."""
+
+import re
+import runpy
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import pytest
+
+ROOT = Path(__file__).parent.parent
+BLOCKS = {
+    page.name: blocks
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    if (blocks := re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL))
+}
+
+
+@pytest.mark.parametrize("page", BLOCKS)
+def test_the_manual(page):
+    names = {}
+    exec(compile("\n".join(BLOCKS[page]), page, "exec"), names)
+    assert "jo" in names
+
+
+@pytest.mark.parametrize(
+    ("example", "expected"),
+    [
+        ("quickstart", ["log-likelihood -81.565", "valid = True", "100 of 401 points are invalid"]),
+        ("crossing", ["Not valid on this domain", "valid: False", "valid: True"]),
+    ],
+)
+def test_the_examples(example, expected, capsys, monkeypatch):
+    monkeypatch.setattr("sys.argv", [example])
+    runpy.run_path(str(ROOT / "examples" / f"{example}.py"))
+    plt.close("all")
+    output = capsys.readouterr().out
+    assert [part for part in expected if part not in output] == []
