@@ -2,6 +2,8 @@
 
 import difflib
 from collections.abc import Collection, Iterable
+from numbers import Integral
+from typing import Any
 
 
 class OrdinalError(Exception):
@@ -46,3 +48,9 @@ def check_choice(option: str, value: object, choices: Collection[str]) -> None:
     """Refuse a value that is not one of an option's choices."""
     if not isinstance(value, str) or value not in choices:
         raise DataError(f"{option}={value!r} is not one of {listing(choices)}.{suggestion(value, choices)}")
+
+
+def check_count(option: str, value: Any, least: int = 0) -> None:
+    """Refuse a value that is not a whole number of at least `least`."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise DataError(f"{option}={value!r} must be an integer that is {least} or more.")

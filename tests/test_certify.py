@@ -113,3 +113,11 @@ def test_the_smallest_gap_is_differentiable(domain):
     by_thresholds, by_slopes = jax.grad(gap, (0, 1))(np.array([0.0, 1, 5]), np.array([[0, 0.25, 0.25], [1, 1, 1]]))
     assert_allclose(by_thresholds, [-1, 1, 0])
     assert_allclose(by_slopes, [[2, -2, 0], [0, 0, 0]])
+
+
+def test_float64_input_is_not_narrowed_under_default_settings():
+    with jax.enable_x64(False):
+        assert jo.certify([0, 1], [[0, 1]], jo.Points(np.array([[3_000_000_000]]))).min_gap == 1 - 3e9
+        assert not jo.certify([0, 1], [[1, 1 + 1e-9]], jo.Box(-np.inf, np.inf)).valid
+        assert not jo.certify([0, 1], [[0, 1], [0, 1e-11]], jo.Polytope([[1, 0], [-1, 0]], [0.5, 0])).valid
+        assert not jax.jit(lambda: jo.certify([0, 1 - 1e-9], [[0, 1]], jo.Box(0, 1)).valid)()

@@ -175,3 +175,22 @@ def test_bad_domains(domain, message):
         jo.check_validity(jo.fit(**model), domain)
     with pytest.raises(jo.DataError, match=message):
         jo.fit(**model, valid_on=domain)
+
+
+def test_curvature_far_from_the_origin_is_not_taken_for_rounding():
+    data = exact_counts(lambda x: 2 - x * x / 10).assign(x=lambda d: 1.7e9 + 3600 * d.x)
+    report = jo.check_validity(
+        jo.fit("y ~ x + I(x ** 2)", data, weights="n", nonparallel=True), {"x": (-np.inf, np.inf)}
+    )
+    assert (report.valid, report.min_gap) == (False, -np.inf)
+
+
+def test_an_interval_of_a_numeric_factor_holds_every_level_in_it():
+    fit = jo.fit("y ~ C(w) + x", simulated(5), nonparallel=True)
+    assert jo.check_validity(fit, {"w": (1, 3), "x": 0}).safe_ranges["w"] == [1, 2, 3]
+    assert jo.check_validity(fit, {"w": [1, 3], "x": 0}).safe_ranges["w"] == [1, 3]
+
+
+def test_a_shared_spline_must_reach_across_the_domain():
+    with pytest.raises(jo.DataError, match=r"defined for z from 1\.\d+ to 2\.\d+, not at 0"):
+        jo.fit("y ~ bs(z, df=4) + x", simulated(5), nonparallel="x", valid_on={"z": (0, 2)})

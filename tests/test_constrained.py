@@ -133,3 +133,31 @@ def test_a_box_of_many_variables_meets_the_optimality_conditions():
 def test_valid_on_is_refused_where_nothing_can_cross():
     with pytest.raises(jo.DataError, match="valid probabilities everywhere"):
         jo.fit("y ~ x", rows(B), family="adjacent", nonparallel=True, valid_on={"x": (0, 3)})
+
+
+@pytest.mark.parametrize("terms", ["poly(x, 2)", "poly(x, 3)", "x + I(x ** 2) + I(x ** 3)"])
+def test_polynomials_on_the_whole_line_are_the_limit_of_wide_intervals(terms):
+    for seed in range(6):
+        model = {"formula": f"y ~ {terms}", "data": simulated(seed), "nonparallel": True}
+        everywhere, wide = (jo.fit(**model, valid_on={"x": (-end, end)}) for end in (np.inf, 1000))
+        assert jo.check_validity(everywhere, {"x": (-np.inf, np.inf)}).valid
+        assert wide.loglik - 0.05 < everywhere.loglik < wide.loglik + 1e-6
+        assert np.log(everywhere.predict().to_numpy()[np.arange(300), model["data"].y]).sum() == pytest.approx(
+            everywhere.loglik
+        )
+
+
+def test_a_domain_that_rounding_would_decide_is_refused():
+    with pytest.raises(jo.DataError, match="rounding would decide"):
+        jo.fit("y ~ poly(x, 3)", simulated(0), nonparallel=True, valid_on={"x": (-1e9, 1e9)})
+
+
+@pytest.mark.parametrize("terms", ["poly(x, 2)", "bs(x, df=4, extrapolation='extend')"])
+def test_a_domain_far_from_the_origin_is_accepted(terms):
+    domain = {"x": (2_459_990, 2_460_015)}
+    for seed in range(3):
+        fit = jo.fit(
+            f"y ~ {terms}", simulated(seed).assign(x=lambda d: d.x + 2_460_000), nonparallel=True, valid_on=domain
+        )
+        assert jo.check_validity(fit, domain).valid
+        assert (fit.predict({"x": np.linspace(*domain["x"], 999)}) >= 0).all(axis=None)

@@ -106,3 +106,8 @@ def test_bad_static_arguments_are_errors():
         jo.estimate(x, y[:-1], k)
     with pytest.raises(jo.DataError, match="1 columns"):
         jo.estimate(x, y, k, w, nonparallel=[1])
+
+
+def test_cauchit_finds_the_higher_of_two_maxima():
+    fit = jo.estimate(*arrays({-1: (14, 3, 0), 0: (3, 10, 3), 1: (0, 3, 14), 12: (5, 0, 0)}), link="cauchit")
+    assert_allclose([fit.slopes[0], fit.loglik], [2.0695, -56.14504], atol=1e-4)

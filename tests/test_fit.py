@@ -303,3 +303,37 @@ def test_an_offset_is_a_slope_of_one():
     assert_allclose(held.params, free.params.iloc[:4] + np.array([500, 500, 500, 0]), atol=1e-8)
     best = optimize.minimize_scalar(lambda b: -jo.fit("y ~ x", data.assign(o=b * data.z), offset="o").loglik)
     assert best.x == pytest.approx(free.params["z"], abs=1e-5)
+
+
+@pytest.mark.parametrize("levels", [4, None])
+def test_a_threshold_in_a_wide_gap_does_not_spoil_the_slope(levels):
+    for seed in range(6):
+        rng = np.random.default_rng(seed)
+        x = np.append(rng.normal(size=50), 25 + rng.normal(size=50))
+        y = x + rng.normal(size=100)
+        data = pd.DataFrame({"x": x, "y": np.digitize(y, [0, 12, 25]) if levels else y})
+        fit = jo.fit("y ~ x", data, link="probit")
+        # Nothing links the two clusters but the slope, so their own likelihoods add up.
+        halves = (data.iloc[:50], data.iloc[50:])
+
+        def loglik(slope, halves=halves):
+            return sum(jo.fit("y ~ 1", d.assign(o=slope[0] * d.x), link="probit", offset="o").loglik for d in halves)
+
+        slope = fit.params[["x"]].to_numpy()
+        assert fit.loglik == pytest.approx(loglik(slope), abs=1e-7)
+        assert fit.se["x"] ** -2 == pytest.approx(-oracle.hessian(loglik, slope).item(), rel=1e-3)
+
+
+def test_a_constant_offset_beside_a_distant_scale_column():
+    data = simulated(19).assign(year=lambda d: 100 + d.z, three=3.0)
+    plain, shifted = (jo.fit("y ~ x", data, scale="year", offset=offset) for offset in (None, "three"))
+    assert shifted.loglik == pytest.approx(plain.loglik)
+    assert_allclose(shifted.predict(), plain.predict(), atol=1e-6)
+
+
+def test_extreme_penalties_and_ill_conditioned_shared_columns():
+    data = simulated(20).assign(year=lambda d: 2000 + (10 * d.z).round())
+    formula = "y ~ x + year + I(year ** 2) + I(year ** 3)"
+    shrunk = jo.fit(formula, data, nonparallel="x", penalty=jo.Ridge(differences=1e9))
+    assert shrunk.loglik == pytest.approx(jo.fit(formula, data).loglik, abs=1e-5)
+    assert jo.fit("y ~ x", data, penalty=jo.Ridge(1e14)).loglik == pytest.approx(300 * np.log(1 / 4))

@@ -182,6 +182,21 @@ def test_formulas_see_the_callers_functions():
     assert jo.fit("y ~ halved(np.abs(x))", rows(A)).params.iloc[2] == pytest.approx(2 * LN3)
 
 
+def test_code_in_a_formula_sees_columns_as_the_caller_has_them():
+    def scale(values):
+        return 10 * values
+
+    data = simulated(9).assign(
+        grade=lambda d: pd.Categorical(d.arm, ordered=True), small=lambda d: (60 * d.w).astype("uint8")
+    )
+    coded = jo.fit(
+        "y ~ arm.map({'a': 1, 'b': 2, 'c': 4}) + I(grade > 'a') + C(small):x + I(small ** 2) + scale(z)", data
+    )
+    plain = data.assign(score=data.arm.map({"a": 1, "b": 2, "c": 4}), later=data.arm != "a")
+    expected = jo.fit("y ~ score + later + C(w):x + I((60.0 * w) ** 2) + I(10 * z)", plain)
+    assert_allclose(coded.params, expected.params, rtol=1e-6)
+
+
 def test_later_edits_of_the_table_do_not_reach_the_fit():
     data = rows(A)
     fit = jo.fit("y ~ x", data)
@@ -218,6 +233,10 @@ def test_later_edits_of_the_table_do_not_reach_the_fit():
         ("y ~ I(x^2)", {}, {}, r"Write \*\*"),
         ("y ~ sqrt(z)", {}, {}, "Write np.sqrt"),
         ("y ~ I(x - x.mean())", {}, {}, "depends on the other rows"),
+        ("y ~ I(x > x.median())", {}, {}, "depends on the other rows"),
+        ("y ~ I(w - np.min(w))", {}, {}, "depends on the other rows"),
+        ("y ~ day", {"day": lambda d: pd.to_datetime(d.g, unit="D").dt.date}, {}, "dates"),
+        ("y ~ C + C(w)", {"C": lambda d: d.x}, {}, "both a column and a function"),
         ("y ~ C(w, levels=[1, 2])", {}, {}, "takes the values 3"),
         ("x + z", {}, {}, "response ~ terms"),
         ("y ~ x + (z", {}, {}, "cannot be parsed"),

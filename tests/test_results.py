@@ -71,8 +71,9 @@ def test_odds_ratios_by_coefficient():
 
 
 def test_odds_ratios_between_profiles(fit):
-    reference = {"x": 1, "z": 2, "arm": "a", "shift": 0}
-    found = fit.odds_ratios({"arm": "b"}, reference)
+    with pytest.raises(jo.DataError, match="no column 'x'"):
+        fit.odds_ratios({"arm": "b"}, {"arm": "a"})
+    found = fit.odds_ratios({"arm": "b"}, {"x": 1, "arm": "a"})
     contrast = fit.params.index.isin(["arm[T.b]", "x:arm[T.b]"]).astype(float)
     error = np.sqrt(contrast @ fit.cov @ contrast)
     assert_allclose(

@@ -17,6 +17,7 @@ def explain(failure: FitFailure, model: Model, tally: Tally) -> OrdinalError:
     if failure.kind == "separated":
         specific = set(names) & set(model.blueprint.varying.column_names) and model.family != "multinomial"
         sharing = "make their slopes shared, " if specific else ""
+        sharing += "remove them from scale too, " * bool(set(names) & set(model.blueprint.scale.column_names))
         return SeparationError(
             f"The levels of {model.blueprint.response.name!r} are separated by {listing(names)}: the likelihood keeps "
             f"rising as those slopes grow, so they have no finite estimate. {_RIDGE} gives a finite fit; or "
@@ -28,6 +29,11 @@ def explain(failure: FitFailure, model: Model, tally: Tally) -> OrdinalError:
             "Remove a term from the formula, nonparallel, scale or the random effects."
         )
     moving = f" Still moving: {listing(names)}." if names else ""
+    if any(name.startswith("scale:") for name in names):
+        return ConvergenceError(
+            f"The fit did not converge: {failure.detail}.{moving} A scale runs off to 0 or infinity where some rows "
+            "hold only one level, or only the two ends. Remove that term from scale."
+        )
     return ConvergenceError(
         f"The fit did not converge: {failure.detail}.{moving} If an estimate is running off to infinity, simplify "
         f"the model or pass {_RIDGE}; otherwise raise max_steps."

@@ -8,7 +8,7 @@ from typing import Any
 from jaxordinal.api.failures import explain
 from jaxordinal.api.record import Model, Record
 from jaxordinal.api.result import Fit
-from jaxordinal.errors import DataError, check_choice
+from jaxordinal.errors import DataError, check_choice, listing
 from jaxordinal.estimation.layout import THRESHOLDS
 from jaxordinal.estimation.optimum import Quadrature, maximize
 from jaxordinal.estimation.penalty import Ridge
@@ -21,6 +21,8 @@ from jaxordinal.frames.gaps import GapDomain
 from jaxordinal.frames.table import Table
 from jaxordinal.kernels.families import resolve
 from jaxordinal.progress import progress_bar
+
+_LONGEST_STRETCH = 1e7
 
 
 def fit(
@@ -40,7 +42,7 @@ def fit(
     penalty: Ridge | None = None,
     missing: str = "raise",
     optimizer: Any = None,
-    max_steps: int = 100,
+    max_steps: int = 500,
     progress: bool = True,
 ) -> Fit:
     """Fit an ordinal regression by maximum likelihood, in float64.
@@ -94,7 +96,7 @@ def fit(
         )
 
     with progress_bar("fit", "passes", progress) as bar:
-        options = Options(penalty, _region(model), optimizer, max_steps, bar.update)
+        options = Options(penalty, *_region(model), optimizer, max_steps, bar.update)
         try:
             optimum = maximize(problem, *distribution, thresholds, quadrature, options)
         except FitFailure as failure:
@@ -116,14 +118,22 @@ def _check_types(formula: Any, weights: Any, offset: Any, penalty: Any, optimize
             raise DataError(f"{option} must be {wanted}, not {given}.")
 
 
-def _region(model: Model) -> Region | None:
-    """`valid_on`, compiled. It is read even where nothing can cross, so that a mistake in it shows."""
+def _region(model: Model) -> tuple[Region | None, Any]:
+    """`valid_on` and its rays. It is read even where nothing can cross, so that a mistake in it shows."""
     domain, blueprint = model.valid_on, model.blueprint
     if domain is None:
-        return None
+        return None, None
     if not resolve(model.family, model.link)[0].can_cross:
         raise DataError(f"The {model.family} family gives valid probabilities everywhere. Leave valid_on out.")
-    if isinstance(domain, Mapping):
-        extents = read_extents(blueprint, domain)
-        return GapDomain(blueprint, extents) if model.can_cross else None
-    return observed_region(read_patterns(blueprint, Table(domain)))
+    if not isinstance(domain, Mapping):
+        return observed_region(read_patterns(blueprint, Table(domain))), None
+    extents = read_extents(blueprint, domain)
+    if not model.can_cross:
+        return None, None
+    region = GapDomain(blueprint, extents)
+    if too_far := [name for name, stretch in region.stretch.items() if stretch > _LONGEST_STRETCH]:
+        raise DataError(
+            f"valid_on reaches so far beyond the observed {listing(too_far)} that rounding would decide whether "
+            "the curves cross. Narrow the bounds, or make them infinite."
+        )
+    return region, region.gap.rays()

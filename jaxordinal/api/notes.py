@@ -13,7 +13,7 @@ _SPARSE = 5  # observations in a level
 
 
 def notes(record: Record) -> list[str]:
-    return [*_reading(record), *_rows(record), *_random_effects(record), *_validity(record)]
+    return [*_reading(record), *_rows(record), *_random_effects(record), *_validity(record), *_missing_errors(record)]
 
 
 def _reading(record: Record) -> Iterator[str]:
@@ -85,7 +85,10 @@ def _validity(record: Record) -> Iterator[str]:
         )
     if optimum.active:
         yield "With an active constraint the errors are approximate: they are those of the unconstrained information."
-    unknown = np.isnan(optimum.covariance.variances())
-    if unknown.any():
-        names = listing(model.flat_names[at] for at in np.flatnonzero(unknown))
-        yield f"No standard error exists for {names}: the constraints determine them, not the curvature."
+
+
+def _missing_errors(record: Record) -> Iterator[str]:
+    unknown = np.flatnonzero(np.isnan(record.optimum.covariance.variances()))
+    if unknown.size:
+        cause = "the constraints determine them" if record.optimum.active else "they lie in a wide gap between the rows"
+        yield f"No standard error exists for {listing(record.model.flat_names[at] for at in unknown)}: {cause}."

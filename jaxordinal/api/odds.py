@@ -10,6 +10,7 @@ from jaxordinal.api import tables
 from jaxordinal.api.record import Record
 from jaxordinal.errors import DataError
 from jaxordinal.estimation.problem import Design
+from jaxordinal.frames.blueprint import Blueprint
 from jaxordinal.frames.domain import check_names
 from jaxordinal.frames.table import Table
 from jaxordinal.inference import wald
@@ -45,10 +46,21 @@ def _between_profiles(record: Record, profile: Any, reference: Any) -> tuple[pd.
     if not isinstance(profile, Mapping) or not isinstance(reference, Mapping):
         raise DataError("odds_ratios compares two mappings, such as ({'dose': 10}, {'dose': 0, 'arm': 'drug'}).")
     optimum, cutpoints = record.optimum, record.model.cutpoints
+    reference = {**_cancelling(record.model.blueprint, profile), **reference}
     designs = _design(record, {**reference, **profile}), _design(record, reference)
     estimate, se = log_odds_ratios(optimum.parameters, optimum.covariance, *designs)
     names = cutpoints if len(estimate) == len(cutpoints) else ["every cutpoint"]
     return pd.Series(estimate, names), pd.Series(se, names)
+
+
+def _cancelling(blueprint: Blueprint, profile: Mapping[str, Any]) -> dict[str, Any]:
+    """Some value for each variable that cancels from the ratio, and so need not be given."""
+    if blueprint.scale.names:
+        return {}
+    scopes = [*blueprint.scopes(blueprint.varying).values(), *blueprint.scopes(blueprint.shared).values()]
+    involved = {name for scope in scopes if profile.keys() & scope for name in scope}
+    idle = {name: v.display(v.example) for name, v in blueprint.variables.items() if name not in involved}
+    return idle | ({blueprint.offset: 0.0} if blueprint.offset and blueprint.offset not in profile else {})
 
 
 def _design(record: Record, profile: Mapping[str, Any]) -> Design:

@@ -142,3 +142,10 @@ class Fit:
         if self._record.model.penalised:
             raise DataError("A penalised fit has no AIC or BIC, as it has no whole number of free parameters.")
         return float(price * self.n_params - 2 * self.loglik)
+
+
+def record_of(fit: Fit) -> Record:
+    """What the functions that take a fit work from."""
+    if not isinstance(fit, Fit):
+        raise DataError(f"The first argument must be a Fit, as jo.fit returns, not a {type(fit).__name__}.")
+    return fit._record

@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 
 from jaxordinal.api.prediction import as_levels, sound_rows
-from jaxordinal.api.result import Fit
-from jaxordinal.errors import DataError, check_choice
+from jaxordinal.api.result import Fit, record_of
+from jaxordinal.errors import check_choice, check_count
 from jaxordinal.inference.prediction import Latent
 
 
@@ -27,9 +27,8 @@ def simulate(fit: Fit, data: Any = None, *, draws: int | None = None, random: st
     (72, 3)
     """
     check_choice("random", random, ("new", "fitted", "zero"))
-    if draws is not None and not (isinstance(draws, int | np.integer) and draws > 0):
-        raise DataError(f"draws={draws!r} must be a positive integer.")
-    record, generator = fit._record, np.random.default_rng(seed)
+    check_count("draws", 1 if draws is None else draws, 1)
+    record, generator = record_of(fit), np.random.default_rng(seed)
     model, optimum, table = record.model, record.optimum, record.table(data)
     design, rows = model.blueprint.design(table, "none" if random == "zero" else "groups")
     sound_rows(model, Latent.of(optimum.parameters, design), table, rows, "raise")

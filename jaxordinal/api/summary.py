@@ -52,8 +52,8 @@ class Summary:
 
 def summarize(record: Record, criteria: Mapping[str, float], level: float) -> Summary:
     model, n_cuts = record.model, len(record.model.cutpoints)
-    headings = {"p_value": "p", "lower": f"{50 * (1 - level):.3g}%", "upper": f"{50 * (1 + level):.4g}%"}
     coefficients = tables.coefficients(record, level)
+    headings = {"p_value": "p", "lower": f"{50 * (1 - level):.3g}%", "upper": f"{50 * (1 + level):.4g}%"}
     thresholds = coefficients.iloc[:n_cuts].drop(columns=["z", "p_value"])
     sections = {}
     if model.blueprint.factors:

@@ -10,9 +10,9 @@ import numpy as np
 from jax import Array
 
 from jaxordinal.api.record import Record
-from jaxordinal.api.result import Fit
+from jaxordinal.api.result import Fit, record_of
 from jaxordinal.api.validity_report import ValidityReport
-from jaxordinal.errors import DataError, listing
+from jaxordinal.errors import DataError, check_count, listing
 from jaxordinal.frames.domain import Extents, read_extents, read_patterns
 from jaxordinal.frames.gaps import GapDomain, tabulate
 from jaxordinal.frames.safe_ranges import Finding, Gaps
@@ -57,10 +57,11 @@ def check_validity(
     >>> report.valid, report.proven, round(report.min_gap, 3)
     (True, True, 1.11)
     """
-    record, domain = fit._record, {} if domain is None else domain
+    record, domain, map_axes = record_of(fit), {} if domain is None else domain, list(map_axes)
     model, parameters = record.model, record.optimum.parameters
     gaps = Gaps(model.blueprint, np.diff(parameters.thresholds), np.diff(parameters.varying))
     check_level(level)
+    check_count("draws", draws)
     if grid is not None and not (isinstance(domain, Mapping) and isinstance(grid, int | np.integer) and grid > 1):
         raise DataError(f"grid={grid!r} must be a number of values above 1, with a mapping as the domain.")
     if grid is None and (map_axes or (first and isinstance(domain, Mapping))):
@@ -86,7 +87,7 @@ def check_validity(
         if compiled is None:
             return -(rows @ differences).max(0)
         worst = compiled.worst(differences, zooms=0)
-        return np.where(worst.unbounded, -np.inf, -(worst.parts.sum(1) * differences.T).sum(1))
+        return np.where(worst.unbounded, -np.inf, -(worst.rows * differences.T).sum(1))
 
     size = len(rows) if compiled is None else max(compiled.gap.cells, len(gaps.differences) ** 2)
     drawn = smallest_gap_draws(parameters, record.optimum.covariance, lowest, draws, seed, MAX_CELLS // size)
@@ -102,7 +103,8 @@ def _on_patterns(record: Record, gaps: Gaps, table: Table, rows: np.ndarray, fir
     numbered = np.column_stack([rows, np.arange(len(rows))])
     result = sweep(parameters.thresholds, np.pad(parameters.varying, ((0, 1), (0, 0))), Points(numbered), first=first)
     worst = table.take(result.worst_point[-1:].astype(int))
-    point = {v.name: v.read(worst).array[0] for v in blueprint.variables_of(blueprint.varying)}
+    given = {name: variable.read(worst) for name, variable in blueprint.variables.items() if name in table}
+    point = {name: column.array[0] for name, column in given.items() if column.missing() is None}
     invalid = table.take(result.invalid_points[:, -1].astype(int))
     columns = {name: invalid[name].array for name in blueprint.variables if name in table}
     finding = Finding(result.min_gap, result.pair, point, True)

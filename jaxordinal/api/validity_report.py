@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from jaxordinal.api.record import Model
-from jaxordinal.frames.columns import label
+from jaxordinal.frames.columns import label, rounded
 from jaxordinal.frames.domain import Extents, describe_point
 from jaxordinal.frames.safe_ranges import Finding, Gaps
 from jaxordinal.validity.sweeps import Sweep
@@ -136,7 +136,7 @@ class ValidityReport:
     def _range(self, name: str, ranges: list[Any]) -> str:
         variable = self._model.blueprint.variables[name]
         if variable.levels is None:
-            return f"{name} {' and '.join(f'{lower:.4g} to {upper:.4g}' for lower, upper in ranges)}"
+            return f"{name} {' and '.join(f'{rounded(lower)} to {rounded(upper)}' for lower, upper in ranges)}"
         levels = [variable.display(code) for code in ranges[0]] if isinstance(ranges[0], np.ndarray) else ranges
         return f"{name} {_shortened([label(level) for level in levels], '/')}"
 
@@ -148,7 +148,7 @@ class ValidityReport:
             if isinstance(extent := self._extents[name], tuple):
                 below, above = self._gaps.crossing_around(finding, name, extent)
                 sides = [
-                    f"{word} {edge:.4g}" for word, edge in (("above", below), ("below", above)) if edge is not None
+                    f"{word} {rounded(edge)}" for word, edge in (("above", below), ("below", above)) if edge is not None
                 ]
                 if sides:
                     others = self._where(without=name)

@@ -10,7 +10,9 @@ from jaxordinal.estimation.layout import Layout
 from jaxordinal.estimation.scaling import Scaling
 from jaxordinal.optim.information import Band, Information, band_inverse_diagonal, factorize
 
-_FLAT = 1e-11  # of the largest eigenvalue
+_FLAT = 1e-11
+_SOFTEST = 1e-6  # of the largest diagonal entry: below it, an entry is not scaled up
+_TINY = 1e-100
 _COMPLEX_STEP = 1e-30
 
 _factorize = jax.jit(factorize)
@@ -50,27 +52,33 @@ class Curvature:
 
     Attributes:
         root: (size, firm directions), whose outer product is the inverse information along them.
-        flat: (size, flat directions).
-        condition: the largest eigenvalue over the smallest; infinite if that is not positive.
+        flat: (size, flat directions), of unit length, the most downward-curving first.
+        condition: the largest curvature times the largest variance; infinite if a direction is flat.
         saddle: whether some direction curves the wrong way.
     """
 
     def __init__(self, layout: Layout, scaling: Scaling, params: np.ndarray, information: Information) -> None:
         self._layout, self._scaling, self._params, self._band = layout, scaling, params, information.band
         dense, lift = np.asarray(information.dense), np.eye(len(information.dense))
-        yardstick = np.abs(np.diag(dense))
-        if information.band is not None:
-            lower, solved, _ = jax.device_get(_factorize(information))
-            dense, lift = np.nan_to_num(lower @ lower.T), np.concatenate([-solved.border, lift])
         real = np.ones(layout.size, bool)
         real[layout.slices[1]][len(scaling.location.centre) - layout.varying :] = False
         real = real[layout.size - len(dense) :]
-        values, vectors = np.linalg.eigh(dense[np.ix_(real, real)])
-        vectors, largest = lift[:, real] @ vectors, max(values.max(initial=0), yardstick[real].max(initial=0))
-        firm = values > _FLAT * largest
-        self.root, self.flat = vectors[:, firm] / np.sqrt(values[firm]), vectors[:, ~firm]
-        self.condition = largest / values.min(initial=np.inf) if (values > 0).all() else np.inf
-        self.saddle = bool((values < -1e-6 * largest).any())
+        diagonal = np.abs(np.diag(dense))[real]
+        if information.band is not None:
+            self._band = information.band._replace(diagonal=np.maximum(information.band.diagonal, _TINY))
+            lower, solved, _ = jax.device_get(_factorize(information._replace(band=self._band)))
+            dense, lift = np.nan_to_num(lower @ lower.T), np.concatenate([-solved.border, lift])
+
+        # Scaled to a unit diagonal, a stiff parameter does not make the others look flat.
+        largest = diagonal.max(initial=_TINY)
+        units = np.sqrt(np.maximum(diagonal, _SOFTEST * largest))
+        values, vectors = np.linalg.eigh(dense[np.ix_(real, real)] / units / units[:, None])
+        vectors, firm = lift[:, real] @ (vectors / units[:, None]), values > _FLAT
+        self.root = vectors[:, firm] / np.sqrt(values[firm])
+        self.flat = vectors[:, ~firm] / np.linalg.norm(vectors[:, ~firm], axis=0)
+        variances = np.square(self.root[layout.size - len(dense) :]).sum(1)
+        self.condition = largest * variances.max(initial=0) if firm.all() else np.inf
+        self.saddle = bool((values < -1e-6).any())
 
     def in_user_units(self, directions: np.ndarray) -> np.ndarray:
         """The Jacobian of `Parameters.flat()` times `directions`, (size, m)."""

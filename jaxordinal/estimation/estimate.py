@@ -22,7 +22,7 @@ from jaxordinal.kernels.families import resolve
 from jaxordinal.optim.implicit import as_minimizer
 from jaxordinal.optim.information import Evaluation
 from jaxordinal.optim.loops import minimize_traced
-from jaxordinal.optim.newton import Status
+from jaxordinal.optim.newton import NewtonState, Status
 
 
 class Estimate(NamedTuple):
@@ -121,7 +121,7 @@ def _estimate(
     fixed = jax.lax.stop_gradient((_in_chunks(layout, rows._replace(y=jnp.where(absent, 0, rows.y))), penalty))
     counts = jax.ops.segment_sum(jax.lax.stop_gradient(rows.weights), rows.y, layout.cutpoints + 1)
     start = layout.start(layout.family.null_thresholds(layout.link, counts))
-    params, state, steps = minimize_traced(lambda params: evaluate(params, fixed), start, max_steps)
+    params, state, steps = _climb(layout, *fixed, start, max_steps)
 
     # Absent rows that are sound at the optimum return, so that derivatives in their weights are right.
     unsound = ~jnp.isfinite(losses(layout, rows, predictors(layout, layout.unpack(params), rows)))
@@ -140,6 +140,22 @@ def _estimate(
     converged = (state.status == Status.CONVERGED) & (state.damping == 0)
     valid = jnp.isfinite(loglik) & (ordered | (not layout.family.can_cross))
     return Estimate(user.thresholds, slopes, loglik, converged, valid, steps)
+
+
+def _climb(
+    layout: Layout, chunks: Chunk, penalty: Array, start: Array, max_steps: int
+) -> tuple[Array, NewtonState, Array]:
+    def descend(chunks: Chunk, start: Array) -> tuple[Array, NewtonState, Array]:
+        return minimize_traced(lambda params: scan_chunks(layout, params, chunks, penalty), start, max_steps)
+
+    if layout.link.log_concave:
+        return descend(chunks, start)
+    # Rows with outlying covariates can make a second maximum, so also start from a fit that discounts them.
+    rows = chunks.rows
+    distance = jnp.square(jnp.concatenate([rows.varying, rows.shared], axis=1)).max(1, initial=0)
+    robust = descend(Chunk(rows._replace(weights=rows.weights / (1 + (distance / 2) ** 4))), start)[1].anchor
+    ends = jax.lax.map(partial(descend, chunks), jnp.stack([start, robust]))
+    return jax.tree.map(lambda both: both[jnp.argmin(ends[1].value)], ends)
 
 
 def _standardized(

@@ -8,11 +8,11 @@ from typing import Literal
 import jax
 import numpy as np
 
-from jaxordinal.errors import DataError
+from jaxordinal.errors import ConvergenceError, DataError
 from jaxordinal.estimation.curvature import Covariance
 from jaxordinal.estimation.layout import Coefficients, Layout
 from jaxordinal.estimation.packing import SMALL_DATA
-from jaxordinal.estimation.problem import Problem
+from jaxordinal.estimation.problem import FitFailure, Problem
 from jaxordinal.estimation.regions import clear_rounding
 from jaxordinal.estimation.scaling import Parameters
 from jaxordinal.estimation.search import Options, Search
@@ -24,7 +24,7 @@ from jaxordinal.kernels.families import Family
 from jaxordinal.kernels.links import Link
 
 Quadrature = int | Literal["auto"]
-_NODE_LADDERS = {1: (13, 41), 2: (7, 15), 3: (5, 9)}  # by the number of effects in a group
+_NODE_LADDERS = {1: (13, 41, 101, 151), 2: (7, 15, 25, 35), 3: (5, 9, 11)}  # by the number of effects in a group
 _MAX_NODES = 1000  # in a group's whole grid
 _TOLERATED_MOVE = 0.25  # standard errors
 _ZERO_ROOT = 1e-5
@@ -89,13 +89,29 @@ def maximize(
     with jax.enable_x64(True), nullcontext() if large_factors else serial_blas():
         search = Search(replace(layout, nodes=ladder[0]), problem, options)
         peak = verify(search, climb(search))
-        for nodes in ladder[1:]:
-            if _largest_move(search, peak, nodes) <= _TOLERATED_MOVE:
-                break
-            search.use_nodes(nodes)
-            start = by_reused_hessian(search, peak.minimum.params, peak.minimum.evaluation.information)
+        return _in_user_units(search, _refine_quadrature(search, peak, ladder[1:]), n_params)
+
+
+def _refine_quadrature(search: Search, laplace: Peak, ladder: Sequence[int]) -> Peak:
+    """Refit with more nodes until the next rule confirms the fit. The last rule only checks."""
+    peak: Peak | None = laplace
+    for nodes in ladder:
+        if peak is not None and _is_confirmed(search, peak, nodes):
+            return peak
+        if nodes == ladder[-1]:
+            raise ConvergenceError(
+                f"Quadrature has not settled at {search.layout.nodes} nodes, which happens when groups are tiny and a "
+                "variance is huge. Simplify the random term, or choose quadrature= yourself and compare the fits."
+            )
+        search.use_nodes(nodes)
+        start = by_reused_hessian(search, laplace.minimum.params, laplace.minimum.evaluation.information)
+        try:
             peak = verify(search, search.descend(start))
-        return _in_user_units(search, peak, n_params)
+        except FitFailure:  # a coarse rule can have a false ridge
+            if nodes == ladder[-2]:
+                raise
+            peak = None
+    return laplace
 
 
 def _node_ladder(layout: Layout, quadrature: Quadrature) -> Sequence[int]:
@@ -117,14 +133,17 @@ def _node_ladder(layout: Layout, quadrature: Quadrature) -> Sequence[int]:
     return (int(quadrature),)
 
 
-def _largest_move(search: Search, peak: Peak, nodes: int) -> float:
-    """How far one Newton step under a finer quadrature would move an estimate, in standard errors."""
+def _is_confirmed(search: Search, peak: Peak, nodes: int) -> bool:
+    """Whether one Newton step under a finer quadrature would leave every estimate nearly as it is."""
     (params, _, evaluation, _), curvature = peak.minimum, peak.curvature
     finer = search.objective.with_information(evaluation.information, params, nodes)
     change = finer.gradient - evaluation.gradient  # the latter is not 0 where a constraint binds
     root = curvature.in_user_units(curvature.root)
     errors = np.linalg.norm(root, axis=1)
-    return float((np.abs(root @ (change @ curvature.root)) / np.where(errors > 0, errors, 1)).max())
+    moves = np.abs(root @ (change @ curvature.root)) / np.where(errors > 0, errors, 1)
+    # A rule that is too coarse has false maxima, whose huge errors hide any move. Its value gives it away.
+    honest = search.layout.nodes == 1 or abs(finer.value - evaluation.value) <= 0.05 + 1e-4 * abs(finer.value)
+    return bool(honest and moves.max() <= _TOLERATED_MOVE)
 
 
 def _in_user_units(search: Search, peak: Peak, n_params: int) -> Optimum:

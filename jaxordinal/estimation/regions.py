@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from jaxordinal.errors import DataError
 from jaxordinal.estimation.layout import Layout
 from jaxordinal.estimation.scaling import Parameters, Scaling
 from jaxordinal.optim.constrained import Oracle
@@ -14,7 +15,8 @@ Region = Callable[[np.ndarray], np.ndarray]
 Each part is chosen independently of the others.
 """
 
-_MARGIN = 2e-13  # of the terms of a gap: more than any order of summing them can lose
+_MARGIN = 2e-14  # of the terms of a gap: more than any order of summing them can lose
+_LARGEST_WIDENING = 1e-4
 
 
 def observed_region(varying: np.ndarray) -> Region:
@@ -28,14 +30,17 @@ def observed_region(varying: np.ndarray) -> Region:
     return worst_rows
 
 
-def as_oracle(region: Region, layout: Layout, scaling: Scaling) -> Oracle:
-    """The region's gaps as rows that multiply the flat parameters."""
+def as_oracle(region: Region, layout: Layout, scaling: Scaling, *, of_rays: bool = False) -> Oracle:
+    """The region's gaps as rows that multiply the flat parameters. Along rays, only a gap's slope counts."""
     q, basis = layout.varying, scaling.location
     to_internal = (np.eye(q) if basis.rotation is None else basis.rotation[:q, :q]) / basis.spread[:q, None]
     steps = np.diff(layout.cut_basis, axis=0)
     # Parts are measured from a point of the region, which keeps a distant origin out of them.
     reference = region(np.zeros((q, 1)))
     base = np.concatenate([[1], (basis.centre[:q] - reference.sum((0, 1))) @ to_internal])
+
+    if of_rays:
+        reference, base = np.zeros_like(reference), np.zeros_like(base)
 
     def oracle(params: np.ndarray) -> np.ndarray:
         differences = to_internal @ np.diff(layout.unpack(params).cuts[:, 1:], axis=0).T
@@ -61,5 +66,10 @@ def clear_rounding(parameters: Parameters, regions: Sequence[Region], reach: np.
         gaps = np.diff(thresholds) - (rows * differences.T).sum(1)
         terms = np.abs(thresholds).max() + np.maximum(reach, np.abs(rows)) @ np.abs(slopes).max(1)
         shortfall = max(shortfall, (_MARGIN * (1 + terms) - gaps).max())
+    if not shortfall <= _LARGEST_WIDENING:
+        raise DataError(
+            "The domain reaches so far beyond the data that rounding would decide whether the curves cross. "
+            "Narrow valid_on, centre the cutpoint-specific variables, or make those terms' slopes shared."
+        )
     positions = np.arange(len(thresholds))
     return parameters._replace(thresholds=thresholds + shortfall * (positions - positions.mean()))

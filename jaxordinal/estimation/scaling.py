@@ -87,13 +87,13 @@ class Scaling:
             return unit * slopes, self.location.at_centre(slopes)
 
         shared, shift = with_shift(_padded(internal.shared[..., None, :p], q, 0))
-        thresholds, varying = cuts[..., 0] + shift + self.offset, cuts[..., 1:]
+        thresholds, varying = cuts[..., 0] + shift, cuts[..., 1:]
         if q:
             own, shift = with_shift(_padded(varying, 0, p))
             thresholds, varying = thresholds + shift, own[..., :q] + shared[..., :q]
         random = tuple(root @ root.mT for root in self.roots(internal))
         scale = self.scale.slopes(internal.scale)
-        return Parameters(unit[..., 0] * thresholds, varying.mT, shared[..., 0, q:], scale, random)
+        return Parameters(unit[..., 0] * thresholds + self.offset, varying.mT, shared[..., 0, q:], scale, random)
 
     def roots(self, internal: Coefficients) -> list[Any]:
         """For each factor, the matrix that takes spherical effects u to the user's b."""
@@ -119,10 +119,11 @@ def choose_scaling(design: Design, sample: Design, ridge: Ridge) -> Scaling:
     columns = [*design.varying, *design.shared]
     location = _basis(columns, [*sample.varying, *sample.shared], 0, check=not ridge.slopes)
     penalised = ridge.slopes or ridge.differences
-    if penalised:  # the penalty is stated for the user's columns
-        location = location._replace(rotation=None)
+    if penalised and location.rotation is not None:  # the penalty is stated for the user's own columns
+        q = len(design.varying)
+        location.rotation[:q, :q] = np.eye(q)
     scale = _basis(design.scale, sample.scale, len(columns))
-    if penalised or design.offset is not None:  # then the latent scale has a unit of its own
+    if penalised or (design.offset is not None and np.ptp(design.offset)):  # the latent scale then has its own unit
         scale = scale._replace(centre=np.zeros_like(scale.centre))
     first, random = len(columns) + len(design.scale), []
     for grouping in design.groupings:
@@ -133,7 +134,7 @@ def choose_scaling(design: Design, sample: Design, ridge: Ridge) -> Scaling:
         count = len(grouping.columns)
         random.append(Basis(np.zeros(count), np.ones(count), block_diag(*rotations)))
     scaling = Scaling(location, scale, tuple(random))
-    return scaling if sample.offset is None else replace(scaling, offset=float(sample.offset.mean()))
+    return scaling if sample.offset is None else replace(scaling, offset=float(np.median(sample.offset)))
 
 
 def _basis(columns: Columns, sample: Columns, first: int, *, check: bool = True) -> Basis:

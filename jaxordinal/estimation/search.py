@@ -28,13 +28,15 @@ class Options:
 
     Attributes:
         valid_on: a region where the curves must not cross, beyond the observed rows.
+        rays: (rays, q), the directions in which that region is unbounded.
         on_pass: called for each pass over the data.
     """
 
     penalty: Ridge
     valid_on: Region | None = None
+    rays: np.ndarray | None = None
     optimizer: Any = None
-    max_steps: int = 100
+    max_steps: int = 500
     on_pass: Callable[[], object] = lambda: None
 
 
@@ -57,7 +59,10 @@ class Search:
         if layout.family.can_cross and layout.varying and layout.cutpoints > 1:
             self.regions = [observed_region(stacked(design.varying, design.n_rows))]
             self.regions += [options.valid_on] if options.valid_on else []
-        self.cone = Cone([as_oracle(region, layout, self.scaling) for region in self.regions])
+        oracles = [as_oracle(region, layout, self.scaling) for region in self.regions]
+        if oracles and options.rays is not None and len(options.rays):
+            oracles.append(as_oracle(observed_region(options.rays.T), layout, self.scaling, of_rays=True))
+        self.cone = Cone(oracles)
 
         self.labels: Sequence[Sequence[np.ndarray]] = ()
         if layout.random:

@@ -12,6 +12,7 @@ from jaxordinal.estimation.separation import separating_columns
 from jaxordinal.optim.loops import Minimum
 from jaxordinal.optim.newton import Status
 
+_ESCAPES = 3
 _DOUBTFUL_CONDITION = 1e5
 _SEPARATED_CONDITION = 1e9
 
@@ -28,26 +29,51 @@ class Peak:
 def verify(search: Search, minimum: Minimum) -> Peak:
     """Raises `FitFailure` unless the minimum is unique and finite."""
     curvature = _curvature(search, minimum)
+    for _ in range(_ESCAPES):
+        if not (minimum.converged and curvature.saddle and not _pinned(search, minimum)):
+            break
+        # By symmetry a variance of 0 is always stationary, even where the likelihood rises from it.
+        escape = 0.2 * curvature.flat[:, 0]
+        escape[search.layout.slices[0]] = 0
+        minimum = search.descend(minimum.params + escape)
+        curvature = _curvature(search, minimum)
     if minimum.converged and curvature.condition > _DOUBTFUL_CONDITION:
         minimum = search.descend(minimum.params)  # a singular Hessian shows only at the very optimum
         curvature = _curvature(search, minimum)
+
     ridge = search.options.penalty
     if (not minimum.converged or curvature.condition > _SEPARATED_CONDITION) and not ridge.slopes:
         parallel = bool(ridge.differences)
-        if columns := separating_columns(
-            search.layout, search.problem, search.scaling, search.regions, parallel=parallel
-        ):
+        columns = separating_columns(search.layout, search.problem, search.scaling, search.regions, parallel=parallel)
+        if columns:
             raise FitFailure("separated", columns)
 
-    # Constraints may hold a parameter that the curvature alone would leave loose.
-    pinned = bool(search.cone.active) and minimum.state.damping == 0
-    if not minimum.converged or (curvature.saddle and not pinned):
+    pinned = _pinned(search, minimum)
+    if not (minimum.converged or _only_thresholds_drift(search, minimum)) or (curvature.saddle and not pinned):
         direction = np.asarray(minimum.state.direction)[:, None]
         moving = curvature.moved_by(direction / (np.linalg.norm(direction) or 1), 0.1)
         raise FitFailure("unconverged", np.flatnonzero(moving).tolist(), _evidence(minimum))
-    if curvature.flat.size and not pinned and (loose := curvature.moved_by(curvature.flat)).any():
-        raise FitFailure("unidentified", np.flatnonzero(loose).tolist())
-    return Peak(minimum, curvature, frozenset(search.cone.active))
+    if curvature.flat.size and not pinned:
+        loose = np.flatnonzero(curvature.moved_by(curvature.flat))
+        if (loose >= search.layout.cutpoints).any():
+            raise FitFailure("unidentified", loose.tolist())
+    return Peak(minimum, curvature, frozenset((min(region, 1), pair) for region, pair in search.cone.active))
+
+
+def _pinned(search: Search, minimum: Minimum) -> bool:
+    """Whether constraints hold every parameter that the curvature alone would leave loose."""
+    return bool(search.cone.active) and bool(minimum.state.damping == 0)
+
+
+def _only_thresholds_drift(search: Search, minimum: Minimum) -> bool:
+    """A threshold in a wide gap between the rows' locations is finite, but too flat to place.
+
+    The gradient has then vanished, and every slope has settled.
+    """
+    layout, state = search.layout, minimum.state
+    steps = np.abs(state.direction) / (1 + np.abs(state.anchor))
+    steps[: layout.slices[0].stop : 1 + layout.varying] = 0
+    return bool(state.status == Status.STALLED and state.flat > 1 and steps.max() < 1e-7)
 
 
 def _curvature(search: Search, minimum: Minimum) -> Curvature:

@@ -61,9 +61,13 @@ class Blueprint:
     offset: str | None
     factors: tuple[GroupFactor, ...]
 
+    def scopes(self, encoding: Encoding) -> dict[Term, list[str]]:
+        """The variables of each term."""
+        names = {term: [n for factor in term.factors for n in names_in(expression(factor))] for term in encoding.names}
+        return {term: [name for name in dict.fromkeys(own) if name in self.variables] for term, own in names.items()}
+
     def variables_of(self, *encodings: Encoding) -> list[Variable]:
-        factors = [factor for encoding in encodings for term in encoding.names for factor in term.factors]
-        used = {name for factor in factors for name in names_in(expression(factor))}
+        used = {name for encoding in encodings for scope in self.scopes(encoding).values() for name in scope}
         return [variable for name, variable in self.variables.items() if name in used]
 
     def design(self, table: Table, random: Literal["none", "effects", "groups"]) -> tuple[Design, np.ndarray]:
@@ -137,7 +141,7 @@ def learn(
 
     labels = _labels(columns, "response")[parsed.response]
     response, y = read_response(parsed.response, labels, request.levels, selection.weights, ordered=ordered)
-    variables = {name: Variable.of(name, columns["variable", name]) for name in usage.columns}
+    variables = {name: Variable.of(name, columns["variable", name], name in usage.computed) for name in usage.columns}
     values = _decoded(variables, columns)
     location, location_columns = Encoding.learn(with_intercept(fixed), values, n_rows, usage.context)
     spread, spread_columns = Encoding.learn(with_intercept(scale), values, n_rows, usage.context)

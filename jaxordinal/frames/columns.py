@@ -78,6 +78,11 @@ def label(value: Any) -> str:
     return str(value).strip()
 
 
+def rounded(value: float) -> str:
+    """Four significant digits, but never so few that years or timestamps read alike."""
+    return f"{value:.4g}" if abs(value) < 1e3 or abs(value) > 1e15 else label(round(value, 1))
+
+
 def holds_numbers(column: pd.Series) -> bool:
     if column.dtype == object:
         return pd.api.types.infer_dtype(column) in _NUMERIC_OBJECTS
@@ -118,7 +123,7 @@ def read_labels(table: Table, name: str) -> Labels:
         except TypeError as error:
             raise DataError(f"Column {name!r} must hold single values: {error}.") from error
         labels = Labels(codes, pd.Index(levels).infer_objects())
-    if pd.api.types.is_string_dtype(labels.levels.dtype) and not holds_numbers(pd.Series(labels.levels)):
+    if labels.levels.inferred_type in ("string", "mixed", "mixed-integer"):
         codes, levels = pd.factorize(np.array([label(level) or None for level in labels.levels], object))
         labels = labels.recoded(codes, pd.Index(levels, dtype=object))
     if labels.declared:
@@ -138,9 +143,16 @@ def positions(values: pd.Index, known: Sequence[Any]) -> np.ndarray:
     """Where each value is among the known levels, or -1. A number matches its own text."""
     found = pd.Index(known).get_indexer(values)
     if (found < 0).any():
-        by_text = {label(level): at for at, level in enumerate(known)}
-        found[found < 0] = [by_text.get(label(value), -1) for value in values[found < 0]]
+        by_text = {label(level): at for at, level in enumerate(_scalars(pd.Index(known)))}
+        if pd.Index(known).dtype.kind == "b":
+            by_text |= {label(int(level)): at for at, level in enumerate(known)}
+        found[found < 0] = [by_text.get(label(value), -1) for value in _scalars(values[found < 0])]
     return found
+
+
+def _scalars(levels: pd.Index) -> Any:
+    """A float32 reads as 0.1 only while it is still a float32."""
+    return levels.to_numpy() if levels.dtype.kind == "f" else levels
 
 
 def check_spelling(name: str, labels: Labels) -> None:
@@ -161,7 +173,7 @@ def check_spelling(name: str, labels: Labels) -> None:
 
 def check_not_numbers(name: str, labels: Labels) -> None:
     """Text that is mostly numbers is a misread numeric column, or codes: only the user knows which."""
-    if labels.levels.dtype.kind in "mM":
+    if not labels.declared and labels.levels.inferred_type.startswith(("date", "time", "period")):
         raise DataError(
             f"Column {name!r} holds dates or times. Make it a number, such as days since a start, or write C({name})."
         )

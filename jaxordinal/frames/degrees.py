@@ -1,10 +1,11 @@
 """Reading from a term's syntax whether it is a piecewise polynomial in a variable, and of what degree."""
 
 import ast
+from collections.abc import Container
 
 from formulaic.parser.types import Term
 
-from jaxordinal.frames.formula import expression, names_in
+from jaxordinal.frames.formula import expression, functions_in, names_in
 
 _AFFINE = {"I", "center", "scale", "standardize"}
 _SPLINE_DEGREE_POSITION = 3
@@ -14,8 +15,13 @@ class _NotPolynomial(Exception):
     pass
 
 
-def degree_in(term: Term, variable: str) -> tuple[int, bool] | None:
-    """An upper bound on the degree, and whether there are knots. None if the syntax proves nothing."""
+def degree_in(term: Term, variable: str, context: Container[str]) -> tuple[int, bool] | None:
+    """An upper bound on the degree, and whether there are knots. None if the syntax proves nothing.
+
+    `context` names the caller's own objects, which may hide a known transform.
+    """
+    if any(name in context for factor in term.factors for name in functions_in(expression(factor))):
+        return None
     splines: list[ast.Call] = []
     try:
         return sum(_degree(expression(factor), variable, splines) for factor in term.factors), bool(splines)

@@ -9,7 +9,7 @@ import pandas as pd
 from jaxordinal.errors import DataError, listing, suggestion
 from jaxordinal.estimation.problem import stacked
 from jaxordinal.frames.blueprint import Blueprint
-from jaxordinal.frames.columns import label, positions
+from jaxordinal.frames.columns import label, positions, rounded
 from jaxordinal.frames.table import Table
 from jaxordinal.frames.variables import Variable
 
@@ -20,10 +20,17 @@ Extents = dict[str, Extent]
 def read_extents(blueprint: Blueprint, domain: Mapping[str, Any]) -> Extents:
     """Every variable's extent. One that the domain leaves out keeps its observed range or levels."""
     check_names(blueprint, domain, "domain")
-    return {
-        name: _extent(variable, domain[name]) if name in domain else _observed(variable)
-        for name, variable in blueprint.variables.items()
+    variables = blueprint.variables
+    extents = {name: _extent(v, domain[name]) if name in domain else _observed(v) for name, v in variables.items()}
+    # Shared terms cannot move a gap, but a spline among them may end before the domain does.
+    ends = {
+        name: v.decode(np.where(np.isfinite(e := np.take(extents[name], [0, -1])), e, v.example))
+        for name, v in variables.items()
     }
+    for encoding in (blueprint.shared, blueprint.scale):
+        if len(encoding.knots):
+            encoding.columns(ends, 2)
+    return extents
 
 
 def check_names(blueprint: Blueprint, names: Iterable[str], holder: str) -> None:
@@ -66,7 +73,7 @@ def varying_design(blueprint: Blueprint, values: Mapping[str, np.ndarray], n_row
 
 def describe_point(point: Mapping[str, Any]) -> str:
     return ", ".join(
-        f"{name} = {f'{value:.4g}' if isinstance(value, float) else label(value)}" for name, value in point.items()
+        f"{name} = {rounded(value) if isinstance(value, float) else label(value)}" for name, value in point.items()
     )
 
 
@@ -76,7 +83,11 @@ def _observed(variable: Variable) -> Extent:
 
 def _extent(variable: Variable, given: Any) -> Extent:
     name, items = variable.name, list(given) if pd.api.types.is_list_like(given) else [given]
-    if variable.levels is not None:
+    # A tuple of two is an interval also for a number that the formula treats as a factor.
+    is_interval = isinstance(given, tuple) and len(given) == 2
+    if variable.levels is not None and not (is_interval and variable.levels.dtype.kind in "iuf"):
+        if not all(map(pd.api.types.is_scalar, items)):
+            raise DataError(f"The domain of {name!r} must be a list of its levels, not {given!r}.")
         codes = positions(pd.Index(items), variable.levels)
         if not items or (codes < 0).any():
             unknown = listing(item for item, code in zip(items, codes, strict=True) if code < 0) or "no levels"
@@ -90,4 +101,7 @@ def _extent(variable: Variable, given: Any) -> Extent:
         ) from error
     if not lower <= upper or lower == np.inf or upper == -np.inf:
         raise DataError(f"The domain of {name!r}, {given!r}, has reversed or NaN bounds.")
-    return lower, upper
+    if variable.levels is None:
+        return lower, upper
+    inside = np.flatnonzero((variable.levels >= lower) & (variable.levels <= upper))
+    return _extent(variable, variable.levels[inside])

@@ -1,5 +1,6 @@
 """Terms to design columns. This is the only place where formulaic evaluates anything."""
 
+import ast
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -10,9 +11,10 @@ import pandas as pd
 from formulaic import ModelSpec, SimpleFormula
 from formulaic.errors import FormulaicError
 from formulaic.parser.types import Factor, Term
+from formulaic.transforms import TRANSFORMS
 
 from jaxordinal.errors import DataError, listing
-from jaxordinal.frames.formula import expression, names_in, parse_terms, without_intercept
+from jaxordinal.frames.formula import expression, functions_in, names_in, parse_terms, without_intercept
 
 Values = Mapping[str, Any]  # decoded variables, all of one length
 
@@ -84,18 +86,28 @@ class Encoding:
 
     def _check_row_by_row(self, values: Values, columns: dict[Term, list[np.ndarray]]) -> None:
         """A term such as I(x - x.mean()) would silently mean something else on new rows."""
-        computed = [t for t in self.names if any(f.eval_method is Factor.EvalMethod.PYTHON for f in t.factors)]
-        if not computed or not len(together := [column for term in computed for column in columns[term]]):
-            return
-        subset, rows = self.only(computed), np.array([-1, -1, len(together[0]) // 3])
-        alone = subset.columns({name: column[rows] for name, column in values.items()}, len(rows))
-        for name, few, all_rows in zip(subset.column_names, alone, together, strict=True):
-            size = np.abs(all_rows[np.isfinite(all_rows)]).max(initial=0)
-            if not np.allclose(few, all_rows[rows], rtol=0, atol=1e-9 * size, equal_nan=True):
-                raise DataError(
-                    f"The value of {name} in a row depends on the other rows, so new data would change its "
-                    "meaning. Use center(), scale(), poly() or bs(), or compute the column beforehand."
-                )
+        for term in self.names:
+            if not columns[term] or all(_acts_on_rows(expression(factor), self.context) for factor in term.factors):
+                continue
+            together = np.nan_to_num(columns[term])
+            # Alone, a row is its own mean, minimum and maximum, which both extremes cannot be.
+            for row in (together[0].argmin(), together[0].argmax()):
+                try:
+                    alone = self.only([term]).columns({name: column[[row]] for name, column in values.items()}, 1)
+                    same = np.allclose(np.nan_to_num(alone)[:, 0], together[:, row], rtol=1e-9, atol=1e-12)
+                except DataError:
+                    same = False
+                if not same:
+                    raise DataError(
+                        f"The value of {term} in a row depends on the other rows, so new data would change its "
+                        "meaning. Use center(), scale(), poly() or bs(), or compute the column beforehand."
+                    )
+
+
+def _acts_on_rows(node: ast.expr, context: dict[str, Any]) -> bool:
+    """Whether only operators and formulaic's own transforms are used, which need no trial."""
+    opaque = any(isinstance(part, ast.Attribute | ast.Subscript) for part in ast.walk(node))
+    return not opaque and functions_in(node) <= TRANSFORMS.keys() - {"lag", *context}
 
 
 def with_intercept(terms: Sequence[Term]) -> list[Term]:
@@ -106,6 +118,20 @@ def with_intercept(terms: Sequence[Term]) -> list[Term]:
 def _is_number_column(factor: Factor, values: Values) -> bool:
     column = values.get(factor.expr) if factor.eval_method is Factor.EvalMethod.LOOKUP else None
     return isinstance(column, np.ndarray) and column.dtype == float
+
+
+def _outside_spline(spec: ModelSpec, frame: pd.DataFrame) -> str:
+    for code, state in spec.transform_state.items():
+        lower, upper = state.get("lower_bound"), state.get("upper_bound")
+        name = code.partition("(")[2].split(",")[0].rstrip(")")
+        if lower is None or name not in frame or "extrapolation" in code:
+            continue
+        if len(outside := frame[name][~frame[name].between(lower, upper)]):
+            return (
+                f"{code} is defined for {name} from {lower:g} to {upper:g}, not at {outside.iloc[0]:g}. Refit with "
+                "its lower_bound= and upper_bound=, or with extrapolation='extend'."
+            )
+    return ""
 
 
 def _materialize(
@@ -119,7 +145,7 @@ def _materialize(
             matrix: Any = materializer.get_model_matrix(spec)
         columns = {name: np.asarray(column, float) for name, column in matrix.__wrapped__.items()}
     except (FormulaicError, ValueError, TypeError) as error:
-        raise DataError(f"The formula cannot be evaluated on these rows: {error}") from error
+        raise DataError(_outside_spline(spec, frame) or f"The formula cannot be evaluated: {error}") from error
     spec = matrix.model_spec
     for code, factor in materializer.factor_cache.items():
         known = spec.encoder_state.get(code, (None, {}))[1].get("categories")

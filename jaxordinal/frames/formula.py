@@ -127,6 +127,11 @@ def names_in(node: ast.AST) -> list[str]:
     return list(dict.fromkeys(part.id for part in ast.walk(node) if isinstance(part, ast.Name)))
 
 
+def functions_in(node: ast.AST) -> set[str]:
+    """The names that are called."""
+    return {part.func.id for part in ast.walk(node) if isinstance(part, ast.Call) and isinstance(part.func, ast.Name)}
+
+
 def _tokens(text: str) -> list[Token]:
     try:
         return list(tokenize(text))

@@ -10,7 +10,6 @@ import numpy as np
 from jaxordinal.frames.blueprint import Blueprint
 from jaxordinal.frames.degrees import degree_in
 from jaxordinal.frames.domain import Extent, Extents, varying_design
-from jaxordinal.frames.formula import expression, names_in
 from jaxordinal.frames.variables import Variable
 from jaxordinal.validity.additive import AdditiveGap, Term, check_cells
 from jaxordinal.validity.curves import Curve
@@ -25,7 +24,7 @@ class Worst:
     """For each of m gaps: the point, as codes and numbers (m,), and the fields of a `Lowest`."""
 
     point: dict[str, np.ndarray]
-    parts: np.ndarray
+    rows: np.ndarray
     unbounded: np.ndarray
 
 
@@ -34,13 +33,15 @@ class GapDomain:
 
     Attributes:
         searched: the variables for which the minimum is only searched for, not proven.
+        stretch: by how many times a variable's finite bounds magnify its terms, beyond the observed range.
     """
 
     def __init__(self, blueprint: Blueprint, extents: Extents, searched: frozenset[str] = frozenset()) -> None:
         self._blueprint, self._extents = blueprint, extents
         self._variables = blueprint.variables_of(blueprint.varying)
-        self._scopes = term_scopes(blueprint)
+        self._scopes = blueprint.scopes(blueprint.varying)
         self.searched = searched
+        self.stretch: dict[str, float] = {}
         while True:
             self._axes = self._choose_axes()
             nodes = {name: axis.nodes if isinstance(axis, Curve) else axis for name, axis in self._axes.items()}
@@ -52,7 +53,7 @@ class GapDomain:
 
     def __call__(self, differences: np.ndarray) -> np.ndarray:
         """As a `Region`, for a constrained fit."""
-        return self.worst(differences).parts
+        return self.worst(differences).rows[:, None] * self.gap.parts
 
     def worst(self, differences: np.ndarray, zooms: int = _ZOOMS) -> Worst:
         """Where each gap is smallest, for slope differences (q, m)."""
@@ -61,13 +62,17 @@ class GapDomain:
             name: place if isinstance(axis, Curve) else axis[place]
             for (name, axis), place in zip(self._axes.items(), lowest.places, strict=True)
         }
-        worst = Worst(point, lowest.parts, lowest.unbounded)
+        rows = lowest.rows
+        if any(isinstance(axis, Curve) for axis in self._axes.values()):
+            # The formula itself has the last word, so that the answer is what predict would find.
+            rows = varying_design(self._blueprint, point, len(rows)).T
+        worst = Worst(point, rows, lowest.unbounded)
         for pair in range(differences.shape[1] if self.searched and zooms else 0):
             near = {name: _around(self._axes[name], point[name][pair]) for name in self.searched}
             closer = GapDomain(self._blueprint, self._extents | near, self.searched)
             found = closer.worst(differences[:, pair, None], zooms - 1)
-            if (found.parts[0] - worst.parts[pair]).sum(0) @ differences[:, pair] > 0:
-                worst.parts[pair] = found.parts[0]
+            if (found.rows[0] - worst.rows[pair]) @ differences[:, pair] > 0:
+                worst.rows[pair] = found.rows[0]
                 for name, values in point.items():
                     values[pair] = found.point[name][0]
         return worst
@@ -80,9 +85,16 @@ class GapDomain:
             if not isinstance(extent, tuple) or extent[0] == extent[1]:
                 axes[name] = np.unique(extent)
                 continue
-            shapes = [degree_in(term, name) for term, scope in self._scopes.items() if name in scope]
+            shapes = [
+                degree_in(term, name, self._blueprint.varying.context)
+                for term, scope in self._scopes.items()
+                if name in scope
+            ]
             known = [shape for shape in shapes if shape is not None]
             degree, has_knots = max((d for d, _ in known), default=1), any(knots for _, knots in known)
+            centre, width = sum(variable.bounds) / 2, variable.bounds[1] - variable.bounds[0] or 1
+            reach = max((abs(end - centre) / width for end in extent if np.isfinite(end)), default=1)
+            self.stretch[name] = min(reach, 1e20) ** min(degree, 12)
             partners = {other for scope in self._scopes.values() if name in scope for other in scope}
             if len(known) < len(shapes) or name in self.searched:
                 self.searched |= {name}
@@ -113,17 +125,9 @@ class GapDomain:
         return term
 
 
-def term_scopes(blueprint: Blueprint) -> dict[Any, list[str]]:
-    """The variables of each cutpoint-specific term."""
-    return {
-        term: [*dict.fromkeys(n for f in term.factors for n in names_in(expression(f)) if n in blueprint.variables)]
-        for term in blueprint.varying.names
-    }
-
-
 def tabulate(blueprint: Blueprint, nodes: Mapping[str, np.ndarray]) -> list[Term]:
     """Each cutpoint-specific term at every combination of its variables' nodes, in one evaluation."""
-    scopes, order = term_scopes(blueprint), list(nodes)
+    scopes, order = blueprint.scopes(blueprint.varying), list(nodes)
     shapes = [[len(nodes[name]) for name in scope] for scope in scopes.values()]
     ends = np.cumsum([0, *map(math.prod, shapes)])
     check_cells(int(ends[-1]))

@@ -35,9 +35,7 @@ class Gaps:
     def smallest(self, extents: Extents) -> Finding:
         domain = GapDomain(self.blueprint, extents)
         worst = domain.worst(self.differences)
-        # The formula itself has the last word, so that the report is what predict would find.
-        rows = varying_design(self.blueprint, worst.point, len(self.at_zero))
-        gaps = np.where(worst.unbounded, -np.inf, self.at_zero - (rows * self.differences).sum(0))
+        gaps = np.where(worst.unbounded, -np.inf, self.at_zero - (worst.rows * self.differences.T).sum(1))
         pair = int(gaps.argmin())
         point = {name: values[pair] for name, values in worst.point.items()}
         return Finding(float(gaps[pair]), pair, point, not domain.searched)

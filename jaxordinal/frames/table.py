@@ -16,7 +16,7 @@ class Table:
     def __init__(self, data: Any, rows: np.ndarray | None = None) -> None:
         if isinstance(data, Mapping):
             try:
-                data = pd.DataFrame([data] if all(map(np.isscalar, data.values())) else data)
+                data = pd.DataFrame([data] if all(map(pd.api.types.is_scalar, data.values())) else data)
             except ValueError as error:
                 raise DataError(f"The columns do not make a table: {error}") from error
         elif not isinstance(data, pd.DataFrame):
@@ -83,4 +83,6 @@ def _to_pandas(column: nw.Series) -> pd.Series:
         return pd.Series(pd.Categorical(column.to_numpy(), column.dtype.categories, ordered=True))
     if column.dtype.is_integer() and column.null_count():  # as floats, long identifiers would merge
         return pd.Series(pd.array(column.to_list()))
+    if column.dtype.is_nested():
+        raise DataError(f"Column {column.name!r} must hold single values, not {column.dtype}.")
     return pd.Series(column.to_numpy(), copy=False)

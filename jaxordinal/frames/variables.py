@@ -2,7 +2,7 @@
 
 import ast
 import builtins
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +13,7 @@ from formulaic.transforms import TRANSFORMS
 
 from jaxordinal.errors import DataError, listing
 from jaxordinal.frames.columns import Labels, Numbers, holds_numbers, positions, read_labels, read_numbers
-from jaxordinal.frames.formula import expression, names_in
+from jaxordinal.frames.formula import expression, functions_in, names_in
 from jaxordinal.frames.table import Table
 
 
@@ -28,20 +28,26 @@ class Variable:
     levels: pd.Index | None
     bounds: tuple[float, float]
     example: Any
-    categorical: bool = False
+    dtype: Any = float
 
     @classmethod
-    def of(cls, name: str, column: Numbers | Labels) -> "Variable":
+    def of(cls, name: str, column: Numbers | Labels, computed: bool) -> "Variable":
+        """`computed` says that Python code handles the column, and so expects the type that it had."""
         if isinstance(column, Numbers):
             return cls(name, None, column.bounds, column.values[0])
-        categorical = column.declared or column.levels.dtype.kind not in "biuf"
-        return cls(name, column.levels, (0, len(column.levels) - 1), column.codes[0], categorical)
+        kind = column.levels.dtype.kind
+        dtype: Any = {"b": bool, "i": np.int64, "u": np.int64, "f": column.levels.to_numpy().dtype}.get(kind, object)
+        if column.declared or (dtype is object and not computed):
+            dtype = pd.CategoricalDtype(column.levels, column.ordered)
+        return cls(name, column.levels, (0, len(column.levels) - 1), column.codes[0], dtype)
 
     def decode(self, values: np.ndarray) -> Any:
         """The values as the formula sees them."""
         if self.levels is None:
             return values
-        return pd.Categorical.from_codes(values, self.levels) if self.categorical else self.levels.to_numpy()[values]
+        if isinstance(self.dtype, pd.CategoricalDtype):
+            return pd.Categorical.from_codes(values, dtype=self.dtype)
+        return self.levels.to_numpy(self.dtype)[values]
 
     def display(self, value: Any) -> Any:
         return float(value) if self.levels is None else self.levels[int(value) : int(value) + 1].tolist()[0]
@@ -63,10 +69,11 @@ class Variable:
 
 @dataclass
 class Usage:
-    """The columns that some terms use, those of them wrapped in C(), and the caller's objects they name."""
+    """The columns that some terms use, those inside C() or other code, and the caller's objects they name."""
 
     columns: list[str] = field(default_factory=list)
     wrapped: set[str] = field(default_factory=set)
+    computed: set[str] = field(default_factory=set)
     context: dict[str, Any] = field(default_factory=dict)
 
     def read(self, table: Table, name: str) -> Numbers | Labels:
@@ -77,16 +84,15 @@ class Usage:
         return read_labels(table, name)
 
 
-def find_usage(terms: Iterable[Term], table: Table, caller: Mapping[str, Any]) -> Usage:
+def find_usage(terms: Sequence[Term], table: Table, caller: Mapping[str, Any]) -> Usage:
     usage = Usage()
     for factor in dict.fromkeys(factor for term in terms for factor in term.factors):
         node = expression(factor)
         if isinstance(node, ast.Name):
             usage.columns.append(node.id)
             continue
-        calls = [part for part in ast.walk(node) if isinstance(part, ast.Call)]
-        functions = {name for call in calls if isinstance(call.func, ast.Name) for name in names_in(call.func)}
-        for call in calls:
+        functions = functions_in(node)
+        for call in ast.walk(node):
             match call:
                 case ast.Call(ast.Name("C"), [ast.Name(name), *_]):
                     usage.wrapped.add(name)
@@ -95,7 +101,8 @@ def find_usage(terms: Iterable[Term], table: Table, caller: Mapping[str, Any]) -
         for name in names_in(node):
             if name in table and name not in functions:
                 usage.columns.append(name)
-            elif name in caller and name not in TRANSFORMS:
+                usage.computed |= {name} - usage.wrapped
+            elif name in caller and (name not in TRANSFORMS or _replaces(name, caller[name], functions)):
                 usage.context[name] = _caller_object(name, caller[name], table)
             elif name in functions and name not in TRANSFORMS and not hasattr(builtins, name):
                 hint = f" Write np.{name}." if hasattr(np, name) else ""
@@ -103,7 +110,15 @@ def find_usage(terms: Iterable[Term], table: Table, caller: Mapping[str, Any]) -
             elif name not in TRANSFORMS and not hasattr(builtins, name):
                 usage.columns.append(name)  # reading it gives the error, with a suggestion
     usage.columns = list(dict.fromkeys(usage.columns))
+    called = {name for term in terms for factor in term.factors for name in functions_in(expression(factor))}
+    if clashes := called.intersection(usage.columns):
+        raise DataError(f"{listing(clashes)} is both a column and a function of the formula. Rename the column.")
     return usage
+
+
+def _replaces(name: str, value: Any, functions: set[str]) -> bool:
+    """A function of the caller's hides the transform of that name, as it would in Python."""
+    return name in functions and callable(value) and value is not TRANSFORMS[name]
 
 
 def _caller_object(name: str, value: Any, table: Table) -> Any:

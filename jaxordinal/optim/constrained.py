@@ -62,11 +62,7 @@ class Cone:
             return None
         self._learn(violations)
         gradient, hessian = np.asarray(evaluation.gradient), np.asarray(evaluation.information.dense)
-        if state.damping > 0 and self._normals is not None:
-            # Curvature across the active face changes no step along it, and spares the damping.
-            across = orth(self._normals.T)
-            hessian = hessian + np.abs(np.diag(hessian)).mean() * across @ across.T
-        information = Information(hessian)
+        information = self._stiffened(hessian) if state.damping > 0 else Information(hessian)
         lower = np.asarray(damped_factor(information)[0].lower)
         for _ in range(_MAX_ROUNDS):
             program = self._program(anchor)
@@ -75,6 +71,17 @@ class Cone:
                 self._record_face(program, multipliers > 0)
                 return Evaluation(evaluation.value, gradient - multipliers @ program.rows, information)
         raise ConvergenceError(f"The validity constraints were not resolved in {_MAX_ROUNDS} rounds.")
+
+    def _stiffened(self, hessian: np.ndarray) -> Information:
+        """Curvature across the active face changes no step along it, and can spare the damping."""
+        if self._normals is not None:
+            across = orth(self._normals.T)
+            for stiffness in np.abs(np.diag(hessian)).mean() * np.array([1, 1e2, 1e4]):
+                information = Information(hessian + stiffness * across @ across.T)
+                if damped_factor(information)[1] == 0:
+                    return information
+            return Information(hessian + np.abs(np.diag(hessian)).mean() * across @ across.T)
+        return Information(hessian)
 
     def _violations(self, params: np.ndarray) -> dict[tuple[int, int], np.ndarray]:
         found = {}
@@ -95,7 +102,7 @@ class Cone:
         return learned
 
     def _program(self, anchor: np.ndarray) -> _Program:
-        blocks = [_lifted([np.array(list(part.values())) for part in parts], anchor) for parts in self._known.values()]
+        blocks = [_lifted([np.array([*part.values()]) for part in parts], anchor) for parts in self._known.values()]
         rows, links, bounds = zip(*blocks, strict=True)
         owners = [owner for owner, block in zip(self._known, rows, strict=True) for _ in block]
         return _Program(np.concatenate(rows), block_diag(*links), np.concatenate(bounds), owners)

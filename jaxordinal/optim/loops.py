@@ -63,7 +63,8 @@ def minimize(
         constrain: sees each new direction. If that leaves the feasible set, it returns the
             evaluation of the Lagrangian, and the step is taken again from that.
     """
-    params, state, steps = start, newton().init(start), 0
+    params: Any = start
+    state, steps = newton().init(start), 0
     while True:
         evaluation = evaluate(params)
         proposal = jax.device_get(_compiled_step(params, state, evaluation, None))
@@ -72,4 +73,4 @@ def minimize(
             proposal = jax.device_get(_compiled_step(params, state, lagrangian, None))
         (params, state), steps = proposal, steps + 1
         if state.status != Status.RUNNING or steps >= max_steps:
-            return Minimum(params, state, evaluation, steps)
+            return Minimum(state.anchor if state.status == Status.STALLED else params, state, evaluation, steps)

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from jaxordinal.api.prediction import latent_for
-from jaxordinal.api.result import Fit
+from jaxordinal.api.result import Fit, record_of
 from jaxordinal.api.validity import check_validity
 from jaxordinal.api.validity_report import ValidityReport
 from jaxordinal.errors import DataError
@@ -31,15 +31,17 @@ def cumulative(fit: Fit, variable: str, domain: Mapping[str, Any] | None = None,
     Random effects and any offset are 0.
 
     Args:
-        domain: as for `check_validity`. It gives the variable's range, and can fix the others.
+        domain: a mapping, as for `check_validity`. It gives the variable's range, and can fix the others.
     """
     from matplotlib import colormaps
 
-    record = fit._record
+    record = record_of(fit)
     model, blueprint = record.model, record.model.blueprint
     check_names(blueprint, [variable], "plot")
     if variable not in blueprint.variables:
         raise DataError(f"{variable!r} is a group or the offset; plot against a predictor.")
+    if not isinstance(domain, Mapping | None):
+        raise DataError("A plot needs its domain as a mapping from variables to intervals or levels.")
     report, own = check_validity(fit, domain), blueprint.variables[variable]
     extent = (report._extents or {})[variable]
     if not np.isfinite(extent).all():
@@ -89,7 +91,7 @@ def validity(result: ValidityReport | Sweep, *, ax: "Axes | None" = None) -> "Ax
 
     scan = result._sweep if isinstance(result, ValidityReport) else result
     if not isinstance(scan, Sweep) or scan.gap_map is None:
-        raise DataError("There is no map to draw. Pass map_axes= to sweep, or with grid= to check_validity.")
+        raise DataError("There is no map to draw. It needs map_axes=, and a model whose curves can cross.")
     ax, gaps, places = _axes(ax), scan.gap_map, []
     for axis, (ticks, values) in enumerate(zip((ax.set_xticks, ax.set_yticks), scan.map_values, strict=True)):
         if values.dtype.kind in "iuf":

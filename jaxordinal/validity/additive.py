@@ -38,27 +38,34 @@ class Lowest:
 
     Attributes:
         places: for each variable, (m,) indices into its set, or values on its curve.
-        parts: (m, parts, q). They sum to the design row there, and share no variable.
+        rows: (m, q), the design there.
         unbounded: (m,). The gap falls for ever, and the place is only a far one.
     """
 
     places: list[np.ndarray]
-    parts: np.ndarray
+    rows: np.ndarray
     unbounded: np.ndarray
 
 
 class AdditiveGap:
-    """Terms over variables. `axes` holds each variable's number of values, or its `Curve`."""
+    """Terms over variables. `axes` holds each variable's number of values, or its `Curve`.
+
+    Attributes:
+        parts: (parts, q), which columns belong together. Different parts share no variable.
+        cells: the size of the largest table that one gap needs.
+    """
 
     def __init__(self, axes: Sequence[int | Curve], terms: Sequence[Term], n_columns: int) -> None:
-        self._axes, self._terms, self._n_columns = axes, terms, n_columns
+        self._axes, self._terms = axes, terms
         self._order, self.cells = self._elimination_order()
         linked = DisjointSet(range(len(axes)))
         for term in terms:
             for variable in term.variables:
                 linked.merge(term.variables[0], variable)
         owners = [min(linked.subset(term.variables[0])) if term.variables else -1 for term in terms]
-        self._part = np.unique(owners, return_inverse=True)[1]
+        self.parts = np.zeros((max(len(set(owners)), 1), n_columns), bool)
+        for term, part in zip(terms, np.unique(owners, return_inverse=True)[1], strict=True):
+            self.parts[part, term.columns] = True
 
     def minimize(self, differences: np.ndarray) -> Lowest:
         """Minimise -row @ differences, for each column of `differences` (q, m)."""
@@ -78,14 +85,31 @@ class AdditiveGap:
         picked: dict[int, list[np.ndarray]] = {}
         for variable, rest, choice in reversed(choices):
             picked[variable] = [part[(*(picked[other][0] for other in rest), np.arange(m))] for part in choice]
-        parts = np.zeros((m, self._part.max(initial=0) + 1, self._n_columns))
-        for term, part in zip(self._terms, self._part, strict=True):
-            parts[:, part, term.columns] = self._row(term, picked)
+        rows = np.zeros((m, self.parts.shape[1]))
+        for term in self._terms:
+            rows[:, term.columns] = self._row(term, picked)
         places = [
             axis.value(*picked[variable]) if isinstance(axis, Curve) else picked[variable][0]
             for variable, axis in enumerate(self._axes)
         ]
-        return Lowest(places, parts, np.isinf(sum((table for _, table in tables), np.zeros(m))))
+        return Lowest(places, rows, np.isinf(sum((table for _, table in tables), np.zeros(m))))
+
+    def rays(self) -> np.ndarray:
+        """(rays, q): unit directions in which the design runs to infinity, along which no gap may fall.
+
+        As constraints they hold a leading coefficient at exactly 0, which far points do only roughly.
+        """
+        found = [np.zeros((0, self.parts.shape[1]))]
+        for variable, axis in enumerate(self._axes):
+            if not isinstance(axis, Curve) or np.isfinite(axis.limits).all():
+                continue
+            terms = [term for term in self._terms if variable in term.variables]
+            scope = tuple(dict.fromkeys(other for term in terms for other in term.variables))
+            units = np.eye(self.parts.shape[1])
+            design: Any = sum(_aligned(term.variables, term.table @ units[term.columns], scope) for term in terms)
+            cells = design.reshape(*design.shape[:2], -1, len(units))
+            found += [axis.rays(cells[:, :, cell]) for cell in range(cells.shape[2])]
+        return np.concatenate(found)
 
     def _row(self, term: Term, picked: dict[int, list[np.ndarray]]) -> np.ndarray:
         indices = [picked[variable][0] for variable in term.variables]

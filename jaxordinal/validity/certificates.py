@@ -4,7 +4,7 @@ The gap of pair j at x is (alpha_{j+1} - alpha_j) - x'(beta_{j+1} - beta_j).
 """
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -44,21 +44,25 @@ def certify(
     """Prove or refute that no cumulative curves cross on a domain.
 
     Over a `Box` or `Points` it works under `jit` and `vmap`, and `min_gap` can be differentiated.
-    A `Polytope` is solved by linear programming, outside JAX. `link` affects only `probabilities`.
+    A `Polytope` is solved by linear programming, outside JAX. Outside a JAX transformation the
+    answer is worked out in float64, and returned as NumPy. `link` affects only `probabilities`.
 
     >>> certificate = certify([-2.0, 0.0], [[0.2, 0.8]], Box([0.0], [2.0]))
     >>> bool(certificate.valid), round(float(certificate.min_gap), 6), certificate.worst_point.tolist()
     (True, 0.8, [2.0])
     """
-    if isinstance(domain, Box):
+    if not isinstance(domain, Box | Points | Polytope):
+        raise DataError(f"certify takes a Box, Points or Polytope, not {type(domain).__name__}. A Grid is for sweep.")
+    kernel: Any = {Box: _certify_box, Points: _certify_points, Polytope: _certify_polytope}[type(domain)]
+    inputs = thresholds, slopes, *vars(domain).values()
+    if isinstance(domain, Box) and not _is_traced(domain):  # under a trace the kernel answers NaN instead
         _check_bounds(domain)
-        return _certify_box(thresholds, slopes, domain.lower, domain.upper, link)
-    if isinstance(domain, Points):
-        x = domain.x if isinstance(domain.x, jax.Array) or _is_traced(domain) else np.asarray(domain.x)
-        return _certify_points(thresholds, slopes, x, link)
-    if isinstance(domain, Polytope):
-        return _certify_polytope(thresholds, slopes, domain, link)
-    raise DataError(f"certify takes a Box, Points or Polytope, not {type(domain).__name__}. A Grid is for sweep.")
+    if _is_traced(inputs):
+        return kernel(*inputs, link)
+    # JAX's default float32 would round a narrow crossing away, and wrap a large integer.
+    with jax.ensure_compile_time_eval(), jax.enable_x64(True):
+        exact = (part.astype(float) if isinstance(part, jax.Array) else np.asarray(part, float) for part in inputs)
+        return jax.device_get(kernel(*exact, link))
 
 
 def gap_coefficients(thresholds: Array, slopes: Array) -> tuple[Array, Array]:
@@ -76,8 +80,6 @@ def _is_traced(tree: object) -> bool:
 
 
 def _check_bounds(box: Box) -> None:
-    if _is_traced(box):
-        return  # the kernel answers NaN instead
     lower, upper = np.asarray(box.lower, float), np.asarray(box.upper, float)
     if lower.shape and upper.shape and lower.shape != upper.shape:
         raise DataError(f"The Box's bounds differ in shape: {lower.shape} and {upper.shape}.")
@@ -117,14 +119,14 @@ def _certify_points(thresholds: Array, slopes: Array, x: Array, link: str) -> Ce
     return _certificate(thresholds, slopes, at_zero - (points * tilt.T).sum(1), points, link)
 
 
-def _certify_polytope(thresholds: ArrayLike, slopes: ArrayLike, polytope: Polytope, link: str) -> Certificate:
+def _certify_polytope(thresholds: ArrayLike, slopes: ArrayLike, a: Any, b: Any, link: str) -> Certificate:
     from jaxordinal.validity.polytopes import minimize_gap  # SciPy's optimisers are slow to import
 
     thresholds, slopes = as_floats(thresholds, slopes)
-    if _is_traced((thresholds, slopes, polytope.a, polytope.b)):
+    if _is_traced((thresholds, slopes, a, b)):
         raise DataError("A Polytope is solved outside JAX, so it cannot be certified under jit, vmap or grad.")
     at_zero, tilt = (np.asarray(part, float) for part in gap_coefficients(thresholds, slopes))
-    a, b = np.asarray(polytope.a, float), np.asarray(polytope.b, float)
+    a, b = np.asarray(a), np.asarray(b)
     if a.ndim != 2 or a.shape[1] != len(slopes) or b.shape != a.shape[:1]:
         raise DataError(f"A Polytope needs a of shape (m, {len(slopes)}) and b (m,), not {a.shape} and {b.shape}.")
     if not np.isfinite(a).all() or np.isnan(b).any():

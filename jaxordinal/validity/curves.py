@@ -6,7 +6,8 @@ from itertools import pairwise
 import numpy as np
 from numpy.polynomial import polynomial
 
-_NOISE = 1e-13
+_NOISE = 3e-14
+_FAR_DOWN = 1e4
 _LEVEL = 1e-11  # a tail whose terms are below this, in logits over the observed range, is flat
 
 
@@ -50,14 +51,29 @@ class Curve:
 
     def coefficients(self, values: np.ndarray) -> np.ndarray | None:
         """(pieces, degree + 1, ...) from values (nodes, ...), or None if they are not such polynomials."""
-        vandermonde = polynomial.polyvander(self._stations, self.degree)
-        by_piece = values.reshape(len(self.centre), len(vandermonde), -1)
+        # Far from the origin the nodes were rounded, so take t from where they really are.
+        t = (self.nodes.reshape(len(self.centre), -1) - self.centre[:, None]) / self.radius[:, None]
+        vandermonde = polynomial.polyvander(t, self.degree)
+        by_piece = values.reshape(*t.shape, -1)
         coefficients = np.linalg.pinv(vandermonde) @ by_piece
         size = np.abs(by_piece).max((0, 1))
         if (np.abs(vandermonde @ coefficients - by_piece) > 1e-9 * size).any():
             return None
         coefficients[np.abs(coefficients) < _NOISE * np.abs(by_piece).max(1, keepdims=True)] = 0
         return coefficients.reshape(*coefficients.shape[:2], *values.shape[1:])
+
+    def rays(self, coefficients: np.ndarray) -> np.ndarray:
+        """The leading terms of the infinite tails of columns (pieces, degree + 1, q), as unit rows."""
+        tails = []
+        for piece, end in zip(*np.nonzero(np.isinf(self.limits)), strict=True):
+            signed = (coefficients[piece].T * (2.0 * end - 1) ** np.arange(self.degree + 1)).T[:0:-1]
+            tails.append([row / np.linalg.norm(row) for row in signed if row.any()])
+        rays = [row for tail in tails for row in tail[:1]]
+        if len(rays) == 2 and np.allclose(rays[0], -rays[1], rtol=0, atol=1e-12):
+            # An odd power must vanish on the whole line, and then the next one leads.
+            following = [tail[1] - (tail[1] @ rays[0]) * rays[0] for tail in tails if len(tail) > 1]
+            rays = [rays[0], -rays[0], *(row for row in following if np.linalg.norm(row) > 1e-12)]
+        return np.reshape(rays, (-1, coefficients.shape[-1]))
 
     def minimize(self, coefficients: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The minimum (...), its piece and its t. A minimum of -inf comes with a far but finite t."""
@@ -67,7 +83,7 @@ class Curve:
 
 
 def _minimize(coefficients: np.ndarray, limits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    size = 1 + np.abs(coefficients).max(0)
+    size = 1 + np.abs(coefficients[1:]).max(0)  # the constant may be huge, and cancel against the thresholds
     if np.isinf(limits).any():
         higher = np.maximum.accumulate(np.abs(coefficients[::-1]), axis=0)[::-1]
         coefficients = np.where(higher < _LEVEL * size, 0, coefficients)
@@ -83,9 +99,16 @@ def _minimize(coefficients: np.ndarray, limits: np.ndarray) -> tuple[np.ndarray,
 
     for side in np.sign(limits[np.isinf(limits)]):
         falls = (degree > 0) & (leading * side**degree < 0)
-        beyond_every_root = 1e3 * size / np.where(falls, np.abs(leading), 1)
-        least, place = np.where(falls, -np.inf, least), np.where(falls, side * beyond_every_root, place)
+        least[falls], place[falls] = -np.inf, _witness(coefficients[:, falls], side)
     return least, place
+
+
+def _witness(coefficients: np.ndarray, side: float) -> np.ndarray:
+    """A t where a falling tail is far down, yet so near that its lower terms still show in a constraint."""
+    t = side * 2.0 ** np.arange(3, 80, 3)[:, None]
+    with np.errstate(over="ignore", invalid="ignore"):
+        drop = -t * polynomial.polyval(t, coefficients[1:, None], tensor=False)
+    return t[(drop > _FAR_DOWN).argmax(0), 0]
 
 
 def _critical_points(coefficients: np.ndarray, degree: np.ndarray) -> np.ndarray:

@@ -13,8 +13,9 @@ def minimize_gap(at_zero: float, tilt: np.ndarray, a: np.ndarray, b: np.ndarray)
     """The minimum of at_zero - x @ tilt where a @ x <= b, and its point, or -inf and a point of negative gap."""
     a, b = a[b < np.inf], b[b < np.inf]
     # The solver's tolerances are absolute, so columns, rows and objective are all brought to unit size.
-    units = _sizes(a, 0)
-    a, tilt = a / units, np.nan_to_num(tilt) / units
+    tilt = np.nan_to_num(tilt)
+    units = np.where(a.any(0), _sizes(a, 0), _sizes(tilt[None], 0))
+    a, tilt = a / units, tilt / units
     rows = _sizes(a, 1)
     a, b, steepness = a / rows[:, None], b / rows, float(_sizes(tilt, 0))
 

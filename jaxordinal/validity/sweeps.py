@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxordinal.errors import DataError
+from jaxordinal.errors import DataError, check_count
 from jaxordinal.kernels.arrays import as_floats, matmul
 from jaxordinal.progress import progress_bar
 from jaxordinal.validity.certificates import gap_coefficients
@@ -75,8 +75,7 @@ def sweep(
     """
     function = thresholds if callable(thresholds) else None
     source = _Source(slopes if function and grid is None else grid, tuple(map_axes))
-    if first < 0:
-        raise DataError(f"first={first} must be 0 or more.")
+    check_count("first", first)
     with progress_bar("sweep", "points", progress, total=source.size) as bar:
         if function:
             result = _scan(jax.jit(partial(_tile, partial(_gaps_of, function))), source, first, bar.update)
@@ -100,8 +99,7 @@ class _Source:
             raise DataError(f"sweep takes a Grid or Points, not {type(domain).__name__}. A Box is for certify.")
         self.shape = tuple(len(axis) for axis in self.axes)
         self.size, self.map_axes = math.prod(self.shape), map_axes
-        floating = [axis.dtype for axis in self.axes if axis.dtype.kind == "f"]
-        self.dtype = np.result_type(*floating) if floating else np.dtype(float)
+        self.dtype = np.result_type(np.float32, *self.axes)
         self.width = sum(axis[0].size for axis in self.axes)
         if map_axes and not (len(map_axes) == 2 and len(set(map_axes) & set(range(len(self.axes)))) == 2):
             raise DataError(f"map_axes={map_axes} must be two different axes of a Grid, counted from 0.")
