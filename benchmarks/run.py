@@ -60,6 +60,8 @@ def compare(name, ours, peers, earlier):
         if peer not in OTHER_MODELS and (lead != 0 if workload.job == "sweep" else not lead > -AGREEMENT):
             print(f"{name}: jaxordinal found {ours['answer']}, but {peer} found {result['answer']}", file=sys.stderr)
             agreed = False
+        elif peer not in OTHER_MODELS and lead > AGREEMENT:
+            print(f"{name}: {peer} stopped {lead:.3g} short of the maximum", file=sys.stderr)
     if workload.baseline in earlier:
         return (
             f"{ours['best'] / earlier[workload.baseline]['best']:.1f} x the time of `{workload.baseline}`",
