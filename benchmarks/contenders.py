@@ -1,7 +1,8 @@
 """Time one contender on one workload, in a process of its own, and print the result as JSON.
 
 Each contender prepares its input untimed, and returns the call to time. That call returns what
-the contenders must agree on: the log-likelihood, or a sweep's number of invalid points.
+the contenders must agree on: the log-likelihood, a sweep's number of invalid points, the
+effects' mean |z|, or the bootstrap's mean error.
 """
 
 import json
@@ -34,6 +35,29 @@ def fit(workload, data):
         return result.loglik
 
     return call
+
+
+def fitted(workload, data):
+    import pandas as pd
+
+    import jaxordinal as jo
+
+    return jo, jo.fit(workload.formula, pd.DataFrame(data), progress=False, **workload.options)
+
+
+def score_test(workload, data):
+    jo, result = fitted(workload, data)
+    return lambda: float(jo.proportional_odds_test(result).statistic["overall"])
+
+
+def effects(workload, data):
+    jo, result = fitted(workload, data)
+    return lambda: float(jo.marginal_effects(result).eval("abs(estimate / se)").mean())
+
+
+def bootstrap(workload, data):
+    jo, result = fitted(workload, data)
+    return lambda: float(jo.bootstrap(result, BATCH, progress=False).se.mean())
 
 
 def batch(workload, data):

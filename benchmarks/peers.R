@@ -33,6 +33,14 @@ peers <- list(
     stopifnot(is.finite(diag(vcov(fit))))
     fit$logLik
   },
+  clm_loop = function() function() {
+    draws <- replicate(1000, coef(ordinal::clm(model, data = d[sample(nrow(d), replace = TRUE), ])))
+    mean(apply(draws, 1, sd))
+  },
+  marginaleffects = function() {
+    fit <- ordinal::clm(model, data = d)
+    function() mean(abs(marginaleffects::avg_slopes(fit, newdata = d)$statistic))
+  },
   clmm = function() function() ordinal::clmm(model, data = d)$logLik,
   orm = function() {
     x <- as.matrix(d[predictors])
@@ -58,7 +66,8 @@ peers <- list(
   }
 )
 
-package <- c(clm = "ordinal", clmm = "ordinal", orm = "rms", vglm = "VGAM", glmmTMB = "glmmTMB")[[arguments$peer]]
+package <- c(clm = "ordinal", clm_loop = "ordinal", marginaleffects = "marginaleffects",
+             clmm = "ordinal", orm = "rms", vglm = "VGAM", glmmTMB = "glmmTMB")[[arguments$peer]]
 if (!suppressMessages(requireNamespace(package, quietly = TRUE))) stop("No module named ", package)
 call <- peers[[arguments$peer]]()
 times <- c()

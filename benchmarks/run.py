@@ -16,9 +16,10 @@ import numpy as np
 from workloads import WORKLOADS, simulate
 
 HERE = Path(__file__).resolve().parent
-R_PEERS = {"clm", "clmm", "orm", "vglm", "glmmTMB"}
+R_PEERS = {"clm", "clm_loop", "marginaleffects", "clmm", "orm", "vglm", "glmmTMB"}
 OTHER_MODELS = {"glmmTMB": "binary glmmTMB", "edi_mixed": "edi (20 fixed nodes)"}  # their optima cannot be compared
-AGREEMENT = 0.01
+AGREEMENT = 0.01  # of log-likelihoods
+CLOSENESS = {"sweep": 0, "effects": 1e-3, "bootstrap": 0.1}  # of other answers, relative
 
 
 def measure(contender, name, folder, settings):
@@ -55,12 +56,15 @@ def measure(contender, name, folder, settings):
 def compare(name, ours, peers, earlier):
     """The table's last cells, and whether the optima agree."""
     workload, agreed = WORKLOADS[name], True
+    likelihoods = workload.job not in CLOSENESS
     for peer, result in peers.items():
         lead = ours["answer"] - result["answer"]
-        if peer not in OTHER_MODELS and (lead != 0 if workload.job == "sweep" else not lead > -AGREEMENT):
+        if peer not in OTHER_MODELS and not (
+            lead > -AGREEMENT if likelihoods else abs(lead) <= CLOSENESS[workload.job] * result["answer"]
+        ):
             print(f"{name}: jaxordinal found {ours['answer']}, but {peer} found {result['answer']}", file=sys.stderr)
             agreed = False
-        elif peer not in OTHER_MODELS and lead > AGREEMENT:
+        elif peer not in OTHER_MODELS and likelihoods and lead > AGREEMENT:
             print(f"{name}: {peer} stopped {lead:.3g} short of the maximum", file=sys.stderr)
     if workload.baseline in earlier:
         return (

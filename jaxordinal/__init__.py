@@ -23,7 +23,13 @@ from jaxordinal.validity.sweeps import Sweep, sweep
 
 if TYPE_CHECKING:
     from jaxordinal import datasets, plot
+    from jaxordinal.api.comparison import compare
+    from jaxordinal.api.diagnostics import calibration, goodness_of_fit, residuals, scores
+    from jaxordinal.api.effects import marginal_effects
     from jaxordinal.api.fitting import fit
+    from jaxordinal.api.hypotheses import contrast_test, term_tests
+    from jaxordinal.api.parallelism import proportional_odds_test
+    from jaxordinal.api.resampling import Bootstrap, bootstrap
     from jaxordinal.api.result import Fit
     from jaxordinal.api.simulation import simulate
     from jaxordinal.api.validity import check_validity
@@ -33,6 +39,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0.dev0"
 
 __all__ = [
+    "Bootstrap",
     "Box",
     "Certificate",
     "ConvergenceError",
@@ -49,30 +56,46 @@ __all__ = [
     "SeparationError",
     "Sweep",
     "ValidityReport",
+    "bootstrap",
+    "calibration",
     "category_probs",
     "certify",
     "check_validity",
+    "compare",
+    "contrast_test",
     "cumulative_logits",
     "datasets",
     "estimate",
     "fit",
+    "goodness_of_fit",
     "log_likelihood",
     "log_prob",
+    "marginal_effects",
     "plot",
+    "proportional_odds_test",
+    "residuals",
     "sample",
+    "scores",
     "simulate",
     "sweep",
+    "term_tests",
 ]
 
-_LAZY = {
-    "Estimate": "estimation.estimate",
-    "Fit": "api.result",
-    "ValidityReport": "api.validity_report",
-    "check_validity": "api.validity",
-    "estimate": "estimation.estimate",
-    "fit": "api.fitting",
-    "simulate": "api.simulation",
+_LAZY_MODULES = {
+    "api.comparison": ["compare"],
+    "api.diagnostics": ["calibration", "goodness_of_fit", "residuals", "scores"],
+    "api.effects": ["marginal_effects"],
+    "api.fitting": ["fit"],
+    "api.hypotheses": ["contrast_test", "term_tests"],
+    "api.parallelism": ["proportional_odds_test"],
+    "api.resampling": ["Bootstrap", "bootstrap"],
+    "api.result": ["Fit"],
+    "api.simulation": ["simulate"],
+    "api.validity": ["check_validity"],
+    "api.validity_report": ["ValidityReport"],
+    "estimation.estimate": ["Estimate", "estimate"],
 }
+_LAZY = {name: module for module, names in _LAZY_MODULES.items() for name in names}
 
 
 def __getattr__(name: str) -> Any:

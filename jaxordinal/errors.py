@@ -1,6 +1,8 @@
 """The exceptions and warnings of jaxordinal, and the wording that they share."""
 
 import difflib
+import sys
+import warnings
 from collections.abc import Collection, Iterable
 from numbers import Integral
 from typing import Any
@@ -28,6 +30,14 @@ class ConvergenceError(OrdinalError):
 
 class OrdinalWarning(UserWarning):
     """Base of every warning that jaxordinal gives."""
+
+
+def warn(message: str) -> None:
+    """An `OrdinalWarning` that points at the caller's own line, however deep it arises."""
+    frame, depth = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(f"{__package__}."):
+        frame, depth = frame.f_back, depth + 1
+    warnings.warn(message, OrdinalWarning, stacklevel=depth)
 
 
 def listing(values: Iterable[object], limit: int = 6) -> str:

@@ -27,6 +27,7 @@ def test_the_manual(page):
     [
         ("quickstart", ["log-likelihood -81.565", "valid = True", "100 of 401 points are invalid"]),
         ("crossing", ["Not valid on this domain", "valid: False", "valid: True"]),
+        ("analysis", ["more bitter rating by 21 (95% interval 7 to 69)"]),
     ],
 )
 def test_the_examples(example, expected, capsys, monkeypatch):

@@ -132,3 +132,21 @@ def test_plots_of_factors_and_maps_draw():
     assert (right.get_xlabel(), right.get_ylabel()) == ("x", "arm")
     figure.canvas.draw()
     plt.close(figure)
+
+
+def test_the_plots_of_estimates_and_checks_show_the_fit(wine):
+    fit = jo.fit("rating ~ temp + contact + (1 | judge)", wine, quadrature=1)
+    figure, grid = plt.subplots(2, 3)
+    bands, slopes, odds, modes, observed, residuals = grid.flat
+    jo.plot.probabilities(fit, "temp", {"contact": "yes"}, ax=bands)
+    expected = fit.predict({"temp": ["cold", "warm"], "contact": "yes"}, "average")
+    assert_allclose([line.get_ydata() for line in bands.get_lines()], expected.T)
+    jo.plot.slopes(fit, "contact", ax=slopes)
+    assert_allclose(slopes.collections[-1].get_offsets()[:, 1], fit.update(nonparallel="contact").params.iloc[-4:])
+    assert_allclose(jo.plot.odds_ratios(fit, ax=odds).get_lines()[-1].get_xdata(), np.exp(fit.params[:3:-1]))
+    assert_allclose(jo.plot.modes(fit, ax=modes).get_lines()[-1].get_xdata(), np.sort(fit.modes["judge"].Intercept))
+    jo.plot.calibration(fit, "temp", ax=observed)
+    assert_allclose(observed.get_lines()[1].get_ydata(), [5 / 36, 0])
+    assert len(jo.plot.residuals(fit, "temp", ax=residuals).collections[0].get_offsets()) == 72
+    figure.canvas.draw()
+    plt.close(figure)

@@ -1,28 +1,13 @@
 """`fit`: from a formula and a table to a `Fit`."""
 
-import sys
-from collections import ChainMap
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from jaxordinal.api.failures import explain
-from jaxordinal.api.record import Model, Record
+from jaxordinal.api.fitter import caller_names, fit_record
 from jaxordinal.api.result import Fit
-from jaxordinal.errors import DataError, check_choice, listing
-from jaxordinal.estimation.layout import THRESHOLDS
-from jaxordinal.estimation.optimum import Quadrature, maximize
 from jaxordinal.estimation.penalty import Ridge
-from jaxordinal.estimation.problem import FitFailure
-from jaxordinal.estimation.regions import Region, observed_region
-from jaxordinal.estimation.search import Options
-from jaxordinal.frames.blueprint import Request, learn
-from jaxordinal.frames.domain import read_extents, read_patterns
-from jaxordinal.frames.gaps import GapDomain
+from jaxordinal.estimation.task import Quadrature
 from jaxordinal.frames.table import Table
-from jaxordinal.kernels.families import resolve
-from jaxordinal.progress import progress_bar
-
-_LONGEST_STRETCH = 1e7
 
 
 def fit(
@@ -40,6 +25,8 @@ def fit(
     quadrature: Quadrature = "auto",
     valid_on: Any = None,
     penalty: Ridge | None = None,
+    cluster: str | None = None,
+    robust: bool = False,
     missing: str = "raise",
     optimizer: Any = None,
     max_steps: int = 500,
@@ -66,6 +53,8 @@ def fit(
         valid_on: a domain, as for `check_validity`, on which the probabilities must be valid.
             The observed rows are always included.
         penalty: a `Ridge`.
+        cluster: a column of independent clusters. Errors then come from the sandwich, in every later result.
+        robust: use the sandwich with each observation, or each outermost group, as a cluster.
         missing: "raise", or "drop" to leave incomplete rows out.
         optimizer: any Optax transformation. It runs first, and Newton's method finishes.
         max_steps: of Newton's method.
@@ -80,60 +69,5 @@ def fit(
     >>> round(fit("rating ~ temp + contact", wine()).loglik, 3)
     -86.492
     """
-    distribution = resolve(family, link)
-    check_choice("thresholds", thresholds, THRESHOLDS)
-    check_choice("missing", missing, ("raise", "drop"))
-    _check_types(formula, weights, offset, penalty, optimizer, max_steps)
-    penalty = Ridge() if penalty is None else penalty.checked()
-    frame = sys._getframe(1)
-    request = Request(formula, levels, nonparallel, scale, weights, offset, missing)
-    caller = ChainMap(dict(frame.f_locals), frame.f_globals)
-    blueprint, problem, selection = learn(request, Table(data), caller, ordered=distribution[0].ordered)
-    model = Model(request, blueprint, family, link, thresholds, penalty, valid_on, quadrature)
-    if penalty.differences and not blueprint.varying.names:
-        raise DataError(
-            "Ridge(differences=...) has nothing to shrink: no slope is cutpoint-specific. Pass nonparallel=."
-        )
-
-    with progress_bar("fit", "passes", progress) as bar:
-        options = Options(penalty, *_region(model), optimizer, max_steps, bar.update)
-        try:
-            optimum = maximize(problem, *distribution, thresholds, quadrature, options)
-        except FitFailure as failure:
-            raise explain(failure, model, selection.tally) from None
-    return Fit(Record(model, optimum, selection.tally, selection.table.snapshot()))
-
-
-def _check_types(formula: Any, weights: Any, offset: Any, penalty: Any, optimizer: Any, max_steps: Any) -> None:
-    for option, value, sound, wanted in (
-        ("formula", formula, isinstance(formula, str), "text such as 'y ~ x'"),
-        ("weights", weights, isinstance(weights, str | None), "the name of a column"),
-        ("offset", offset, isinstance(offset, str | None), "the name of a column"),
-        ("penalty", penalty, isinstance(penalty, Ridge | None), "a jo.Ridge"),
-        ("optimizer", optimizer, optimizer is None or hasattr(optimizer, "init"), "such as optax.lbfgs()"),
-        ("max_steps", max_steps, isinstance(max_steps, int) and max_steps > 0, "a positive integer"),
-    ):
-        if not sound:
-            given = repr(value) if isinstance(value, int | float | str) else f"a {type(value).__name__}"
-            raise DataError(f"{option} must be {wanted}, not {given}.")
-
-
-def _region(model: Model) -> tuple[Region | None, Any]:
-    """`valid_on` and its rays. It is read even where nothing can cross, so that a mistake in it shows."""
-    domain, blueprint = model.valid_on, model.blueprint
-    if domain is None:
-        return None, None
-    if not resolve(model.family, model.link)[0].can_cross:
-        raise DataError(f"The {model.family} family gives valid probabilities everywhere. Leave valid_on out.")
-    if not isinstance(domain, Mapping):
-        return observed_region(read_patterns(blueprint, Table(domain))), None
-    extents = read_extents(blueprint, domain)
-    if not model.can_cross:
-        return None, None
-    region = GapDomain(blueprint, extents)
-    if too_far := [name for name, stretch in region.stretch.items() if stretch > _LONGEST_STRETCH]:
-        raise DataError(
-            f"valid_on reaches so far beyond the observed {listing(too_far)} that rounding would decide whether "
-            "the curves cross. Narrow the bounds, or make them infinite."
-        )
-    return region, region.gap.rays()
+    options = {name: value for name, value in locals().items() if name != "data"}
+    return Fit(fit_record(Table(data).snapshot(), caller_names(), options))

@@ -8,13 +8,12 @@ import pandas as pd
 
 from jaxordinal.api import tables
 from jaxordinal.api.record import Record
-from jaxordinal.errors import DataError
-from jaxordinal.estimation.problem import Design
+from jaxordinal.errors import DataError, listing
 from jaxordinal.frames.blueprint import Blueprint
 from jaxordinal.frames.domain import check_names
+from jaxordinal.frames.new_rows import NewRows
 from jaxordinal.frames.table import Table
-from jaxordinal.inference import wald
-from jaxordinal.inference.contrasts import log_odds_ratios
+from jaxordinal.inference.delta import log_odds_ratios
 from jaxordinal.kernels.families import FAMILIES
 
 
@@ -35,9 +34,9 @@ def odds_ratios(record: Record, profile: Any, reference: Any, level: float) -> p
         )
     else:
         estimate, se = _between_profiles(record, profile, reference)
-    lower, upper = wald.interval(estimate, se, level)
+    reach = record.reach(level) * se
     with np.errstate(over="ignore"):
-        table = np.exp(pd.DataFrame({"odds_ratio": estimate, "lower": lower, "upper": upper}))
+        table = np.exp(pd.DataFrame({"odds_ratio": estimate, "lower": estimate - reach, "upper": estimate + reach}))
     conditional = "conditional on the group" if model.blueprint.factors else None
     return table.rename_axis(index=f"odds of {FAMILIES[model.family].odds}", columns=conditional)
 
@@ -47,8 +46,12 @@ def _between_profiles(record: Record, profile: Any, reference: Any) -> tuple[pd.
         raise DataError("odds_ratios compares two mappings, such as ({'dose': 10}, {'dose': 0, 'arm': 'drug'}).")
     optimum, cutpoints = record.optimum, record.model.cutpoints
     reference = {**_cancelling(record.model.blueprint, profile), **reference}
-    designs = _design(record, {**reference, **profile}), _design(record, reference)
-    estimate, se = log_odds_ratios(optimum.parameters, optimum.covariance, *designs)
+    blueprint, pair = record.model.blueprint, pd.DataFrame([{**reference, **profile}, reference])
+    check_names(blueprint, pair.columns, "profile")
+    rows = NewRows(blueprint, Table(pair), "none")
+    if len(rows.rows) < 2:
+        raise DataError(f"The reference or the profile has no value for {listing(pair.columns[pair.isna().any()])}.")
+    estimate, se = log_odds_ratios(record.latent(rows.design()), optimum.covariance)
     names = cutpoints if len(estimate) == len(cutpoints) else ["every cutpoint"]
     return pd.Series(estimate, names), pd.Series(se, names)
 
@@ -61,12 +64,3 @@ def _cancelling(blueprint: Blueprint, profile: Mapping[str, Any]) -> dict[str, A
     involved = {name for scope in scopes if profile.keys() & scope for name in scope}
     idle = {name: v.display(v.example) for name, v in blueprint.variables.items() if name not in involved}
     return idle | ({blueprint.offset: 0.0} if blueprint.offset and blueprint.offset not in profile else {})
-
-
-def _design(record: Record, profile: Mapping[str, Any]) -> Design:
-    blueprint = record.model.blueprint
-    check_names(blueprint, profile, "profile")
-    design, _ = blueprint.design(Table(pd.DataFrame([dict(profile)])), "none")
-    if not design.n_rows:
-        raise DataError(f"The profile {dict(profile)} has a missing value.")
-    return design

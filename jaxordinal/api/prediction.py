@@ -1,7 +1,7 @@
 """`Fit.predict`: new rows to labelled probabilities."""
 
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -9,51 +9,62 @@ import pandas as pd
 from jaxordinal.api.record import Model, Record
 from jaxordinal.errors import CrossingError, DataError, check_choice, listing
 from jaxordinal.frames.columns import as_numbers
+from jaxordinal.frames.new_rows import NewRows, Reads
 from jaxordinal.frames.response import Response
 from jaxordinal.frames.table import Table
+from jaxordinal.inference import delta
 from jaxordinal.inference.prediction import Latent
 
-_READS: dict[str, Literal["none", "effects", "groups"]] = {"fitted": "groups", "zero": "none", "average": "effects"}
+_READS: dict[str, Reads] = {"fitted": "groups", "zero": "none", "average": "effects"}
 _KINDS = ("probability", "cumulative", "class", "mean", "quantile")
+Summarize = Callable[[np.ndarray], np.ndarray]
 
 
-def predict(record: Record, data: Any, random: str, kind: str, q: float, on_crossing: str) -> Any:
+def predict(
+    record: Record, data: Any, random: str, kind: str, q: float, interval: float | None, on_crossing: str
+) -> Any:
     check_choice("kind", kind, _KINDS)
     check_choice("on_crossing", on_crossing, ("raise", "nan"))
-    model, table = record.model, record.table(data)
-    response = model.blueprint.response
-    summarize = _summarizer(response, kind, q)
-    latent, rows = latent_for(record, table, random)
-    sound = sound_rows(model, latent, table, rows, on_crossing)
-    values = latent.probabilities(model.family, model.link, summarize)
-    if len(values) < table.n_rows or not sound.all():
-        complete, values = values, np.full((table.n_rows, *values.shape[1:]), np.nan)
-        values[rows[sound]] = complete[sound]
-    if values.ndim == 2:
-        return pd.DataFrame(values, table.index, response.levels.rename(response.name), copy=False)
-    if kind == "mean":
-        return pd.Series(values, table.index, name=response.name)
-    return as_levels(response, np.nan_to_num(values, nan=-1).astype(int), table.index)
+    response, table = record.model.blueprint.response, record.table(data)
+    summarize, new = _summarizer(response, kind, q), read_rows(record, table, random)
+    latent = record.latent(new.design())
+    sound = sound_rows(record.model, latent, new.table, on_crossing)
+
+    def labelled(parts: list[np.ndarray]) -> Any:
+        values = np.concatenate([summarize(np.zeros((0, record.problem.n_categories))), *parts])
+        if len(values) < table.n_rows or not sound.all():
+            complete, values = values, np.full((table.n_rows, *values.shape[1:]), np.nan)
+            values[new.rows[sound]] = complete[sound]
+        if values.ndim == 2:
+            return pd.DataFrame(values, table.index, response.levels.rename(response.name), copy=False)
+        if kind == "mean":
+            return pd.Series(values, table.index, name=response.name)
+        return as_levels(response, np.nan_to_num(values, nan=-1).astype(int), table.index)
+
+    if interval is None:
+        finish = _at_most_one if kind == "cumulative" else lambda values: values
+        return labelled([finish(summarize(probs)) for _, probs in latent.probabilities()])
+    slabs = _intervals(record, latent, summarize, kind, random, interval)
+    names = ["estimate", "lower", "upper"]
+    return pd.concat({name: labelled([slab[at] for slab in slabs]) for at, name in enumerate(names)}, axis=1)
 
 
-def latent_for(record: Record, table: Table, random: str) -> tuple[Latent, np.ndarray]:
-    """The linear predictors of the complete rows, and their positions."""
+def read_rows(record: Record, table: Table, random: str) -> NewRows:
     check_choice("random", random, _READS)
-    design, rows = record.model.blueprint.design(table, _READS[random])
-    return Latent.of(record.optimum.parameters, design, [effects.modes for effects in record.optimum.effects]), rows
+    return NewRows(record.model.blueprint, table, _READS[random])
 
 
-def sound_rows(model: Model, latent: Latent, table: Table, rows: np.ndarray, on_crossing: str) -> np.ndarray:
-    """Which of the complete rows have valid probabilities."""
-    pairs = latent.crossed_pairs() if model.can_cross else np.full(len(rows), -1)
+def sound_rows(model: Model, latent: Latent, table: Table, on_crossing: str) -> np.ndarray:
+    """Which rows have valid probabilities."""
+    pairs = latent.crossed_pairs() if model.can_cross else np.full(table.n_rows, -1)
     crossed = np.flatnonzero(pairs >= 0)
     if crossed.size and on_crossing == "raise":
         pair = pairs[crossed[0]]
         raise CrossingError(
-            f"Cumulative curves cross in {table.describe(rows[crossed])}: {model.crossing(pair)}, so level "
+            f"Cumulative curves cross in {table.describe(crossed)}: {model.crossing(pair)}, so level "
             f"{model.level_between(pair)} would have a negative probability. Refit with valid_on= covering these "
-            "rows, with fewer nonparallel terms or with family='adjacent'; or pass on_crossing='nan' to blank them. "
-            "jo.check_validity gives the safe range."
+            "rows, with fewer nonparallel terms or with family='adjacent'; or pass on_crossing='nan' to predict to "
+            "blank them. jo.check_validity gives the safe range."
         )
     return pairs < 0
 
@@ -68,19 +79,44 @@ def as_levels(response: Response, codes: np.ndarray, index: pd.Index) -> pd.Seri
     return pd.Series(values, index, name=response.name)
 
 
-def _summarizer(response: Response, kind: str, q: float) -> Callable[[np.ndarray], np.ndarray]:
-    """From probabilities of the seen levels to the prediction."""
+def _intervals(
+    record: Record, latent: Latent, summarize: Summarize, kind: str, random: str, level: float
+) -> list[tuple[np.ndarray, ...]]:
+    """For each slab, the estimate and its bounds. The summary is linear, so it applies to changes too."""
+    if kind in ("class", "quantile"):
+        raise DataError(f"kind={kind!r} has no interval. Ask for one of kind='cumulative'.")
+    if random == "fitted" and record.model.blueprint.factors:
+        raise DataError("An interval would take each group's mode as known. Pass random='average' or random='zero'.")
+    reach, count = record.reach(level), record.problem.n_categories
+    extremes = summarize(np.eye(count))
+    least, span = extremes.min(), np.ptp(extremes)
+    slabs = []
+    for probs, changes in delta.probability_changes(latent, delta.dense_root(record.optimum.covariance, count)):
+        estimate = _at_most_one(summarize(probs)) if kind == "cumulative" else summarize(probs)
+        error = np.linalg.norm(summarize(changes), axis=0)
+        slabs.append(
+            (
+                estimate,
+                *(least + span * end for end in delta.bounded_interval((estimate - least) / span, error / span, reach)),
+            )
+        )
+    return slabs
+
+
+def _at_most_one(sums: np.ndarray) -> np.ndarray:
+    """Running sums that end at exactly 1, whatever they rounded to."""
+    return sums / sums[:, -1:]
+
+
+def _summarizer(response: Response, kind: str, q: float) -> Summarize:
+    """From probabilities of the seen levels, along the last axis, to the prediction."""
 
     def declared(probs: np.ndarray) -> np.ndarray:
         if response.seen.all():
             return probs
-        full = np.zeros((len(probs), len(response.levels)))
-        full[:, response.seen] = probs
+        full = np.zeros((*probs.shape[:-1], len(response.levels)))
+        full[..., response.seen] = probs
         return full
-
-    def running(probs: np.ndarray) -> np.ndarray:
-        sums = probs.cumsum(1)
-        return sums / sums[:, -1:]
 
     if kind == "mean":
         scores = as_numbers(response.levels[response.seen])
@@ -92,10 +128,10 @@ def _summarizer(response: Response, kind: str, q: float) -> Callable[[np.ndarray
         return lambda probs: probs @ scores
     if kind == "quantile" and not (isinstance(q, float | np.floating) and 0 < q < 1):
         raise DataError(f"q={q!r} must be one probability between 0 and 1.")
-    summaries: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    summaries: dict[str, Summarize] = {
         "probability": declared,
-        "cumulative": lambda probs: running(declared(probs)),
-        "class": lambda probs: probs.argmax(1),
-        "quantile": lambda probs: (running(probs) < q - 1e-12).sum(1),
+        "cumulative": lambda probs: declared(probs).cumsum(-1),
+        "class": lambda probs: probs.argmax(-1),
+        "quantile": lambda probs: (_at_most_one(probs.cumsum(-1)) < q - 1e-12).sum(-1),
     }
     return summaries[kind]

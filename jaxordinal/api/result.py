@@ -1,21 +1,23 @@
 """`Fit`: a fitted model with the user's names."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from jaxordinal.api import odds, prediction, tables
+from jaxordinal.api import likelihood, odds, prediction, tables
+from jaxordinal.api.fitter import caller_names, refit
 from jaxordinal.api.record import Record
 from jaxordinal.api.summary import Summary, summarize
-from jaxordinal.errors import DataError
+from jaxordinal.errors import DataError, check_choice
 
 
 class Fit:
     """A converged ordinal regression, as `fit` returns it.
 
     Parameters are named "1|2" (thresholds), "x" (shared slopes), "x@1|2" (cutpoint-specific
-    slopes) and "scale:x". Errors come from the observed information.
+    slopes) and "scale:x". Errors come from the observed information, or from the sandwich.
     """
 
     def __init__(self, record: Record) -> None:
@@ -89,9 +91,29 @@ class Fit:
         variances = [np.einsum("gii->gi", effects.covariances) for effects in self._record.optimum.effects]
         return tables.by_level(self._record, variances)
 
-    def confint(self, level: float = 0.95) -> pd.DataFrame:
-        """Wald intervals for `params`, in columns `lower` and `upper`."""
-        return tables.coefficients(self._record, level)[["lower", "upper"]]
+    def confint(
+        self, level: float = 0.95, *, method: str = "wald", names: str | Sequence[str] | None = None
+    ) -> pd.DataFrame:
+        """Intervals for `params`, or those of `names`, in columns `lower` and `upper`.
+
+        Args:
+            method: "wald", or "profile" for the likelihood's own. That adds the random effects'
+                standard deviations, as "sd(Intercept | g)".
+        """
+        check_choice("method", method, ("wald", "profile"))
+        names = [names] if isinstance(names, str) else names
+        if method == "profile":
+            return likelihood.profile_intervals(self._record, names, level)
+        table = tables.coefficients(self._record, level)[["lower", "upper"]]
+        return (
+            table
+            if names is None
+            else table.iloc[likelihood.positions_of(names, {n: at for at, n in enumerate(table.index)})]
+        )
+
+    def update(self, **options: Any) -> "Fit":
+        """A new fit, with some arguments of `fit` changed. Its `optimizer` is not carried over."""
+        return Fit(refit(self._record, options, caller_names()))
 
     def variance_components(self, level: float = 0.95) -> pd.DataFrame:
         """The random effects' standard deviations and correlations, with Wald intervals.
@@ -116,6 +138,7 @@ class Fit:
         *,
         kind: str = "probability",
         q: float = 0.5,
+        interval: float | None = None,
         on_crossing: str = "raise",
     ) -> Any:
         """Predictions for each row of `data`, or of the fitted rows. A row with a missing value gets NaN.
@@ -126,12 +149,14 @@ class Fit:
             kind: "probability" or "cumulative" give a DataFrame with a column for each level.
                 "class" (the most probable level), "mean" and "quantile" give a Series.
             q: the quantile: the lowest level whose cumulative probability reaches it.
+            interval: a confidence level. The result then holds "estimate", "lower" and "upper",
+                each shaped like the plain prediction. The bounds stay inside the possible range.
             on_crossing: "raise", or "nan" to blank the rows where a probability would be negative.
 
         Raises:
             CrossingError: cumulative curves cross at some row.
         """
-        return prediction.predict(self._record, data, random, kind, q, on_crossing)
+        return prediction.predict(self._record, data, random, kind, q, interval, on_crossing)
 
     def summary(self, level: float = 0.95) -> Summary:
         """A report that prints in a terminal and displays in a notebook."""

@@ -5,10 +5,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxordinal.api.prediction import as_levels, sound_rows
+from jaxordinal.api.prediction import as_levels, read_rows, sound_rows
 from jaxordinal.api.result import Fit, record_of
 from jaxordinal.errors import check_choice, check_count
-from jaxordinal.inference.prediction import Latent
 
 
 def simulate(fit: Fit, data: Any = None, *, draws: int | None = None, random: str = "new", seed: Any = None) -> Any:
@@ -29,18 +28,14 @@ def simulate(fit: Fit, data: Any = None, *, draws: int | None = None, random: st
     check_choice("random", random, ("new", "fitted", "zero"))
     check_count("draws", 1 if draws is None else draws, 1)
     record, generator = record_of(fit), np.random.default_rng(seed)
-    model, optimum, table = record.model, record.optimum, record.table(data)
-    design, rows = model.blueprint.design(table, "none" if random == "zero" else "groups")
-    sound_rows(model, Latent.of(optimum.parameters, design), table, rows, "raise")
+    table = record.table(data)
+    new = read_rows(record, table, "zero" if random == "zero" else "fitted")
+    latent = record.latent(new.design())
+    sound_rows(record.model, latent, new.table, "raise")
 
     def draw() -> pd.Series:
-        effects = []
-        for grouping, matrix, fitted in zip(design.groupings, optimum.parameters.random, optimum.effects, strict=False):
-            effects.append(generator.multivariate_normal(np.zeros(len(matrix)), matrix, grouping.size, method="eigh"))
-            if random == "fitted":
-                effects[-1][: len(fitted.modes)] = fitted.modes
         codes = np.full(table.n_rows, -1)
-        codes[rows] = Latent.of(optimum.parameters, design, effects).draw(model.family, model.link, generator)
-        return as_levels(model.blueprint.response, codes, table.index)
+        codes[new.rows] = latent.with_new_effects(generator, keep=random == "fitted").draw(generator)
+        return as_levels(record.model.blueprint.response, codes, table.index)
 
     return draw() if draws is None else pd.DataFrame({number: draw().array for number in range(draws)}, table.index)

@@ -94,11 +94,20 @@ def _facts(record: Record, criteria: Mapping[str, float]) -> dict[str, str]:
         "Levels (counts)": (" < " if FAMILIES[model.family].ordered else ", ").join(levels),
         "Rows": f"{record.tally.used:,}{weighted}",
         "Groups": ", ".join(f"{factor.name} ({len(factor.keys):,})" for factor in model.blueprint.factors),
+        "Errors": _errors(record),
         "Integration": method if model.blueprint.factors else "",
         "Fit": ", ".join([*measures, *(f"{name} {value:.2f}" for name, value in criteria.items())]),
         "Converged": f"in {optimum.passes} passes over the data, to a Newton decrement of {abs(optimum.decrement):.0e}",
     }
     return {name: value for name, value in facts.items() if value}
+
+
+def _errors(record: Record) -> str:
+    clusters, name = record.optimum.clusters, record.model.request.cluster
+    if clusters is None:
+        return ""
+    units = f"clusters of {name!r}" if name else "groups" if record.model.blueprint.factors else "observations"
+    return f"sandwich over {clusters:,.10g} {units}; intervals and p-values allow for their number"
 
 
 def _equation(model: Model) -> str:

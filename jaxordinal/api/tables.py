@@ -20,11 +20,9 @@ def errors(record: Record) -> pd.Series:
 
 def coefficients(record: Record, level: float) -> pd.DataFrame:
     estimate, se = estimates(record), errors(record)
-    lower, upper = wald.interval(estimate, se, level)
-    z = estimate / se
-    return pd.DataFrame(
-        {"estimate": estimate, "se": se, "z": z, "p_value": wald.p_value(z), "lower": lower, "upper": upper}
-    )
+    z, reach = estimate / se, record.reach(level) * se
+    columns = {"estimate": estimate, "se": se, "z": z, "p_value": wald.p_value(z**2, 1, record.optimum.clusters)}
+    return pd.DataFrame(columns | {"lower": estimate - reach, "upper": estimate + reach})
 
 
 def by_level(record: Record, values: Sequence[np.ndarray]) -> dict[str, pd.DataFrame]:
@@ -33,16 +31,16 @@ def by_level(record: Record, values: Sequence[np.ndarray]) -> dict[str, pd.DataF
 
 
 def variance_components(record: Record, level: float) -> pd.DataFrame:
-    rows, start = [], len(record.model.reported)
+    rows, start, reach = [], len(record.model.reported), record.reach(level)
     for factor, matrix in zip(record.model.blueprint.factors, record.optimum.parameters.random, strict=True):
         covariance = record.optimum.covariance.between(np.arange(start, start := start + matrix.size))
         block, effects = np.repeat(np.arange(len(factor.block_sizes)), factor.block_sizes), factor.effects
         for i, effect in enumerate(effects):
-            rows.append((factor.name, f"sd({effect})", *wald.deviation(matrix, covariance, i, level)))
+            rows.append((factor.name, f"sd({effect})", *wald.deviation(matrix, covariance, i, reach)))
         for i, j in combinations(range(len(effects)), 2):
             if block[i] == block[j]:
                 name = f"cor({effects[i]}, {effects[j]})"
-                rows.append((factor.name, name, *wald.correlation(matrix, covariance, i, j, level)))
+                rows.append((factor.name, name, *wald.correlation(matrix, covariance, i, j, reach)))
     return pd.DataFrame(rows, columns=["group", "term", "estimate", "lower", "upper"])
 
 

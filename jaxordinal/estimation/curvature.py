@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import jax
 import numpy as np
-from scipy.linalg import solve_banded
+from scipy.linalg import cholesky_banded, solve_banded
 
+from jaxordinal.errors import DataError
 from jaxordinal.estimation.layout import Layout
 from jaxordinal.estimation.scaling import Scaling
 from jaxordinal.optim.information import Band, Information, band_inverse_diagonal, factorize
@@ -35,6 +36,17 @@ class Covariance:
             variances[: len(self.band_variances)] += self.band_variances
         return variances
 
+    def errors_of(self, rows: np.ndarray) -> np.ndarray:
+        """The standard errors of rows @ parameters."""
+        used = np.flatnonzero(rows.any(0))
+        return np.sqrt(np.abs(((rows[:, used] @ self.between(used)) * rows[:, used]).sum(1)))
+
+    def dense_root(self) -> np.ndarray:
+        """A matrix whose outer product is the whole covariance."""
+        if np.isnan(self.root).any():
+            raise DataError("Some parameters have no standard error, so nothing that depends on them has one.")
+        return _with_band(self.root, self.band)
+
     def between(self, rows: np.ndarray) -> np.ndarray:
         """The covariance matrix of the parameters at these positions."""
         matrix = self.root[rows] @ self.root[rows].T
@@ -45,6 +57,20 @@ class Covariance:
             inverse = solve_banded((1, 1), [np.pad(off, (1, 0)), diagonal, np.pad(off, (0, 1))], units.astype(float))
             matrix[np.ix_(inside, inside)] += inverse[rows[inside]]
         return matrix
+
+
+def _with_band(root: np.ndarray, band: Band | None) -> np.ndarray:
+    """`root` with further columns for the inverse of the band."""
+    if band is None:
+        return root
+    upper = cholesky_banded([np.pad(band.off_diagonal, (1, 0)), band.diagonal])
+    own = solve_banded((0, 1), upper, np.eye(len(band.diagonal)))
+    return np.hstack([root, np.pad(own, ((0, len(root) - len(own)), (0, 0)))])
+
+
+def user_jacobian(layout: Layout, scaling: Scaling, params: np.ndarray, directions: np.ndarray) -> np.ndarray:
+    """The Jacobian of `Parameters.flat()` times `directions`, (size, m). A complex step compiles nothing."""
+    return scaling.to_user(layout.unpack(params + 1j * _COMPLEX_STEP * directions.T)).flat().imag.T / _COMPLEX_STEP
 
 
 class Curvature:
@@ -60,9 +86,7 @@ class Curvature:
     def __init__(self, layout: Layout, scaling: Scaling, params: np.ndarray, information: Information) -> None:
         self._layout, self._scaling, self._params, self._band = layout, scaling, params, information.band
         dense, lift = np.asarray(information.dense), np.eye(len(information.dense))
-        real = np.ones(layout.size, bool)
-        real[layout.slices[1]][len(scaling.location.centre) - layout.varying :] = False
-        real = real[layout.size - len(dense) :]
+        real = layout.real(len(scaling.location.centre) - layout.varying)[layout.size - len(dense) :]
         diagonal = np.abs(np.diag(dense))[real]
         if information.band is not None:
             self._band = information.band._replace(diagonal=np.maximum(information.band.diagonal, _TINY))
@@ -81,9 +105,7 @@ class Curvature:
         self.saddle = bool((values < -1e-6).any())
 
     def in_user_units(self, directions: np.ndarray) -> np.ndarray:
-        """The Jacobian of `Parameters.flat()` times `directions`, (size, m)."""
-        moved = self._layout.unpack(self._params + 1j * _COMPLEX_STEP * directions.T)
-        return self._scaling.to_user(moved).flat().imag.T / _COMPLEX_STEP
+        return user_jacobian(self._layout, self._scaling, self._params, directions)
 
     def moved_by(self, directions: np.ndarray, share: float = 1e-4) -> np.ndarray:
         """Which of the user's parameters change along any of these unit directions."""
@@ -91,10 +113,19 @@ class Curvature:
         yardstick = np.abs(self.in_user_units(generic)).mean(1)
         return np.abs(self.in_user_units(directions)).max(1, initial=0) > share * yardstick + 1e-12 * (yardstick < 1e-9)
 
-    def covariance(self) -> Covariance:
-        root = self.in_user_units(self.root)
+    def sandwich(self, meat: np.ndarray) -> Covariance:
+        root = _with_band(self.root, self._band)
+        values, vectors = np.linalg.eigh(root.T @ meat @ root)
+        return Covariance(self._user_root(root @ (vectors * np.sqrt(np.abs(values)))))
+
+    def _user_root(self, root: np.ndarray) -> np.ndarray:
+        root = self.in_user_units(root)
         if self.flat.size:
             root[self.moved_by(self.flat)] = np.nan
+        return root
+
+    def covariance(self) -> Covariance:
+        root = self._user_root(self.root)
         if self._band is None:
             return Covariance(root)
         unit = self.in_user_units(np.eye(self._layout.size, 1))[0, 0]

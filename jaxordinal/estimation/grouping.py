@@ -10,7 +10,7 @@ from jaxordinal.estimation.elimination import Crossing, Groups
 from jaxordinal.estimation.laplace import Modes
 from jaxordinal.estimation.layout import Layout
 from jaxordinal.estimation.packing import SMALL_CHUNK, chunk_rows, pack_rows
-from jaxordinal.estimation.problem import Grouping, Problem
+from jaxordinal.estimation.problem import Grouping, Problem, lies_within
 from jaxordinal.estimation.scaling import Scaling
 from jaxordinal.estimation.sums import Chunk
 
@@ -19,8 +19,10 @@ _MAX_CROSSED_NUMBERS = 2**28
 _PAIR_COST = 400  # the multiplications of a dense product that take as long as one scattered pair
 
 
-def pack_groups(layout: Layout, problem: Problem, scaling: Scaling) -> tuple[list[Chunk], list[list[np.ndarray]]]:
-    """Chunks, and for each of them and each factor, the groups that its slots stand for.
+def pack_groups(
+    layout: Layout, problem: Problem, scaling: Scaling
+) -> tuple[list[Chunk], list[Any], list[list[np.ndarray]]]:
+    """Chunks, their rows, and for each of them and each factor, the groups that its slots stand for.
 
     Nested groups are split among chunks. Crossed factors tie all rows together, and make one chunk.
     """
@@ -50,15 +52,14 @@ def pack_groups(layout: Layout, problem: Problem, scaling: Scaling) -> tuple[lis
         groups = Groups(tuple(z), tuple(_by_unit(slot, *units[0]) for slot in index), tuple(parents), crossing)
         zeros: Any = tuple(map(np.zeros, shapes)), tuple(np.zeros((d, d, count)) for d, count in shapes)
         chunks.append(Chunk(packed, groups, Modes(*zeros)))
-    return chunks, [[labels for labels, _ in factors] for factors in local]
+    return chunks, members, [[labels for labels, _ in factors] for factors in local]
 
 
 def _count_nested(groupings: Sequence[Grouping]) -> int:
     """How many leading factors are each nested in all that follow."""
     for number, inner in enumerate(groupings):
-        for outer in groupings[number + 1 :]:
-            if (_by_unit(outer.index, inner.index, inner.size)[inner.index] != outer.index).any():
-                return number
+        if not all(lies_within(inner, outer.index) for outer in groupings[number + 1 :]):
+            return number
     return len(groupings)
 
 

@@ -26,6 +26,7 @@ from jaxordinal.optim.loops import Point, minimize_traced
 from jaxordinal.optim.newton import Status
 
 Effects = tuple[Array, ...]  # (d, groups) for each factor
+Inputs = tuple[Predictors, list[Array]]  # each row's fixed predictors, and its L'z for each factor
 _MODE_STEPS = 200
 
 
@@ -36,20 +37,22 @@ class Modes(NamedTuple):
     covariances: Effects
 
 
+def row_inputs(layout: Layout, params: Array, rows: Rows, groups: Groups | None) -> Inputs:
+    coefficients = layout.unpack(params)
+    pairs = zip(coefficients.roots, groups.z if groups else (), strict=True)
+    return predictors(layout, coefficients, rows), [(root[:, :, None] * z[:, None]).sum(0) for root, z in pairs]
+
+
 class _Joint:
-    """The negative log joint density of the responses and the effects, at given parameters.
+    """The negative log joint density of the responses and the effects, at given inputs.
 
     With `stored`, each row's derivatives are kept, for a Hessian along many directions.
     """
 
-    def __init__(self, layout: Layout, params: Array, rows: Rows, groups: Groups, *, stored: bool) -> None:
-        coefficients = layout.unpack(params)
+    def __init__(self, layout: Layout, inputs: Inputs, rows: Rows, groups: Groups, *, stored: bool) -> None:
         self._layout, self._groups, self._losses = layout, groups, partial(losses, layout, rows)
         self._apply: Any = to_second_order if stored else operator.call
-        self._fixed = predictors(layout, coefficients, rows)
-        self._loadings = [
-            (root[:, :, None] * z[:, None]).sum(0) for root, z in zip(coefficients.roots, groups.z, strict=True)
-        ]
+        self._fixed, self._loadings = inputs
 
     def _point(self, effects: Effects) -> Predictors:
         terms = zip(self._loadings, effects, self._groups.of_row, strict=True)
@@ -87,12 +90,34 @@ def evaluate_marginal(
 
     Leaving the Hessian out, as zeros, saves most of the time to compile.
     """
+    inputs = partial(row_inputs, layout, rows=rows, groups=groups)
+    along, modes, found = _at_modes(layout, inputs, params, rows, groups, start, stored=with_hessian)
+    hessian = along.hessian() if with_hessian else jnp.zeros((len(params),) * 2, params.dtype)
+    return Evaluation(jnp.where(found, along.value, jnp.nan), along.gradient, Information(hessian)), modes
+
+
+def marginal_sensitivities(layout: Layout, inputs: Inputs, rows: Rows, groups: Groups, start: Effects) -> Inputs:
+    """The gradient of the negative marginal log-likelihood in each row's inputs."""
+    return _at_modes(layout, lambda own: own, inputs, rows, groups, start, stored=False)[0].gradient
+
+
+def _at_modes(
+    layout: Layout,
+    inputs: Callable[[Any], Inputs],
+    point: Any,
+    rows: Rows,
+    groups: Groups,
+    start: Effects,
+    *,
+    stored: bool,
+) -> tuple["_AlongRoot", Modes, Array]:
+    """The objective as a function of `point`, the modes, and whether they were found."""
     priors = tuple(jnp.broadcast_to(jnp.eye(len(u), dtype=u.dtype)[..., None], (len(u), *u.shape)) for u in start)
-    joint = _Joint(layout, params, rows, groups, stored=False)
+    joint = _Joint(layout, inputs(point), rows, groups, stored=False)
     modes, found = _find_modes(joint, priors, groups, start)
 
-    def objective_and_condition(params: Array, effects: Effects) -> tuple[Array, Effects]:
-        joint = _Joint(layout, params, rows, groups, stored=with_hessian)
+    def objective_and_condition(point: Any, effects: Effects) -> tuple[Array, Effects]:
+        joint = _Joint(layout, inputs(point), rows, groups, stored=stored)
         value, condition, blocks = joint.expand(effects)
         hessian = Elimination(blocks, priors, groups)
         if layout.nodes > 1:
@@ -100,12 +125,10 @@ def evaluate_marginal(
         return value + hessian.log_det / 2, condition
 
     blocks = joint.expand(modes)[2]
-    along = _AlongRoot(objective_and_condition, Elimination(blocks, priors, groups).solve, params, modes)
-    hessian = along.hessian() if with_hessian else jnp.zeros((len(params),) * 2, params.dtype)
+    along = _AlongRoot(objective_and_condition, Elimination(blocks, priors, groups).solve, point, modes)
     lower_parts = jax.grad(lambda priors: Elimination(blocks, priors, groups).log_det)(priors)
     covariances = tuple((part + part.swapaxes(0, 1)) / 2 for part in lower_parts)
-    evaluation = Evaluation(jnp.where(found, along.value, jnp.nan), along.gradient, Information(hessian))
-    return evaluation, Modes(tuple(jnp.where(found, u, 0) for u in modes), covariances)
+    return along, Modes(tuple(jnp.where(found, u, 0) for u in modes), covariances), found
 
 
 def _along_location(function: Callable[[Predictors], Array]) -> Callable[[Predictors], Array]:

@@ -104,7 +104,13 @@ class Layout:
     def size(self) -> int:
         return self.slices[-1].stop
 
-    def check(self, *, offset: bool) -> None:
+    def real(self, n_shared: int) -> np.ndarray:
+        """A mask of the flat parameters that leaves out the shared slopes beyond the first `n_shared`."""
+        real = np.ones(self.size, bool)
+        real[self.slices[1]][n_shared:] = False
+        return real
+
+    def check(self, *, offset: bool, robust: bool = False) -> None:
         """Refuse a model that has no meaning, or that would exhaust the machine."""
         extras = {
             "random effects": self.random,
@@ -122,11 +128,11 @@ class Layout:
                 f"The {self.link.name} link cannot take random effects: a group can have several modes, "
                 "so the marginal likelihood would be unreliable. Use another link."
             )
-        simple = self.sparse_cuts and not self.random and self.thresholds != "symmetric"
+        simple = self.sparse_cuts and not self.random and self.thresholds != "symmetric" and not robust
         if self.cutpoints > MAX_COUPLED_CUTPOINTS and not simple:
             raise DataError(
                 f"The response has {self.cutpoints + 1:,} levels. Over {MAX_COUPLED_CUTPOINTS + 1} need the "
-                "cumulative family, with shared slopes, no random effects and thresholds that are not "
+                "cumulative family, with shared slopes, no random effects, no sandwich and thresholds that are not "
                 "symmetric. Use that model, or merge levels."
             )
         dense = self.size - self.banded * self.cutpoints

@@ -1,34 +1,27 @@
 """Maximum likelihood for arrays on the host, from a problem to estimates in the user's units."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass, replace
-from typing import Literal
+from dataclasses import dataclass
 
-import jax
 import numpy as np
 
 from jaxordinal.errors import ConvergenceError, DataError
 from jaxordinal.estimation.curvature import Covariance
 from jaxordinal.estimation.layout import Coefficients, Layout
-from jaxordinal.estimation.packing import SMALL_DATA
-from jaxordinal.estimation.problem import FitFailure, Problem
+from jaxordinal.estimation.problem import FitFailure
 from jaxordinal.estimation.regions import clear_rounding
-from jaxordinal.estimation.scaling import Parameters
-from jaxordinal.estimation.search import Options, Search
+from jaxordinal.estimation.scaling import Parameters, Scaling
+from jaxordinal.estimation.scores import meat
+from jaxordinal.estimation.search import Search
 from jaxordinal.estimation.starts import by_reused_hessian, climb
 from jaxordinal.estimation.sums import quadratic
-from jaxordinal.estimation.threads import serial_blas
+from jaxordinal.estimation.task import Quadrature, Task
 from jaxordinal.estimation.verdict import Peak, verify
-from jaxordinal.kernels.families import Family
-from jaxordinal.kernels.links import Link
 
-Quadrature = int | Literal["auto"]
 _NODE_LADDERS = {1: (13, 41, 101, 151), 2: (7, 15, 25, 35), 3: (5, 9, 11)}  # by the number of effects in a group
-_MAX_NODES = 1000  # in a group's whole grid
+_MOST_NODES = {1: 150, 2: 31, 3: 10}
 _TOLERATED_MOVE = 0.25  # standard errors
 _ZERO_ROOT = 1e-5
-_LARGE_FACTOR = 1000
 
 
 @dataclass(frozen=True)
@@ -48,7 +41,9 @@ class Optimum:
     """A verified maximum of the likelihood.
 
     Attributes:
-        covariance: of `parameters.flat()`.
+        covariance: of `parameters.flat()`: the sandwich if there is one, and else `model_covariance`.
+        clusters: the number of independent units behind the sandwich, or None.
+        internal: the parameters under `scaling`, from which the fit can be taken up again.
         passes: over the data.
         decrement: g' H^-1 g before the last step.
         nodes: of the quadrature that was used; 1 is Laplace.
@@ -57,6 +52,10 @@ class Optimum:
 
     parameters: Parameters
     covariance: Covariance
+    model_covariance: Covariance
+    clusters: float | None
+    scaling: Scaling
+    internal: np.ndarray
     loglik: float
     n_params: int
     effects: tuple[RandomEffects, ...]
@@ -66,30 +65,17 @@ class Optimum:
     active: frozenset[tuple[int, int]]
 
 
-def maximize(
-    problem: Problem, family: Family, link: Link, thresholds: str, quadrature: Quadrature, options: Options
-) -> Optimum:
-    """Fit in float64. Grouping factors must come in `elimination_order`.
+def maximize(task: Task) -> Optimum:
+    """Raises `FitFailure` unless there is a unique finite maximum, and it was reached."""
+    first, *finer = _node_ladder(task.layout, task.quadrature)
+    with task.search(first) as search:
+        peak = _refine_quadrature(search, verify(search, climb(search)), finer)
+        return _in_user_units(search, peak, task.layout.size)
 
-    Raises:
-        FitFailure: unless there is a unique finite maximum, and it was reached.
-    """
-    design = problem.design
-    random = tuple(tuple(map(len, grouping.blocks)) for grouping in design.groupings)
-    counts = len(design.varying), len(design.shared), len(design.scale)
-    layout = Layout(family, link, problem.n_categories - 1, thresholds, *counts, random)
-    layout.check(offset=design.offset is not None)
-    ladder = _node_ladder(layout, quadrature)
-    n_params = layout.size
-    if design.n_rows <= SMALL_DATA:  # here compiling costs more than idle columns do
-        layout = replace(layout, shared=max(-(-layout.shared // 8), 1) * 8)
 
-    # Crossed factors and very wide models factorise matrices that are large enough for every core.
-    large_factors = len(random) > 1 or layout.size - layout.banded * layout.cutpoints > _LARGE_FACTOR
-    with jax.enable_x64(True), nullcontext() if large_factors else serial_blas():
-        search = Search(replace(layout, nodes=ladder[0]), problem, options)
-        peak = verify(search, climb(search))
-        return _in_user_units(search, _refine_quadrature(search, peak, ladder[1:]), n_params)
+def most_nodes(layout: Layout) -> int:
+    """For each effect of this model. 1 if it cannot use quadrature."""
+    return _MOST_NODES.get(sum(layout.random[0]) if len(layout.random) == 1 else 0, 1)
 
 
 def _refine_quadrature(search: Search, laplace: Peak, ladder: Sequence[int]) -> Peak:
@@ -119,16 +105,16 @@ def _node_ladder(layout: Layout, quadrature: Quadrature) -> Sequence[int]:
     effects = sum(layout.random[0]) if len(layout.random) == 1 else 0
     if quadrature == "auto":
         return (1, *_NODE_LADDERS.get(effects, ()))
-    if isinstance(quadrature, bool) or not isinstance(quadrature, int | np.integer) or not 1 <= quadrature <= 100:
-        raise DataError(f"quadrature={quadrature!r} must be 'auto', 1 for Laplace, or up to 100 nodes.")
+    if isinstance(quadrature, bool) or not isinstance(quadrature, int | np.integer) or quadrature < 1:
+        raise DataError(f"quadrature={quadrature!r} must be 'auto', 1 for Laplace, or a number of nodes.")
     if quadrature > 1 and effects not in _NODE_LADDERS:
         raise DataError(
             f"quadrature={quadrature} needs exactly one grouping factor, with at most three effects a group. "
             "Leave quadrature out."
         )
-    if quadrature**effects > _MAX_NODES:
+    if quadrature > most_nodes(layout):
         raise DataError(
-            f"quadrature={quadrature} gives a group {quadrature**effects:,} nodes; the limit is {_MAX_NODES:,}."
+            f"quadrature={quadrature} is above the limit of {most_nodes(layout)} for {effects} effects a group."
         )
     return (int(quadrature),)
 
@@ -155,9 +141,15 @@ def _in_user_units(search: Search, peak: Peak, n_params: int) -> Optimum:
         reach = np.array([max(-column.min(), column.max()) for column in search.problem.design.varying])
         parameters = clear_rounding(parameters, search.regions, reach)
     penalty = quadratic(layout, search.objective.penalty, minimum.params).value
+    problem, covariance = search.problem, peak.curvature.covariance()
+    units = problem.counts().sum() if problem.clusters is None else problem.clusters.max() + 1
     return Optimum(
         parameters,
-        peak.curvature.covariance(),
+        peak.curvature.sandwich(meat(search, minimum.params)) if problem.robust else covariance,
+        covariance,
+        float(units) if problem.robust else None,
+        search.scaling,
+        minimum.params[search.real],
         float(penalty - minimum.state.value),
         n_params,
         tuple(_random_effects(search, internal, factor) for factor in range(len(layout.random))),

@@ -32,10 +32,10 @@ def chunk_rows(layout: Layout, n_rows: int) -> int:
     return min(SMALL_CHUNK if n_rows <= SMALL_DATA else wanted, affordable)
 
 
-def pack(layout: Layout, problem: Problem, scaling: Scaling, size: int) -> list[Chunk]:
-    """The rows of a fixed-effects problem, in order."""
+def pack(layout: Layout, problem: Problem, scaling: Scaling, size: int) -> tuple[list[Chunk], list[Any]]:
+    """Chunks of a fixed-effects problem, and their rows."""
     members = [slice(start, start + size) for start in range(0, len(problem.y), size)]
-    return [Chunk(rows) for rows in pack_rows(layout, problem, scaling, members, size)]
+    return [Chunk(rows) for rows in pack_rows(layout, problem, scaling, members, size)], members
 
 
 def pack_rows(layout: Layout, problem: Problem, scaling: Scaling, members: Sequence[Any], size: int) -> list[Rows]:

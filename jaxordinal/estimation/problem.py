@@ -44,16 +44,28 @@ class Design:
 
 @dataclass(frozen=True)
 class Problem:
-    """A design with its responses, coded 0..K-1, and positive weights."""
+    """A design with its responses, coded 0..K-1, and weights.
+
+    Attributes:
+        robust: whether errors come from the sandwich.
+        clusters: each row's cluster, if they are not the rows themselves.
+    """
 
     design: Design
     y: np.ndarray
     n_categories: int
     weights: np.ndarray | None = None
+    robust: bool = False
+    clusters: np.ndarray | None = None
+
+    @property
+    def frequencies(self) -> np.ndarray:
+        return np.ones(len(self.y)) if self.weights is None else self.weights
 
     def take(self, rows: np.ndarray) -> "Problem":
         weights = None if self.weights is None else self.weights[rows]
-        return replace(self, design=self.design.take(rows), y=self.y[rows], weights=weights)
+        clusters = None if self.clusters is None else self.clusters[rows]
+        return replace(self, design=self.design.take(rows), y=self.y[rows], weights=weights, clusters=clusters)
 
     def counts(self) -> np.ndarray:
         return np.bincount(self.y, self.weights, self.n_categories).astype(float)
@@ -62,6 +74,19 @@ class Problem:
 def elimination_order(groupings: Sequence[Grouping]) -> list[int]:
     """Finest first: a factor that is nested in another has at least as many groups."""
     return sorted(range(len(groupings)), key=lambda i: (-groupings[i].size, -len(groupings[i].columns)))
+
+
+def lies_within(inner: Grouping, outer: np.ndarray) -> bool:
+    """Whether each group has a single value of `outer`."""
+    some = np.zeros(inner.size, outer.dtype)
+    some[inner.index] = outer
+    return bool((some[inner.index] == outer).all())
+
+
+def outermost_groups(groupings: Sequence[Grouping]) -> np.ndarray | None:
+    """Each row's group of the last factor, if that holds all the others' groups whole."""
+    nested = groupings and all(lies_within(inner, groupings[-1].index) for inner in groupings)
+    return groupings[-1].index if nested else None
 
 
 def stacked(columns: Columns, n_rows: int) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from jaxordinal.estimation.packing import chunk_rows, pack
 from jaxordinal.estimation.penalty import Ridge, penalty_matrix
 from jaxordinal.estimation.problem import Problem, stacked
 from jaxordinal.estimation.regions import Region, as_oracle, observed_region
-from jaxordinal.estimation.scaling import choose_scaling
+from jaxordinal.estimation.scaling import Scaling, choose_scaling
 from jaxordinal.estimation.sums import Objective
 from jaxordinal.optim.constrained import Cone
 from jaxordinal.optim.information import Evaluation, Information
@@ -45,35 +46,50 @@ class Search:
 
     Attributes:
         sample: some rows of a large problem, or all of a small one.
+        members: each chunk's rows.
         labels: for each chunk and factor, the groups that its slots stand for.
     """
 
-    def __init__(self, layout: Layout, problem: Problem, options: Options) -> None:
+    def __init__(self, layout: Layout, problem: Problem, options: Options, scaling: Scaling | None) -> None:
         self.problem, self.options, self.passes = problem, options, 0
         design = problem.design
         self._chunk = chunk_rows(layout, design.n_rows)
         self.sample = _sample(problem, self._chunk)
-        self.scaling = choose_scaling(design, self.sample.design, options.penalty)
-
-        self.regions: list[Region] = []
-        if layout.family.can_cross and layout.varying and layout.cutpoints > 1:
-            self.regions = [observed_region(stacked(design.varying, design.n_rows))]
-            self.regions += [options.valid_on] if options.valid_on else []
-        oracles = [as_oracle(region, layout, self.scaling) for region in self.regions]
-        if oracles and options.rays is not None and len(options.rays):
-            oracles.append(as_oracle(observed_region(options.rays.T), layout, self.scaling, of_rays=True))
-        self.cone = Cone(oracles)
-
+        self.scaling = scaling or choose_scaling(design, self.sample.design, options.penalty)
         self.labels: Sequence[Sequence[np.ndarray]] = ()
         if layout.random:
-            chunks, self.labels = pack_groups(layout, problem, self.scaling)
+            chunks, self.members, self.labels = pack_groups(layout, problem, self.scaling)
         else:
-            chunks = pack(layout, problem, self.scaling, self._chunk)
+            chunks, self.members = pack(layout, problem, self.scaling, self._chunk)
         self.objective = Objective(layout, chunks, penalty_matrix(layout, options.penalty, self._deviations()))
+
+    @cached_property
+    def regions(self) -> list[Region]:
+        layout, design, valid_on = self.layout, self.problem.design, self.options.valid_on
+        if not (layout.family.can_cross and layout.varying and layout.cutpoints > 1):
+            return []
+        return [observed_region(stacked(design.varying, design.n_rows)), *([valid_on] if valid_on else [])]
+
+    @cached_property
+    def cone(self) -> Cone:
+        oracles, rays = [as_oracle(region, self.layout, self.scaling) for region in self.regions], self.options.rays
+        if oracles and rays is not None and len(rays):
+            oracles.append(as_oracle(observed_region(rays.T), self.layout, self.scaling, of_rays=True))
+        return Cone(oracles)
 
     @property
     def layout(self) -> Layout:
         return self.objective.layout
+
+    @property
+    def real(self) -> np.ndarray:
+        """Which flat parameters are the model's own, and not padding."""
+        return self.layout.real(len(self.problem.design.shared))
+
+    def padded(self, internal: np.ndarray) -> np.ndarray:
+        params = np.zeros(self.layout.size)
+        params[self.real] = internal
+        return params
 
     def use_nodes(self, nodes: int) -> None:
         self.objective.layout = replace(self.layout, nodes=nodes)
@@ -95,7 +111,9 @@ class Search:
         layout = replace(self.layout, random=(), nodes=1)
         idle = self.layout.size - layout.size  # the variance parameters, which stay as they start
         kept = slice(len(self.objective.penalty) - idle)
-        objective = Objective(layout, pack(layout, rows, self.scaling, self._chunk), self.objective.penalty[kept, kept])
+        objective = Objective(
+            layout, pack(layout, rows, self.scaling, self._chunk)[0], self.objective.penalty[kept, kept]
+        )
 
         def evaluate(params: np.ndarray) -> Evaluation:
             value, gradient, (dense, band) = objective(params[: layout.size])

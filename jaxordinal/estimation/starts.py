@@ -54,8 +54,7 @@ def _representative(search: Search) -> Problem:
     rows = search.sample
     if np.bincount(rows.y, minlength=rows.n_categories).min() < _FEWEST_IN_LEVEL:
         rows = search.problem
-    weights = np.ones(len(rows.y)) if rows.weights is None else rows.weights
-    return replace(rows, weights=weights * (len(search.problem.y) / len(rows.y)))
+    return replace(rows, weights=rows.frequencies * (len(search.problem.y) / len(rows.y)))
 
 
 def _by_sample(search: Search, null: np.ndarray) -> np.ndarray:
@@ -101,6 +100,6 @@ def _robust_starts(search: Search, null: np.ndarray) -> list[np.ndarray]:
         distance += np.square((column - middle) / (high - low)) if high > low else 0
     damping = 1 + np.square(distance / (4 * quantile(distance, 0.5) or 1))
     robust = np.asarray(
-        search.descend_on(replace(rows, weights=rows.weights / damping), null, 2 * _ROUGH_STEPS).state.anchor
+        search.descend_on(replace(rows, weights=rows.frequencies / damping), null, 2 * _ROUGH_STEPS).state.anchor
     )
     return [robust, 3 * robust]

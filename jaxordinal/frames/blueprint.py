@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from formulaic.parser.types import Term
 
-from jaxordinal.errors import DataError, listing, suggestion
-from jaxordinal.estimation.problem import Design, Problem, elimination_order
+from jaxordinal.errors import DataError, listing, suggestion, warn
+from jaxordinal.estimation.problem import Design, Grouping, Problem, elimination_order, lies_within
 from jaxordinal.frames.columns import Labels, Numbers, check_not_numbers, check_spelling, read_labels, read_numbers
 from jaxordinal.frames.encoding import Encoding, with_intercept
 from jaxordinal.frames.formula import (
@@ -39,6 +39,8 @@ class Request:
     scale: str | Sequence[str]
     weights: str | None
     offset: str | None
+    cluster: str | None
+    robust: bool
     missing: str
 
 
@@ -70,35 +72,13 @@ class Blueprint:
         used = {name for encoding in encodings for scope in self.scopes(encoding).values() for name in scope}
         return [variable for name, variable in self.variables.items() if name in used]
 
-    def design(self, table: Table, random: Literal["none", "effects", "groups"]) -> tuple[Design, np.ndarray]:
-        """The design of the complete rows of new data, and their positions.
-
-        Args:
-            random: whether to read nothing of the random terms, their effects, or their groups too.
-        """
-        factors = () if random == "none" else self.factors
-        encodings = [self.varying, self.shared, self.scale, *(e for f in factors for e, _ in f.encodings)]
-        columns: dict[Key, Column] = {("variable", v.name): v.read(table) for v in self.variables_of(*encodings)}
-        if self.offset is not None:
-            columns["offset", self.offset] = read_numbers(table, self.offset)
-        if random == "groups":
-            columns |= {("group", name): read_labels(table, name) for factor in factors for name in factor.members}
-        gaps = [mask for column in columns.values() if (mask := column.missing()) is not None]
-        rows = np.flatnonzero(~np.logical_or.reduce(gaps)) if gaps else np.arange(table.n_rows)
-        if gaps:
-            table, columns = table.take(rows), {key: column.take(rows) for key, column in columns.items()}
-
-        values, n_rows = _decoded(self.variables, columns), len(rows)
-        groupings = []
-        for factor in factors:
-            unknown = np.full(n_rows, len(factor.keys)), len(factor.keys) + 1
-            groupings.append(
-                factor.grouping(*(factor.locate(_labels(columns, "group")) if random == "groups" else unknown), values)
-            )
-        varying, shared, scale = (encoding.columns(values, n_rows) for encoding in encodings[:3])
-        design = Design(n_rows, varying, shared, scale, _offset(columns), groupings)
-        self.check_finite(design, table)
-        return design, rows
+    @property
+    def term_codes(self) -> dict[Term, str]:
+        """Each term as text that parses back to it."""
+        codes = {
+            f: f"`{f.expr}`" if f.expr in self.variables else f"{{{f.expr}}}" for t in self.terms for f in t.factors
+        }
+        return {term: ":".join(codes[factor] for factor in term.factors) for term in self.terms}
 
     @property
     def column_names(self) -> list[str]:
@@ -123,7 +103,7 @@ def learn(
     """Read a table for fitting. `ordered` is False for a family that shares no slopes and needs no order."""
     parsed = parse(request.formula)
     group_names = list(dict.fromkeys(name for term in parsed.random for name in term.group))
-    reserved = {parsed.response, request.weights, request.offset, *group_names}
+    reserved = {parsed.response, request.weights, request.offset, request.cluster, *group_names}
     others = (str(name).strip() for name in table.names if str(name).strip() not in reserved)
     fixed = without_intercept(parse_terms(expand_dot(parsed.fixed, others)))
     scale = named_terms("scale", request.scale)
@@ -136,6 +116,7 @@ def learn(
     readers |= {("variable", name): usage.read for name in usage.columns}
     readers |= {("group", name): read_labels for name in group_names}
     readers |= {("offset", name): read_numbers for name in [request.offset] if name is not None}
+    readers |= {("cluster", name): read_labels for name in [request.cluster] if name is not None}
     selection = select_rows(table, readers, request.weights, request.missing)
     columns, n_rows = _checked(selection.columns, usage), selection.table.n_rows
 
@@ -156,7 +137,33 @@ def learn(
     terms = {term: location.names[term] for term in fixed}
     blueprint = Blueprint(response, variables, terms, *encodings, request.offset, tuple(f for f, _ in groups))
     blueprint.check_finite(design, selection.table)
-    return blueprint, Problem(design, y, int(response.seen.sum()), selection.weights), selection
+    robust, clusters = request.robust or request.cluster is not None, _clusters(request, columns, groups)
+    if request.cluster is None and selection.weights is not None and (selection.weights % 1).any():
+        warn(
+            f"The weights {request.weights!r} are not whole numbers. They are treated as frequencies, not as survey "
+            "weights, so the standard errors depend on their sum. For survey weights, pass cluster=."
+        )
+    return blueprint, Problem(design, y, int(response.seen.sum()), selection.weights, robust, clusters), selection
+
+
+def _clusters(
+    request: Request, columns: Mapping[Key, Column], groups: Sequence[tuple[GroupFactor, Grouping]]
+) -> np.ndarray | None:
+    """Each row's cluster. A robust mixed model without one takes its outermost groups."""
+    if request.cluster is not None:
+        clusters = _labels(columns, "cluster")[request.cluster].codes
+    elif request.robust and groups:
+        clusters = groups[-1][1].index
+    else:
+        return None
+    if split := [factor.name for factor, grouping in groups if not lies_within(grouping, clusters)]:
+        raise DataError(
+            f"The groups of {listing(split)} span several clusters, which are then not independent. A sandwich needs "
+            "clusters that hold whole groups, so crossed factors have none."
+        )
+    if not clusters.any():
+        raise DataError(f"Column {request.cluster!r} has one cluster, but a sandwich needs several.")
+    return clusters
 
 
 def _nonparallel_terms(fixed: Sequence[Term], nonparallel: bool | str | Sequence[str], ordered: bool) -> list[Term]:

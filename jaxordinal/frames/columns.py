@@ -1,7 +1,6 @@
 """One column as numbers or as labels, with the checks that catch a misread table."""
 
 import re
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
@@ -10,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxordinal.errors import DataError, OrdinalWarning, listing
+from jaxordinal.errors import DataError, listing, warn
 from jaxordinal.frames.table import Table
 
 _NUMBER_LIKE = re.compile(
@@ -168,7 +167,7 @@ def check_spelling(name: str, labels: Labels) -> None:
     problem = f"Column {name!r} has levels that differ only in capitals or spacing: {listing(clashes)}."
     if not labels.declared:
         raise DataError(f"{problem} Unify them, as with .str.lower(), or make it categorical if they do differ.")
-    warnings.warn(f"{problem} They are kept apart, as the categorical declares.", OrdinalWarning, stacklevel=2)
+    warn(f"{problem} They are kept apart, as the categorical declares.")
 
 
 def check_not_numbers(name: str, labels: Labels) -> None:

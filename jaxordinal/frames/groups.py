@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from jaxordinal.errors import DataError, listing
-from jaxordinal.estimation.problem import Grouping
+from jaxordinal.estimation.problem import Grouping, lies_within
 from jaxordinal.frames.columns import Labels, label, positions
 from jaxordinal.frames.encoding import Encoding, Values
 from jaxordinal.frames.formula import RandomTerm
@@ -98,9 +98,7 @@ def _check_identified(factor: GroupFactor, index: np.ndarray, y: np.ndarray) -> 
         )
     if len(factor.keys) < 2:
         raise DataError(f"The grouping factor {name!r} has one level, so its variance is not identified.")
-    some_response = np.zeros(len(factor.keys), y.dtype)
-    some_response[index] = y
-    if "Intercept" in effects and (some_response[index] == y).all():
+    if "Intercept" in effects and lies_within(Grouping(index, len(factor.keys), ()), y):
         cause = "has one row" if len(factor.keys) == len(y) else "has only one level of the response"
         raise DataError(
             f"Every group of {name!r} {cause}, so the variance of its random intercept is not identified. "

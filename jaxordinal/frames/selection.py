@@ -1,12 +1,11 @@
 """Which rows a fit uses: not the empty ones, nor those of weight 0, nor incomplete ones."""
 
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
-from jaxordinal.errors import DataError, OrdinalWarning
+from jaxordinal.errors import DataError
 from jaxordinal.frames.columns import Labels, Numbers, read_numbers
 from jaxordinal.frames.table import Table
 
@@ -61,26 +60,21 @@ def select_rows(
             f"No rows are left to fit: of {n_rows:,}, {tally.zero_weight:,} have weight 0 and "
             f"{tally.empty + tally.incomplete:,} are empty or incomplete."
         )
-    frequencies = columns["weights", weights] if weights is not None else None
-    if not isinstance(frequencies, Numbers):
-        return Selection(table, columns, None, tally)
-    if (frequencies.values != np.round(frequencies.values)).any():
-        warnings.warn(
-            f"The weights {weights!r} are not whole numbers. They are treated as frequencies, not as survey "
-            "weights, so the standard errors depend on their sum.",
-            OrdinalWarning,
-            stacklevel=4,
-        )
-    return Selection(table, columns, frequencies.values, tally)
+    return Selection(table, columns, None if weights is None else columns["weights", weights].array, tally)
 
 
-def _without_zero_weights(table: Table, name: str) -> Table:
+def read_weights(table: Table, name: str) -> np.ndarray:
     values = read_numbers(table, name).values
     if (negative := np.flatnonzero(values < 0)).size:
         raise DataError(
             f"The weights {name!r} are negative in {table.describe(negative)} (first {values[negative[0]]:g}). "
             "Weights are frequencies: correct or remove those rows."
         )
+    return values
+
+
+def _without_zero_weights(table: Table, name: str) -> Table:
+    values = read_weights(table, name)
     return table if values.all() else table.take(np.flatnonzero(values != 0))
 
 

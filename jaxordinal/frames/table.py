@@ -9,6 +9,8 @@ import pandas as pd
 
 from jaxordinal.errors import DataError, listing, suggestion
 
+_COPY_ON_WRITE = int(pd.__version__.split(".")[0]) >= 3
+
 
 class Table:
     """A pandas, polars or pyarrow table, or a mapping of columns, and a choice of its rows."""
@@ -64,8 +66,8 @@ class Table:
         return Table(self._data, rows if self._rows is None else self._rows[rows])
 
     def snapshot(self) -> "Table":
-        """A table that the caller's later edits leave alone. It shares the columns' memory."""
-        data = self._data.copy(deep=False) if isinstance(self._data, pd.DataFrame) else self._data.clone()
+        """A table that the caller's later edits leave alone."""
+        data = self._data.copy(deep=not _COPY_ON_WRITE) if isinstance(self._data, pd.DataFrame) else self._data.clone()
         return Table(data, self._rows)
 
     def describe(self, rows: np.ndarray) -> str:

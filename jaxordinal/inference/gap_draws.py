@@ -4,7 +4,6 @@ from collections.abc import Callable
 
 import numpy as np
 
-from jaxordinal.errors import DataError
 from jaxordinal.estimation.curvature import Covariance
 from jaxordinal.estimation.scaling import Parameters
 
@@ -24,11 +23,7 @@ def smallest_gap_draws(
         batch: how many gaps `lowest` can afford at once.
     """
     estimate = np.vstack([parameters.thresholds, parameters.varying])
-    root = covariance.root[: estimate.size]
-    if covariance.band is not None:
-        root = np.linalg.cholesky(covariance.between(np.arange(estimate.size)))
-    if np.isnan(root).any():
-        raise DataError("Some thresholds or slopes have no standard error, so the gap's uncertainty is unknown.")
+    root = covariance.dense_root()[: estimate.size]
     generator, step = np.random.default_rng(seed), max(batch // estimate.shape[1], 1)
     gaps = []
     for start in range(0, draws, step):

@@ -1,120 +1,146 @@
 """Probabilities and simulated responses for the rows of a design."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxordinal.estimation.problem import Columns, Design, stacked
+from jaxordinal.estimation.problem import Columns, Design
 from jaxordinal.estimation.scaling import Parameters
 from jaxordinal.kernels.probabilities import category_probs, jit_by_model
 from jaxordinal.kernels.sampling import sample
 
-_SLAB_NUMBERS = 2**18
+_SLAB_NUMBERS = 2**16
 _REACH = 9.0  # standard deviations of a random effect
 _SPACING = 0.35  # of the trapezoid rule, whose error falls exponentially for these smooth integrands
 
 
+class Slab(NamedTuple):
+    """Some rows along the last axis, padded with zeros to a fixed height.
+
+    Attributes:
+        shift: the offset, plus the random effects that are known.
+        unknown: for each factor, its columns where its effects are to be integrated out, and else 0.
+    """
+
+    varying: Any
+    shared: Any
+    scale: Any
+    shift: Any
+    unknown: tuple[Any, ...]
+
+    def predictors(self, parameters: Parameters) -> tuple[Any, Any]:
+        """eta (rows, K - 1), and the deviation of its unknown part. For NumPy or JAX."""
+        xp = parameters.thresholds.__array_namespace__()
+        scale = xp.exp(parameters.scale @ self.scale)
+        # Rounding is monotone, so cutpoints that are in order stay in order.
+        eta = (self.cuts(parameters) - (parameters.shared @ self.shared + self.shift)[:, None]) / scale[:, None]
+        pairs = zip(self.unknown, parameters.random, strict=False)
+        variance = sum(((z * (matrix @ z)).sum(0) for z, matrix in pairs), xp.zeros_like(scale))
+        return eta, xp.where(variance > 0, xp.sqrt(xp.where(variance > 0, variance, 1)), 0) / scale
+
+    def cuts(self, parameters: Parameters) -> Any:
+        return parameters.thresholds[None] - self.varying.T @ parameters.varying
+
+
 @dataclass(frozen=True)
 class Latent:
-    """The linear predictors of some rows. `spread` is the deviation of the effects to be integrated out."""
+    """A model at the rows of a design.
 
+    Attributes:
+        effects: each factor's b by group. A group beyond them is unknown, and integrated over.
+    """
+
+    family: str
+    link: str
     parameters: Parameters
-    varying: np.ndarray
-    location: np.ndarray
-    scale: np.ndarray
-    spread: np.ndarray
+    design: Design
+    effects: Sequence[np.ndarray] = ()
 
-    @classmethod
-    def of(cls, parameters: Parameters, design: Design, effects: Sequence[np.ndarray] = ()) -> "Latent":
-        """`effects` holds each factor's b by group. A group beyond them is unknown, and integrated over."""
-        n_rows = design.n_rows
-        location = _combination(design.shared, parameters.shared, n_rows) + (
-            0 if design.offset is None else design.offset
-        )
-        variance = np.zeros(n_rows)
-        for grouping, matrix, known in zip(design.groupings, parameters.random, effects, strict=False):
-            z, new = stacked(grouping.columns, n_rows), grouping.index >= len(known)
-            location[~new] += (z[:, ~new] * known[grouping.index[~new]].T).sum(0)
-            variance += new * np.abs((z * (matrix @ z)).sum(0))
-        scale = np.exp(_combination(design.scale, parameters.scale, n_rows))
-        return cls(parameters, stacked(design.varying, n_rows), location, scale, np.sqrt(variance) / scale)
+    def take(self, rows: np.ndarray) -> "Latent":
+        return replace(self, design=self.design.take(rows))
 
-    def eta(self, rows: slice = slice(None)) -> np.ndarray:
-        """(rows, K - 1). Rounding is monotone, so cutpoints that are in order stay in order."""
-        return (self._cuts(rows) - self.location[rows, None]) / self.scale[rows, None]
+    def slabs(self, numbers_in_row: int = 0) -> Iterator[tuple[slice, Slab]]:
+        """Of one of three heights, so that the number of rows seldom compiles anything."""
+        n_rows, width = self.design.n_rows, numbers_in_row or len(self.parameters.thresholds) + 1
+        height = min(16 if n_rows <= 16 else 512 if n_rows <= 4096 else 8192, max(8 * _SLAB_NUMBERS // width, 1))
+        for start in range(0, n_rows, height):
+            rows = slice(start, min(start + height, n_rows))
+            yield rows, self._slab(rows, height)
 
     def crossed_pairs(self) -> np.ndarray:
         """For each row, its most negative pair, or -1."""
-        pairs = np.full(len(self.location), -1)
-        if self.varying.size and len(self.parameters.thresholds) > 1:
-            for rows, _ in self._slabs():
-                gaps = np.diff(self._cuts(rows))
-                pairs[rows] = np.where(gaps.min(1) < 0, gaps.argmin(1), -1)
+        pairs = np.full(self.design.n_rows, -1)
+        for rows, slab in self.slabs():
+            gaps = np.diff(slab.cuts(self.parameters))[: rows.stop - rows.start]
+            pairs[rows] = np.where(gaps.min(1) < 0, gaps.argmin(1), -1)
         return pairs
 
-    def probabilities(self, family: str, link: str, summarize: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
-        """`summarize` of the signed probabilities, taken slab by slab so that only its result is kept."""
-        parts = [summarize(np.zeros((0, len(self.parameters.thresholds) + 1)))]
-        with jax.enable_x64(True):
-            for rows, height in self._slabs():
-                eta, spread = self.eta(rows), self.spread[rows]
-                if spread.any():
-                    nodes = math.ceil(_REACH * max(spread.max(), 0.5) / _SPACING)
-                    probs = _averaged(_padded(eta, height), _padded(spread, height), nodes, family=family, link=link)
-                else:
-                    probs = category_probs(_padded(eta, height), family=family, link=link)
-                parts.append(summarize(np.asarray(probs)[: len(eta)]))
-        return np.concatenate(parts)
+    def probabilities(self) -> Iterator[tuple[slice, np.ndarray]]:
+        """Signed, a slab at a time, so that a caller who summarises them never holds them all."""
+        for rows, slab in self.slabs():
+            eta, spread = slab.predictors(self.parameters)
+            with jax.enable_x64(True):
+                probs = averaged(eta, spread, count_nodes(spread), family=self.family, link=self.link)
+            yield rows, np.asarray(probs)[: rows.stop - rows.start]
 
-    def draw(self, family: str, link: str, generator: np.random.Generator) -> np.ndarray:
-        """A category code for each row."""
-        codes = np.zeros(len(self.location), int)
+    def draw(self, generator: np.random.Generator) -> np.ndarray:
+        """A category code for each row, whose effects must all be known."""
+        codes = np.zeros(self.design.n_rows, int)
         with jax.enable_x64(True):
-            for rows, height in self._slabs():
-                key = jax.random.key(int(generator.integers(2**63)))
-                codes[rows] = np.asarray(sample(key, _padded(self.eta(rows), height), family=family, link=link))[
-                    : len(codes[rows])
-                ]
+            for rows, slab in self.slabs():
+                key, eta = jax.random.key(int(generator.integers(2**63))), slab.predictors(self.parameters)[0]
+                codes[rows] = np.asarray(sample(key, eta, family=self.family, link=self.link))[: len(codes[rows])]
         return codes
 
-    def _cuts(self, rows: slice) -> np.ndarray:
-        return self.parameters.thresholds - self.varying[:, rows].T @ self.parameters.varying
+    def with_new_effects(self, generator: np.random.Generator, *, keep: bool = False) -> "Latent":
+        """With effects drawn for every group, or with `keep` for the unknown ones."""
+        effects = []
+        for grouping, matrix, known in zip(self.design.groupings, self.parameters.random, self.effects, strict=False):
+            effects.append(generator.multivariate_normal(np.zeros(len(matrix)), matrix, grouping.size, method="eigh"))
+            if keep:
+                effects[-1][: len(known)] = known
+        return replace(self, effects=effects)
 
-    def _slabs(self) -> Iterator[tuple[slice, int]]:
-        """Row ranges of one of three heights, so that the number of rows seldom compiles anything."""
-        n_rows, tallest = len(self.location), max(_SLAB_NUMBERS // (len(self.parameters.thresholds) + 1), 1)
-        height = min(16 if n_rows <= 16 else 512 if n_rows <= 8192 else tallest, tallest)
-        return ((slice(start, start + height), height) for start in range(0, n_rows, height))
+    def _slab(self, rows: slice, height: int) -> Slab:
+        design, count = self.design, rows.stop - rows.start
+
+        def block(columns: Columns) -> np.ndarray:
+            padded = np.zeros((len(columns), height))
+            for column, target in zip(columns, padded, strict=True):
+                target[:count] = column[rows]
+            return padded
+
+        shift, unknown = block([] if design.offset is None else [design.offset]).sum(0), []
+        for grouping, known in zip(design.groupings, self.effects, strict=False):
+            z, group = block(grouping.columns), grouping.index[rows]
+            seen = np.flatnonzero(group < len(known))
+            shift[seen] += (z[:, seen] * known[group[seen]].T).sum(0)
+            z[:, seen] = 0
+            unknown.append(z)
+        return Slab(block(design.varying), block(design.shared), block(design.scale), shift, tuple(unknown))
 
 
-def _combination(columns: Columns, slopes: np.ndarray, n_rows: int) -> np.ndarray:
-    total = np.zeros(n_rows)
-    for column, slope in zip(columns, slopes, strict=True):
-        total += slope * column
-    return total
-
-
-def _padded(values: np.ndarray, height: int) -> np.ndarray:
-    padded = np.zeros((height, *values.shape[1:]))
-    padded[: len(values)] = values
-    return padded
+def count_nodes(spread: np.ndarray) -> int | None:
+    """To each side of 0, or None if there is nothing to integrate."""
+    return math.ceil(_REACH * max(spread.max(), 0.5) / _SPACING) if spread.any() else None
 
 
 @jit_by_model
-def _averaged(eta: Array, spread: Array, nodes: Array, *, family: str, link: str) -> Array:
+def averaged(eta: Array, spread: Array, nodes: Array | None, *, family: str, link: str) -> Array:
     """The mean of the probabilities over a normal shift of the location."""
+    if nodes is None:
+        return category_probs(eta, family=family, link=link)
 
     def add(node: Array, totals: tuple[Array, Array]) -> tuple[Array, Array]:
         t = _REACH * node.astype(eta.dtype) / nodes.astype(eta.dtype)
-        weight = jnp.exp(-t * t / 2)
-        return totals[0] + weight * category_probs(eta - t * spread[:, None], family=family, link=link), totals[
-            1
-        ] + weight
+        weight, probs = jnp.exp(-t * t / 2), category_probs(eta - t * spread[:, None], family=family, link=link)
+        return totals[0] + weight * probs, totals[1] + weight
 
     zeros = jnp.zeros((len(eta), eta.shape[1] + 1), eta.dtype), jnp.zeros((), eta.dtype)
     total, weight = jax.lax.fori_loop(-nodes, nodes + 1, add, zeros)

@@ -1,9 +1,21 @@
-"""Wald intervals and tests, and the delta method for variance components."""
+"""Wald intervals and tests, and the delta method for variance components.
+
+`clusters` is the number G of independent units behind a sandwich, or None. A sandwich from few
+units is noisy and too small, so its statistics are referred to Hotelling's distribution.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
-from scipy.special import ndtr, ndtri
+from scipy.special import chdtrc, fdtrc, ndtri, stdtrit
 
 from jaxordinal.errors import DataError
+
+
+class Test(NamedTuple):
+    statistic: float
+    df: float
+    p_value: float
 
 
 def check_level(level: float) -> None:
@@ -11,27 +23,63 @@ def check_level(level: float) -> None:
         raise DataError(f"level={level!r} must be a probability between 0 and 1, such as 0.95.")
 
 
-def interval(estimate: np.ndarray, error: np.ndarray, level: float) -> tuple[np.ndarray, np.ndarray]:
+def critical(level: float, clusters: float | None) -> float:
+    """How many standard errors an interval reaches to each side."""
     check_level(level)
-    reach = ndtri((1 + level) / 2) * error
-    return estimate - reach, estimate + reach
+    if clusters is None:
+        return float(ndtri((1 + level) / 2))
+    return float(stdtrit(clusters - 1, (1 + level) / 2) * np.sqrt(clusters / (clusters - 1)))
 
 
-def p_value(z: np.ndarray) -> np.ndarray:
-    return 2 * ndtr(-np.abs(z))
+def p_value(statistic: np.ndarray | float, df: int, clusters: float | None) -> np.ndarray:
+    """Of a Wald or likelihood-ratio statistic."""
+    if clusters is None:
+        return chdtrc(df, statistic)
+    check_enough_clusters(df, clusters)
+    return fdtrc(df, clusters - df, statistic * (clusters - df) / (df * clusters))
 
 
-def deviation(matrix: np.ndarray, covariance: np.ndarray, i: int, level: float) -> tuple[float, float, float]:
+def check_enough_clusters(df: int, clusters: float | None) -> None:
+    if clusters is not None and clusters <= df:
+        raise DataError(
+            f"A joint test of {df} restrictions needs more than {df} clusters, but there are {clusters:g}: "
+            "their sandwich is singular. Test fewer terms at once."
+        )
+
+
+def independent_rows(covariance: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """A matrix that takes estimates with this covariance to uncorrelated ones of variance 1.
+
+    Redundant estimates drop out, as do those that the model fixes: their error is rounding beside `sizes`.
+    """
+    if np.isnan(covariance).any():
+        raise DataError("The test involves a parameter that has no standard error.")
+    errors = np.sqrt(np.abs(np.diag(covariance)))
+    scales = np.where(errors > 1e-7 * sizes, 1 / np.where(errors > 0, errors, 1), 0)
+    values, vectors = np.linalg.eigh(covariance * scales * scales[:, None])
+    kept = values > 1e-11
+    if not kept.any():
+        raise DataError("The model itself fixes this contrast, so there is nothing to test.")
+    return (vectors[:, kept] / np.sqrt(values[kept])).T * scales
+
+
+def joint_test(estimate: np.ndarray, covariance: np.ndarray, clusters: float | None) -> Test:
+    check_enough_clusters(len(estimate), clusters)
+    statistic = float(estimate @ np.linalg.lstsq(covariance, estimate)[0])
+    return Test(statistic, len(estimate), float(p_value(statistic, len(estimate), clusters)))
+
+
+def deviation(matrix: np.ndarray, covariance: np.ndarray, i: int, reach: float) -> tuple[float, float, float]:
     """sqrt(G_ii) with its interval, on the log scale. `covariance` is that of G's entries, row by row."""
     variance, at = matrix[i, i], i * (len(matrix) + 1)
     if variance == 0:
         return 0.0, np.nan, np.nan
     with np.errstate(over="ignore"):
-        lower, upper = np.exp(interval(np.log(variance) / 2, np.sqrt(covariance[at, at]) / variance / 2, level))
-    return float(np.sqrt(variance)), lower, upper
+        value, factor = np.sqrt(variance), np.exp(reach * np.sqrt(covariance[at, at]) / variance / 2)
+    return value, value / factor, value * factor
 
 
-def correlation(matrix: np.ndarray, covariance: np.ndarray, i: int, j: int, level: float) -> tuple[float, float, float]:
+def correlation(matrix: np.ndarray, covariance: np.ndarray, i: int, j: int, reach: float) -> tuple[float, float, float]:
     """The correlation of effects i and j with its interval, on Fisher's scale."""
     product = matrix[i, i] * matrix[j, j]
     if product == 0:
@@ -40,11 +88,7 @@ def correlation(matrix: np.ndarray, covariance: np.ndarray, i: int, j: int, leve
     if abs(value) > 1 - 1e-12:
         return float(np.sign(value)), np.nan, np.nan
     gradient = np.zeros_like(matrix)
-    gradient[i, j], gradient[i, i], gradient[j, j] = (
-        product**-0.5,
-        -value / matrix[i, i] / 2,
-        -value / matrix[j, j] / 2,
-    )
-    error = np.sqrt(gradient.ravel() @ covariance @ gradient.ravel()) / (1 - value**2)
-    lower, upper = np.tanh(interval(np.arctanh(value), error, level))
-    return float(value), lower, upper
+    gradient[i, j] = product**-0.5
+    gradient[[i, j], [i, j]] = -value / matrix[[i, j], [i, j]] / 2
+    step = reach * np.sqrt(gradient.ravel() @ covariance @ gradient.ravel()) / (1 - value**2)
+    return float(value), np.tanh(np.arctanh(value) - step), np.tanh(np.arctanh(value) + step)

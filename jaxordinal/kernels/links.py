@@ -48,6 +48,7 @@ class Link:
         log_mass: log(F(high) - F(low)).
         quantile: the inverse of F.
         variance: of F, infinite if it has none.
+        mirror: the link whose distribution is that of -t.
         log_concave: whether its density is, which rules out a second maximum.
     """
 
@@ -55,6 +56,7 @@ class Link:
     log_mass: Callable[[Interval], Array] = field(repr=False)
     quantile: Callable[[Array], Array] = field(repr=False)
     variance: float
+    mirror: str
     log_concave: bool = True
 
 
@@ -107,10 +109,12 @@ def _cauchy(span: Interval) -> Array:
 LINKS = {
     link.name: link
     for link in (
-        Link("logit", _logistic, logit, math.pi**2 / 3),
-        Link("probit", _normal, ndtri, 1.0),
-        Link("cloglog", _gumbel, lambda p: jnp.log(-jnp.log1p(-p)), math.pi**2 / 6),
-        Link("loglog", lambda span: _gumbel(span.mirrored()), lambda p: -jnp.log(-jnp.log(p)), math.pi**2 / 6),
-        Link("cauchit", _cauchy, lambda p: jnp.tan(math.pi * (p - 0.5)), math.inf, log_concave=False),
+        Link("logit", _logistic, logit, math.pi**2 / 3, "logit"),
+        Link("probit", _normal, ndtri, 1.0, "probit"),
+        Link("cloglog", _gumbel, lambda p: jnp.log(-jnp.log1p(-p)), math.pi**2 / 6, "loglog"),
+        Link(
+            "loglog", lambda span: _gumbel(span.mirrored()), lambda p: -jnp.log(-jnp.log(p)), math.pi**2 / 6, "cloglog"
+        ),
+        Link("cauchit", _cauchy, lambda p: jnp.tan(math.pi * (p - 0.5)), math.inf, "cauchit", log_concave=False),
     )
 }

@@ -1,5 +1,7 @@
 """Pictures of a fit. Each takes and returns matplotlib axes, and needs the `plot` extra."""
 
+from jaxordinal.plot.checks import calibration, residuals
 from jaxordinal.plot.crossings import cumulative, validity
+from jaxordinal.plot.estimates import modes, odds_ratios, probabilities, slopes
 
-__all__ = ["cumulative", "validity"]
+__all__ = ["calibration", "cumulative", "modes", "odds_ratios", "probabilities", "residuals", "slopes", "validity"]

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from jaxordinal.api.prediction import latent_for
+from jaxordinal.api.prediction import read_rows
 from jaxordinal.api.result import Fit, record_of
 from jaxordinal.api.validity import check_validity
 from jaxordinal.api.validity_report import ValidityReport
@@ -14,13 +14,13 @@ from jaxordinal.errors import DataError
 from jaxordinal.frames.columns import label
 from jaxordinal.frames.domain import check_names, describe_point
 from jaxordinal.frames.table import Table
+from jaxordinal.plot.style import axes, few, shades, text
 from jaxordinal.validity.sweeps import Sweep
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _POINTS = 400
-_MOST_CURVES = 10
 _CROSSING_COLOUR = "#c0392b"
 
 
@@ -33,8 +33,6 @@ def cumulative(fit: Fit, variable: str, domain: Mapping[str, Any] | None = None,
     Args:
         domain: a mapping, as for `check_validity`. It gives the variable's range, and can fix the others.
     """
-    from matplotlib import colormaps
-
     record = record_of(fit)
     model, blueprint = record.model, record.model.blueprint
     check_names(blueprint, [variable], "plot")
@@ -53,17 +51,15 @@ def cumulative(fit: Fit, variable: str, domain: Mapping[str, Any] | None = None,
     }
     held.pop(variable, None)
     rows = pd.DataFrame({variable: own.decode(values), **held, **({blueprint.offset: 0.0} if blueprint.offset else {})})
-    latent, _ = latent_for(record, Table(rows), "zero")
-    curves = latent.probabilities(model.family, model.link, lambda probs: probs.cumsum(1)[:, :-1])
+    latent = record.latent(read_rows(record, Table(rows), "zero").design())
+    curves = np.concatenate([probs.cumsum(1)[:, :-1] for _, probs in latent.probabilities()])
 
-    ax = _axes(ax)
+    ax = axes(ax)
     response, x = blueprint.response, values if own.levels is None else np.arange(len(values))
-    shown = np.unique(np.linspace(0, curves.shape[1] - 1, _MOST_CURVES).round().astype(int))
-    for cut, shade in zip(shown, np.linspace(0.05, 0.85, len(shown)), strict=True):
-        name = _text(f"{response.name} \N{LESS-THAN OR EQUAL TO} {label(response.levels[response.seen][cut])}")
-        ax.plot(
-            x, curves[:, cut], color=colormaps["viridis"](shade), marker="" if own.levels is None else "o", label=name
-        )
+    shown = few(curves.shape[1])
+    for cut, shade in zip(shown, shades(len(shown)), strict=True):
+        name = text(f"{response.name} \N{LESS-THAN OR EQUAL TO} {label(response.levels[response.seen][cut])}")
+        ax.plot(x, curves[:, cut], color=shade, marker="" if own.levels is None else "o", label=name)
     crossed = latent.crossed_pairs() >= 0 if model.can_cross else np.zeros(len(x), bool)
     half_step = 0.0 if own.levels is None else 0.5
     for number, (start, end) in enumerate(np.flatnonzero(np.diff(crossed, prepend=False, append=False)).reshape(-1, 2)):
@@ -74,9 +70,9 @@ def cumulative(fit: Fit, variable: str, domain: Mapping[str, Any] | None = None,
             own.bounds, [-0.025] * 2, color="0.3", lw=4, solid_capstyle="butt", label="observed range", scalex=False
         )
     else:
-        ax.set_xticks(x, [_text(label(own.display(code))) for code in values])
-    ax.set(xlabel=_text(variable), ylabel="cumulative probability", ylim=(-0.05, 1.02))
-    ax.set_title(_text(f"at {describe_point(held)}") if held else "", fontsize="medium", wrap=True)
+        ax.set_xticks(x, [text(label(own.display(code))) for code in values])
+    ax.set(xlabel=text(variable), ylabel="cumulative probability", ylim=(-0.05, 1.02))
+    ax.set_title(text(f"at {describe_point(held)}") if held else "", fontsize="medium", wrap=True)
     ax.legend(frameon=False)
     return ax
 
@@ -92,14 +88,14 @@ def validity(result: ValidityReport | Sweep, *, ax: "Axes | None" = None) -> "Ax
     scan = result._sweep if isinstance(result, ValidityReport) else result
     if not isinstance(scan, Sweep) or scan.gap_map is None:
         raise DataError("There is no map to draw. It needs map_axes=, and a model whose curves can cross.")
-    ax, gaps, places = _axes(ax), scan.gap_map, []
+    ax, gaps, places = axes(ax), scan.gap_map, []
     for axis, (ticks, values) in enumerate(zip((ax.set_xticks, ax.set_yticks), scan.map_values, strict=True)):
         if values.dtype.kind in "iuf":
             gaps = gaps.take(values.argsort(), axis)
             places.append(np.sort(values))
         else:
             places.append(np.arange(len(values)))
-            ticks(places[-1], [_text(label(value)) for value in values])
+            ticks(places[-1], [text(label(value)) for value in values])
     mesh = ax.pcolormesh(*places, gaps.T, cmap="RdBu", norm=CenteredNorm(), shading="nearest")
     if (
         all(values.dtype.kind in "iuf" and len(values) > 2 for values in scan.map_values)
@@ -107,16 +103,5 @@ def validity(result: ValidityReport | Sweep, *, ax: "Axes | None" = None) -> "Ax
     ):
         ax.contour(*places, gaps.T, levels=[0], colors="black", linewidths=1)
     ax.figure.colorbar(mesh, ax=ax, label="smallest gap (below 0, curves cross)")
-    ax.set(xlabel=_text(scan.map_names[0]), ylabel=_text(scan.map_names[1]))
+    ax.set(xlabel=text(scan.map_names[0]), ylabel=text(scan.map_names[1]))
     return ax
-
-
-def _axes(ax: "Axes | None") -> "Axes":
-    from matplotlib import pyplot
-
-    return pyplot.subplots(layout="constrained")[1] if ax is None else ax
-
-
-def _text(name: str) -> str:
-    """matplotlib reads a pair of dollar signs as mathematics."""
-    return name.replace("$", r"\$")

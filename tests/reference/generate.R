@@ -1,4 +1,4 @@
-# Writes answers.json from R's ordinal and VGAM, in jaxordinal's signs and parameter order.
+# Writes answers.json and inference.json from R's ordinal, VGAM and marginaleffects, in jaxordinal's signs and parameter order.
 # Run it from this folder: Rscript generate.R
 suppressPackageStartupMessages({library(VGAM); library(ordinal)})
 
@@ -59,5 +59,20 @@ by_clmm <- function(name, formula, nodes) {
 by_clmm("laplace", "rating ~ temp + contact + (1 | judge)", 1)
 by_clmm("quadrature", "rating ~ temp + contact + (1 | judge)", 10)
 by_clmm("crossed", "rating ~ temp + (1 | judge) + (1 | bottle)", 1)
+
+# Inference. marginaleffects differentiates numerically, which limits how closely its figures can be matched.
+fit <- clm(rating ~ temp + contact, data = wine, control = exact)
+mixed <- clmm2(rating ~ temp + contact, random = judge, data = wine, Hess = TRUE)
+numeric_wine <- transform(wine, hour = as.integer(judge))
+curved <- clm(rating ~ temp * hour + I(hour^2), data = numeric_wine, control = exact)
+effects <- function(table) as.data.frame(table)[c("term", "group", "estimate", "std.error")]
+jsonlite::write_json(list(
+  profile = unname(confint(profile(fit, step.size = 0.05))),
+  deviation_profile = I(c(confint(profile(mixed, range = c(0.3, 3), nSteps = 80, trace = 0)))),
+  term_ratios = I(drop1(fit, test = "Chisq")$LRT[-1]),
+  contact_nonparallel = as.list(anova(fit, clm(rating ~ temp, nominal = ~ contact, data = wine))[2, c("LR.stat", "Pr(>Chisq)")]),
+  effects = effects(marginaleffects::avg_slopes(curved)),
+  effects_by_temp = effects(marginaleffects::avg_slopes(curved, variables = "hour", by = "temp"))
+), "inference.json", auto_unbox = TRUE, digits = I(10), pretty = TRUE)
 
 jsonlite::write_json(answers, "answers.json", auto_unbox = TRUE, digits = I(12), pretty = TRUE)

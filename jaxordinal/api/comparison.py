@@ -1,0 +1,85 @@
+"""`compare`: information criteria and likelihood-ratio tests of several fits."""
+
+import numpy as np
+import pandas as pd
+
+from jaxordinal.api.fitter import refit
+from jaxordinal.api.likelihood import require_likelihood
+from jaxordinal.api.record import Record
+from jaxordinal.api.result import Fit, record_of
+from jaxordinal.errors import DataError
+from jaxordinal.estimation.optimum import most_nodes
+from jaxordinal.inference.nesting import is_nested, likelihood_ratio_p
+
+
+def compare(*fits: Fit) -> pd.DataFrame:
+    """Compare fits of the same rows. The table runs from fewest to most parameters, indexed by argument position.
+
+    Each fit is tested `against` the nearest earlier one that is a special case of it, if there is
+    one. `boundary` says that it adds a variance, for which the p-value is corrected. Mixed fits
+    that used different quadrature are refitted with the same.
+
+    >>> import jaxordinal as jo
+    >>> small = jo.fit("rating ~ temp", jo.datasets.wine())
+    >>> round(float(jo.compare(small, small.update(formula="rating ~ temp + contact")).statistic[1]), 2)
+    11.04
+    """
+    records = [record_of(fit) for fit in fits]
+    if len(records) < 2:
+        raise DataError("compare takes at least two fits.")
+    for number, record in enumerate(records):
+        require_likelihood(record, "compare", "Use jo.term_tests, or jo.scores on held-out rows.")
+        _check_same_rows(records[0], record, number)
+    records = _on_common_nodes(records)
+    order = sorted(range(len(records)), key=lambda number: records[number].optimum.n_params)
+
+    rows = []
+    for place, number in enumerate(order):
+        record, fit = records[number], Fit(records[number])
+        row = {"formula": record.model.request.formula, "n_params": fit.n_params, "loglik": fit.loglik}
+        row |= {"aic": fit.aic, "bic": fit.bic}
+        if (inner := next((at for at in reversed(order[:place]) if _nested(records[at], record)), None)) is not None:
+            small = records[inner].optimum
+            ratio, df = max(2 * (fit.loglik - small.loglik), 0), fit.n_params - small.n_params
+            boundary = sum(map(len, record.optimum.parameters.random)) > sum(map(len, small.parameters.random))
+            p_value = likelihood_ratio_p(ratio if ratio > 1e-8 else 0, df, boundary=boundary)
+            row |= {"against": inner, "statistic": ratio, "df": df, "p_value": p_value, "boundary": boundary}
+        rows.append(row)
+    columns = ["formula", "n_params", "loglik", "aic", "bic", "against", "statistic", "df", "p_value", "boundary"]
+    table = pd.DataFrame(rows, pd.Index(order, name="fit"), columns)
+    return table.astype({"against": "Int64", "df": "Int64", "boundary": "boolean"})
+
+
+def _check_same_rows(first: Record, other: Record, number: int) -> None:
+    def responses(record: Record) -> np.ndarray:
+        response = record.model.blueprint.response
+        return response.levels[response.seen].to_numpy()[record.problem.y]
+
+    same_rows = first.rows.index.equals(other.rows.index)
+    if not (same_rows and np.array_equal(first.problem.frequencies, other.problem.frequencies)):
+        raise DataError(
+            f"Fit {number} has other rows or weights than fit 0 ({other.tally.used:,} rows against "
+            f"{first.tally.used:,}), so their likelihoods cannot be compared. Drop incomplete rows before fitting."
+        )
+    if not (np.array_equal(first.problem.y, other.problem.y) or np.array_equal(responses(first), responses(other))):
+        raise DataError(f"Fit {number} has another response than fit 0, so their likelihoods cannot be compared.")
+
+
+def _on_common_nodes(records: list[Record]) -> list[Record]:
+    mixed = [record for record in records if record.model.blueprint.factors]
+    nodes = min([max((r.optimum.nodes for r in mixed), default=1), *(most_nodes(r.task().layout) for r in mixed)])
+    return [
+        refit(r, {"quadrature": nodes}) if r.model.blueprint.factors and r.optimum.nodes != nodes else r
+        for r in records
+    ]
+
+
+def _nested(small: Record, large: Record) -> bool:
+    # A constraint that binds only the larger fit can keep the smaller one outside its model.
+    reachable = large.optimum.loglik >= small.optimum.loglik - 1e-6
+    return (
+        reachable
+        and small.optimum.n_params < large.optimum.n_params
+        and (large.model.family == "multinomial" or np.array_equal(small.problem.y, large.problem.y))
+        and is_nested(small.task(), large.task())
+    )

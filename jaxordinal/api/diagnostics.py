@@ -1,0 +1,138 @@
+"""Diagnostics: residuals, observed against fitted, goodness of fit, and scores."""
+
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+import pandas as pd
+
+from jaxordinal.api.prediction import read_rows, sound_rows
+from jaxordinal.api.record import Record
+from jaxordinal.api.result import Fit, record_of
+from jaxordinal.errors import ConvergenceError, DataError, check_choice, check_count
+from jaxordinal.estimation.optimum import maximize
+from jaxordinal.estimation.problem import FitFailure
+from jaxordinal.frames.columns import holds_numbers, read_labels, read_numbers
+from jaxordinal.inference import assessment, wald
+from jaxordinal.inference.nesting import spans
+from jaxordinal.inference.prediction import Latent
+from jaxordinal.kernels.links import LINKS
+
+
+def residuals(fit: Fit, kind: str = "probability", *, random: str = "average", seed: Any = 0) -> pd.Series:
+    """A residual for each fitted row.
+
+    Args:
+        kind: "probability" is P(Y < y) - P(Y > y), with mean 0. "surrogate" is a draw of the latent
+            error given the response, which follows the link's distribution if the model is right.
+            Outside the cumulative family it is the randomised quantile residual on that scale.
+    """
+    check_choice("kind", kind, ("probability", "surrogate"))
+    record = record_of(fit)
+    row = assessment.row_fit(_fitted(record, random), record.problem.y)
+    values = row.below - row.above
+    if kind == "surrogate":
+        link, share = LINKS[record.model.link], np.random.default_rng(seed).uniform(size=len(values))
+        lower, upper = row.below + share * row.own, row.above + (1 - share) * row.own
+        with jax.enable_x64(True):  # from the smaller tail, which rounding spares
+            values = np.where(lower < upper, link.quantile(lower), -LINKS[link.mirror].quantile(upper))
+    return pd.Series(values, record.rows.index, name=f"{kind} residual")
+
+
+def calibration(fit: Fit, by: str | None = None, *, bins: int = 10, random: str = "average") -> pd.DataFrame:
+    """Observed against fitted cumulative proportions, with a row for each bin and cutpoint.
+
+    Args:
+        by: any column of the table, such as a covariate or a group. A number with more than `bins`
+            values is cut into bins of equal weight. By default, the predicted mean rank is.
+    """
+    record = record_of(fit)
+    check_count("bins", bins, 1)
+    latent, y, weights = _fitted(record, random), record.problem.y, record.problem.frequencies
+    is_group = (
+        any(by in factor.members for factor in record.model.blueprint.factors) or by == record.model.request.cluster
+    )
+    if by is None:
+        index, names = _binned(1 + assessment.row_fit(latent, y).mean, weights, bins)
+    else:
+        labels = read_labels(record.rows, by).without_unseen()
+        if (missing := labels.missing()) is not None:
+            raise DataError(f"Column {by!r} is missing in {record.rows.describe(np.flatnonzero(missing))}.")
+        index, names = labels.codes, labels.levels.tolist()
+        if len(names) > bins and holds_numbers(record.rows[by]) and not is_group:
+            index, names = _binned(read_numbers(record.rows, by).values, weights, bins)
+    totals, observed, fitted = assessment.cumulative_shares(latent, y, weights, index)
+    response = record.model.blueprint.response
+    keys = pd.MultiIndex.from_product([names, response.cutpoint_names(True)], names=[by or "mean rank", "cutpoint"])
+    columns = {"n": np.repeat(totals, observed.shape[1]), "observed": observed.ravel(), "fitted": fitted.ravel()}
+    return pd.DataFrame(columns, keys).reset_index(allow_duplicates=True)
+
+
+def goodness_of_fit(fit: Fit, groups: int = 10) -> pd.Series:
+    """Lipsitz's test: do groups of the predicted mean rank still shift the response?
+
+    It is a likelihood-ratio test of their indicators, or a Wald test if the fit has a sandwich.
+    """
+    record = record_of(fit)
+    check_count("groups", groups, 2)
+    if record.model.penalised:
+        raise DataError("A penalised fit cannot be tested, as shrinkage biases it. Use jo.calibration.")
+    task, problem, design = record.task(), record.problem, record.problem.design
+    index = assessment.equal_bins(
+        assessment.row_fit(_fitted(record, "zero"), problem.y).mean, problem.frequencies, groups
+    )
+    added: list[np.ndarray] = []
+    for group in range(1, index.max() + 1):
+        if not spans([*design.varying, *design.shared, *added], [indicator := 1.0 * (index == group)]):
+            added.append(indicator)
+    if not added:
+        raise DataError("The model already gives each group of predictions its own location. Use jo.calibration.")
+    kind = "shared" if task.family.ordered else "varying"
+    wider = replace(design, **{kind: [*getattr(design, kind), *added]})  # type: ignore[arg-type]
+    try:
+        optimum = maximize(replace(task, problem=replace(problem, design=wider)))
+    except FitFailure as failure:
+        raise ConvergenceError(f"The fit with {index.max() + 1} groups is {failure.kind}. Use fewer groups.") from None
+    df = optimum.n_params - record.optimum.n_params
+    if not problem.robust:
+        ratio = max(2 * (optimum.loglik - record.optimum.loglik), 0)
+        return pd.Series(wald.Test(ratio, df, float(wald.p_value(ratio, df, None)))._asdict())
+    end = sum(part.size for part in optimum.parameters[:3])
+    own = np.arange(end - df, end)
+    return pd.Series(
+        wald.joint_test(optimum.parameters.flat()[own], optimum.covariance.between(own), optimum.clusters)._asdict()
+    )
+
+
+def scores(fit: Fit, data: Any = None, *, random: str = "average") -> pd.Series:
+    """How well the fit predicts `data`, or its own rows, which flatter it.
+
+    Returns:
+        `ranked_probability`: the mean squared error of the K - 1 cumulative probabilities. `log`:
+        the mean of -log P(Y = y). Lower is better for both. `concordance`: the share of pairs with
+        different responses that the predicted mean rank orders rightly.
+    """
+    record = record_of(fit)
+    table = record.table(data)
+    rows = read_rows(record, table, random)
+    y = record.problem.y if data is None else record.model.blueprint.response.codes(table)
+    if len(rows.rows) < table.n_rows or not table.n_rows:
+        raise DataError("The data must have rows, and no missing values. Drop the incomplete rows first.")
+    latent, weights = record.latent(rows.design()), record.weights_in(table)
+    sound_rows(record.model, latent, table, "raise")
+    row, counted = assessment.row_fit(latent, y), weights > 0
+    with np.errstate(divide="ignore"):
+        log_score = -np.average(np.log(row.own[counted]), weights=weights[counted])
+    ranked, concordance = np.average(row.ranked, weights=weights), assessment.concordance(row.mean, y, weights)
+    return pd.Series({"ranked_probability": ranked, "log": log_score, "concordance": concordance})
+
+
+def _fitted(record: Record, random: str) -> Latent:
+    return record.latent(read_rows(record, record.rows, random).design())
+
+
+def _binned(values: np.ndarray, weights: np.ndarray, count: int) -> tuple[np.ndarray, list[float]]:
+    """Each row's bin, and each bin's mean."""
+    index = assessment.equal_bins(values, weights, count)
+    return index, (np.bincount(index, weights * values) / np.bincount(index, weights)).tolist()

@@ -1,0 +1,138 @@
+"""`marginal_effects`: what a variable does to each level's probability."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import product
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jaxordinal.api.prediction import read_rows, sound_rows
+from jaxordinal.api.record import Record
+from jaxordinal.api.result import Fit, record_of
+from jaxordinal.errors import DataError, listing, suggestion
+from jaxordinal.frames.columns import label, read_labels
+from jaxordinal.frames.new_rows import NewRows
+from jaxordinal.frames.table import Table
+from jaxordinal.frames.variables import Variable
+from jaxordinal.inference import delta, wald
+
+Changes = dict[str, np.ndarray]
+
+
+def marginal_effects(
+    fit: Fit,
+    variables: str | Sequence[str] | None = None,
+    *,
+    data: Any = None,
+    at: Mapping[str, Any] | None = None,
+    by: str | None = None,
+    random: str = "average",
+    level: float = 0.95,
+) -> pd.DataFrame:
+    """Average effects on each level's probability, through the formula, with errors by the delta method.
+
+    A number's effect is a derivative, and a factor's is each level's contrast with its first.
+
+    Args:
+        variables: by default all.
+        data: the rows to average over; by default the fitted ones, with their weights.
+        at: variables to hold at a value, or at each of several. Hold all for an effect at one profile.
+        by: a column whose subgroups are averaged apart.
+        random: "average" for population-averaged effects; "zero" or "fitted" for conditional ones.
+
+    >>> import jaxordinal as jo
+    >>> effects = jo.marginal_effects(jo.fit("rating ~ temp + contact", jo.datasets.wine()), "temp")
+    >>> effects.contrast[0], effects.level.tolist()
+    ('warm - cold', [1, 2, 3, 4, 5])
+    """
+    record = record_of(fit)
+    response, optimum = record.model.blueprint.response, record.optimum
+    root, reach = delta.dense_root(optimum.covariance, record.problem.n_categories), record.reach(level)
+    rows = read_rows(record, record.table(data), random)
+    if len(rows.rows) < record.table(data).n_rows or not len(rows.rows):
+        raise DataError("The data must have rows, and no missing values. Drop the incomplete rows first.")
+    names = list(rows.values) if variables is None else [variables] if isinstance(variables, str) else variables
+    chosen = [_variable(record, rows, name) for name in names]
+    subgroups = _subgroups(record, rows.table, by)
+
+    labels, sums = [], []
+    for held, changes in _held_values(record, rows, at or {}):
+        for variable in chosen:
+            for contrast, step, *ends in _steps(record, rows, variable, changes):
+                latents = [record.latent(rows.design(changes | {variable.name: end})) for end in ends]
+                for group, members, shares in subgroups:
+                    weights = shares / step if members is None else shares / step[members]
+                    up, down = (
+                        delta.weighted_sum(own if members is None else own.take(members), weights) for own in latents
+                    )
+                    labels.append({**group, **held, "variable": variable.name, "contrast": contrast})
+                    sums.append((up[0] - down[0], np.linalg.norm((up[1] - down[1]) @ root, axis=1)))
+    if not labels:
+        raise DataError("The model has no variables, so it has no effects.")
+    estimate, se = (np.concatenate(part) for part in zip(*sums, strict=True))
+    levels = response.levels[response.seen]
+    table = pd.DataFrame(labels).iloc[np.repeat(np.arange(len(labels)), len(levels))].reset_index(drop=True)
+    with np.errstate(invalid="ignore"):
+        p_value = wald.p_value((estimate / se) ** 2, 1, optimum.clusters)
+    numbers = {"estimate": estimate, "se": se, "lower": estimate - reach * se, "upper": estimate + reach * se}
+    results = pd.DataFrame({"level": np.tile(levels, len(labels)), **numbers, "p_value": p_value})
+    return pd.concat([table, results], axis=1)
+
+
+def _variable(record: Record, rows: NewRows, name: str) -> Variable:
+    if name not in rows.values:
+        hint = suggestion(name, rows.values) or f" Its variables are {listing(rows.values, 12)}."
+        raise DataError(f"{name!r} is not a variable of the model.{hint}")
+    return record.model.blueprint.variables[name]
+
+
+def _subgroups(record: Record, table: Table, by: str | None) -> list[tuple[dict[str, Any], Any, np.ndarray]]:
+    """Each one's label, its rows (None for all), and their shares of it."""
+    weights = record.weights_in(table)
+    if by is None:
+        return [({}, None, weights / weights.sum())]
+    labels = read_labels(table, by)
+    if (missing := labels.missing()) is not None:
+        raise DataError(f"Column {by!r} is missing in {table.describe(np.flatnonzero(missing))}.")
+    members = {
+        level: np.flatnonzero((labels.codes == code) & (weights > 0)) for code, level in enumerate(labels.levels)
+    }
+    return [({by: level}, own, weights[own] / weights[own].sum()) for level, own in members.items() if own.size]
+
+
+def _held_values(record: Record, rows: NewRows, at: Mapping[str, Any]) -> Iterator[tuple[dict[str, Any], Changes]]:
+    variables, options = [_variable(record, rows, name) for name in at], []
+    for variable, given in zip(variables, at.values(), strict=True):
+        column = variable.read(Table({variable.name: list(given) if pd.api.types.is_list_like(given) else [given]}))
+        if column.missing() is not None or not len(column.array):
+            raise DataError(f"at gives {variable.name!r} a missing value, or none.")
+        options.append(column.array)
+    for values in product(*options):
+        pairs = list(zip(variables, values, strict=True))
+        yield {v.name: v.display(own) for v, own in pairs}, {v.name: np.full(len(rows.rows), own) for v, own in pairs}
+
+
+def _steps(
+    record: Record, rows: NewRows, variable: Variable, changes: Changes
+) -> Iterator[tuple[str, np.ndarray, np.ndarray, np.ndarray]]:
+    """Each contrast's name, each row's step, and the variable's values after and before it."""
+    values, ones = changes.get(variable.name, rows.values[variable.name]), np.ones(len(rows.rows), int)
+    compared = [values] if variable.levels is None else [code * ones for code in range(len(variable.levels))]
+    for own in compared if record.model.can_cross else ():
+        sound_rows(record.model, record.latent(rows.design(changes | {variable.name: own})), rows.table, "raise")
+    if variable.levels is not None:
+        for code, level in enumerate(variable.levels[1:], 1):
+            yield f"{label(level)} - {label(variable.levels[0])}", ones, compared[code], compared[0]
+        return
+    # The formula is not a JAX function, so its slope is a central difference. That stays on one
+    # side of 0, for a logarithm, and inside the observed range, for a spline.
+    lower, upper = variable.bounds
+    width = upper - lower or 1
+    step = np.maximum(
+        1e-6 * np.where(values == 0, width, np.clip(np.abs(values), 1e-3 * width, width)),
+        8 * np.spacing(np.abs(values)),
+    )
+    after = np.where((values <= upper) & (values + step > upper), values, values + step)
+    before = np.where((values >= lower) & (values - step < lower) & (after > values), values, values - step)
+    yield "derivative", after - before, after, before

@@ -1,0 +1,106 @@
+"""`bootstrap`: refits of resampled or simulated data."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jaxordinal.api.record import Record
+from jaxordinal.api.result import Fit, record_of
+from jaxordinal.errors import DataError, check_choice, check_count, warn
+from jaxordinal.estimation.problem import Problem, outermost_groups
+from jaxordinal.inference import resampling, wald
+from jaxordinal.progress import progress_bar
+
+
+@dataclass(frozen=True, repr=False)
+class Bootstrap:
+    """The replicates of a fit.
+
+    Attributes:
+        draws: a row for each replicate, NaN if it failed, with `params` and the random effects' deviations.
+        failures: why each failed replicate did.
+    """
+
+    method: str
+    draws: pd.DataFrame
+    failures: pd.Series
+
+    @property
+    def n_failed(self) -> int:
+        return len(self.failures)
+
+    @property
+    def se(self) -> pd.Series:
+        return self.draws.std().rename("se")
+
+    def confint(self, level: float = 0.95) -> pd.DataFrame:
+        """Percentile intervals."""
+        wald.check_level(level)
+        return self.draws.quantile([(1 - level) / 2, (1 + level) / 2]).T.set_axis(["lower", "upper"], axis=1)
+
+    def __repr__(self) -> str:
+        return f"Bootstrap ({self.method}): {_tally(self)}\n{self.se.to_frame().join(self.confint())}"
+
+
+def bootstrap(
+    fit: Fit, replicates: int = 1000, *, method: str | None = None, seed: Any = 0, progress: bool = True
+) -> Bootstrap:
+    """Refit a model to resampled data. Replicates that fail are counted, kept as NaN, and warned of.
+
+    Args:
+        method: "rows", "clusters" (those of `cluster=`, or the outermost groups) or "parametric".
+            The default is the first of these that respects the fit's groups and clusters.
+        seed: anything that `numpy.random.default_rng` takes.
+
+    >>> import jaxordinal as jo
+    >>> jo.bootstrap(jo.fit("sat ~ infl", jo.datasets.housing(), weights="freq"), 50).draws.shape
+    (50, 4)
+    """
+    record = record_of(fit)
+    check_count("replicates", replicates, 2)
+    method, problem, draw = _resampler(record, method)
+    if np.prod(-np.expm1(-problem.counts())) < 0.5:
+        raise DataError("The response's levels are so sparse that most replicates would lack one. Merge levels.")
+    generator, model = np.random.default_rng(seed), record.model
+    with progress_bar("bootstrap", "fits", progress, replicates) as bar:
+        drawn = (draw(generator) for _ in range(replicates))
+        outcomes = resampling.refit_all(replace(record.task(), problem=problem), record.optimum, drawn, bar.update)
+
+    flat = np.array([np.full(len(model.flat_names), np.nan) if isinstance(own, str) else own for own in outcomes])
+    columns = {name: flat[:, at] for name, at in model.parameter_positions.items()}
+    columns |= {name: np.sqrt(flat[:, at]) for name, at in model.deviation_positions.items()}
+    failures = pd.Series({number: own for number, own in enumerate(outcomes) if isinstance(own, str)}, dtype=object)
+    result = Bootstrap(method, pd.DataFrame(columns), failures)
+    if result.n_failed:
+        warn(f"Of {_tally(result)} Errors and intervals use the others.")
+    return result
+
+
+def _resampler(record: Record, method: str | None) -> tuple[str, Problem, Any]:
+    """The method, the problem that its replicates vary, and a function from a generator to one of them."""
+    problem, mixed = replace(record.problem, robust=False, clusters=None), bool(record.model.blueprint.factors)
+    clusters = (
+        outermost_groups(problem.design.groupings) if record.problem.clusters is None else record.problem.clusters
+    )
+    method = method or ("clusters" if clusters is not None else "parametric" if mixed else "rows")
+    check_choice("method", method, ("rows", "clusters", "parametric"))
+    if method == "clusters":
+        if clusters is None:
+            raise DataError(
+                "There are no clusters: pass cluster= to jo.fit, or for crossed groups method='parametric'."
+            )
+        return method, problem, partial(resampling.by_clusters, problem, clusters)
+    if (method == "rows" and mixed) or record.model.request.cluster is not None:
+        raise DataError(f"method={method!r} would ignore the dependence within groups or clusters. Leave method out.")
+    if method == "rows":
+        return method, problem, partial(resampling.by_rows, problem)
+    problem = resampling.one_row_each(problem)
+    return method, problem, partial(resampling.by_model, problem, record.latent(problem.design))
+
+
+def _tally(result: Bootstrap) -> str:
+    reasons = "; ".join(f"{count} as {reason}" for reason, count in result.failures.value_counts().items())
+    return f"{len(result.draws):,} replicates, {result.n_failed:,} failed{f' ({reasons})' if reasons else ''}."

@@ -1,0 +1,51 @@
+"""New rows, read the way a fit read its own, and their design under any change of the variables."""
+
+from collections.abc import Mapping
+from typing import Literal
+
+import numpy as np
+
+from jaxordinal.estimation.problem import Design
+from jaxordinal.frames.blueprint import Blueprint
+from jaxordinal.frames.columns import read_labels, read_numbers
+from jaxordinal.frames.table import Table
+
+Reads = Literal["none", "effects", "groups"]  # of the random terms
+
+
+class NewRows:
+    """The complete rows of a table.
+
+    Attributes:
+        rows: their positions in it.
+        values: each variable's codes or numbers.
+    """
+
+    def __init__(self, blueprint: Blueprint, table: Table, random: Reads) -> None:
+        self._blueprint, self._factors = blueprint, () if random == "none" else blueprint.factors
+        self._fixed = blueprint.varying, blueprint.shared, blueprint.scale
+        used = blueprint.variables_of(*self._fixed, *(e for factor in self._factors for e, _ in factor.encodings))
+        variables = {variable.name: variable.read(table) for variable in used}
+        offsets = [] if blueprint.offset is None else [read_numbers(table, blueprint.offset)]
+        names = [name for factor in self._factors for name in factor.members] if random == "groups" else []
+        groups = {name: read_labels(table, name) for name in names}
+
+        gaps = [mask for c in (*variables.values(), *offsets, *groups.values()) if (mask := c.missing()) is not None]
+        self.rows = np.flatnonzero(~np.logical_or.reduce(gaps)) if gaps else np.arange(table.n_rows)
+        self.table, kept = (table.take(self.rows), self.rows) if gaps else (table, slice(None))
+        self.values = {name: column.array[kept] for name, column in variables.items()}
+        self._offset = offsets[0].values[kept] if offsets else None
+        groups = {name: column.take(self.rows) for name, column in groups.items()}
+        self._groups = [
+            factor.locate(groups) if groups else (np.full(len(self.rows), len(factor.keys)), len(factor.keys) + 1)
+            for factor in self._factors
+        ]
+
+    def design(self, changes: Mapping[str, np.ndarray] | None = None) -> Design:
+        variables, n_rows = self._blueprint.variables, len(self.rows)
+        values = {name: variables[name].decode(own) for name, own in {**self.values, **(changes or {})}.items()}
+        groupings = [f.grouping(*groups, values) for f, groups in zip(self._factors, self._groups, strict=True)]
+        varying, shared, scale = (encoding.columns(values, n_rows) for encoding in self._fixed)
+        design = Design(n_rows, varying, shared, scale, self._offset, groupings)
+        self._blueprint.check_finite(design, self.table)
+        return design

@@ -1,0 +1,61 @@
+"""How well predicted distributions meet the observed responses."""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from jaxordinal.inference.prediction import Latent
+
+
+class RowFit(NamedTuple):
+    """For each row: the probabilities below, at and above its response, its mean code, and its ranked score."""
+
+    below: np.ndarray
+    own: np.ndarray
+    above: np.ndarray
+    mean: np.ndarray
+    ranked: np.ndarray
+
+
+def row_fit(latent: Latent, y: np.ndarray) -> RowFit:
+    fields = np.zeros((len(RowFit._fields), len(y)))
+    for rows, probs in latent.probabilities():
+        codes = np.arange(probs.shape[1])
+        side = np.sign(codes - y[rows, None])
+        ranked = np.square(probs.cumsum(1) - (side >= 0))[:, :-1].mean(1)
+        fields[:, rows] = *((probs * (side == sign)).sum(1) for sign in (-1, 0, 1)), probs @ codes, ranked
+    return RowFit(*fields)
+
+
+def cumulative_shares(latent: Latent, y: np.ndarray, weights: np.ndarray, bins: np.ndarray) -> list[np.ndarray]:
+    """Each bin's weight, and its observed and fitted cumulative proportions (bins, K - 1)."""
+    shape = bins.max() + 1, len(latent.parameters.thresholds) + 1
+    members = sparse.csc_array((weights, (bins, np.arange(len(y)))))
+    observed = np.bincount(bins * shape[1] + y, weights, shape[0] * shape[1]).reshape(shape)
+    fitted = sum((members[:, rows] @ probs for rows, probs in latent.probabilities()), np.zeros(shape))
+    totals = observed.sum(1)
+    return [totals, *(counts.cumsum(1)[:, :-1] / totals[:, None] for counts in (observed, fitted))]
+
+
+def equal_bins(values: np.ndarray, weights: np.ndarray, count: int) -> np.ndarray:
+    """Up to `count` bins of about equal weight, numbered from 0. Ties stay together."""
+    edges = np.quantile(values, np.arange(1, count) / count, weights=weights, method="inverted_cdf")
+    return np.unique(np.searchsorted(edges, values), return_inverse=True)[1]
+
+
+def concordance(score: np.ndarray, y: np.ndarray, weights: np.ndarray) -> float:
+    """Among pairs with different responses, the share that the score orders rightly. A tie counts half.
+
+    Two codes first differ at one binary digit, so each digit is one ranking problem: n log n log K in all.
+    """
+    distinct, rank = np.unique(score, return_inverse=True)
+    right = 0.0
+    for digit in range(int(y.max()).bit_length()):
+        cells, cell = np.unique((y >> (digit + 1)) * len(distinct) + rank, return_inverse=True)
+        higher = np.bincount(cell, weights * ((y >> digit) & 1))
+        lower = np.bincount(cell, weights * (1 - ((y >> digit) & 1)))
+        before, prefix = np.cumsum(lower) - lower, cells // len(distinct)
+        right += higher @ (before - before[np.searchsorted(prefix, prefix)] + lower / 2)
+    pairs = (weights.sum() ** 2 - np.square(np.bincount(y, weights)).sum()) / 2
+    return right / pairs if pairs > 0 else np.nan

@@ -1,0 +1,57 @@
+"""Whether one model is a special case of another, judged from their designs and not from names."""
+
+import numpy as np
+from scipy.special import chdtrc
+
+from jaxordinal.estimation.problem import Columns, Grouping, stacked
+from jaxordinal.estimation.task import Task
+
+_STRUCTURES = ("equidistant", "symmetric", "flexible")  # each a special case of the next
+
+
+def is_nested(small: Task, large: Task) -> bool:
+    inner, outer = small.problem.design, large.problem.design
+    # The multinomial family is the adjacent one with every slope freed, and with two levels all are one.
+    families = {task.family.name if task.family.ordered else "adjacent" for task in (small, large)}
+    if small.link != large.link or (len(families) > 1 and small.problem.n_categories > 2):
+        return False
+    offsets = [np.zeros(inner.n_rows) if design.offset is None else design.offset for design in (inner, outer)]
+    structured = small.layout.free_cuts <= large.layout.free_cuts and (
+        _STRUCTURES.index(small.thresholds) <= _STRUCTURES.index(large.thresholds)
+        or small.layout.free_cuts == large.layout.free_cuts
+    )
+    return (
+        structured
+        and (small.problem.n_categories == 2 or spans(outer.varying, inner.varying))
+        and spans([*outer.varying, *outer.shared], [*inner.varying, *inner.shared, offsets[0] - offsets[1]])
+        and spans(outer.scale, inner.scale)
+        and all(any(_contains(b, a) for b in outer.groupings) for a in inner.groupings)
+    )
+
+
+def likelihood_ratio_p(statistic: float, df: int, *, boundary: bool) -> float:
+    """With an added variance, the even mixture of df - 1 and df degrees of freedom.
+
+    That is exact for one added variance, with its covariances, and conservative for more.
+    """
+    if not boundary or statistic <= 0:
+        return float(chdtrc(df, max(statistic, 0)))
+    return float(chdtrc(df, statistic) + (chdtrc(df - 1, statistic) if df > 1 else 0)) / 2
+
+
+def spans(columns: Columns, others: Columns, *, constant: bool = True) -> bool:
+    """Whether each of `others` is a linear combination of `columns`, and of a constant."""
+    if not others:
+        return True
+    n_rows = len(others[0])
+    basis, targets = stacked(columns, n_rows).T, stacked(others, n_rows).T
+    if constant:
+        basis, targets = basis - basis.mean(0), (targets - targets.mean(0)) * (np.ptp(targets, axis=0) > 0)
+    orthonormal = np.linalg.qr(basis)[0]
+    left = targets - orthonormal @ (orthonormal.T @ targets)
+    return bool((np.linalg.norm(left, axis=0) <= 1e-7 * np.linalg.norm(targets, axis=0)).all())
+
+
+def _contains(large: Grouping, small: Grouping) -> bool:
+    same_groups = large.size == small.size == len(np.unique(large.index * small.size + small.index))
+    return same_groups and all(any(spans(b, a, constant=False) for b in large.blocks) for a in small.blocks)

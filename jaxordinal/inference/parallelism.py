@@ -1,0 +1,103 @@
+"""The score test and Brant's test of whether shared slopes really agree across cutpoints."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+from scipy import linalg, sparse, special
+
+from jaxordinal.errors import DataError
+from jaxordinal.estimation.layout import Layout
+from jaxordinal.estimation.optimum import Optimum, maximize
+from jaxordinal.estimation.penalty import Ridge
+from jaxordinal.estimation.problem import Design, Problem, stacked
+from jaxordinal.estimation.scores import meat
+from jaxordinal.estimation.search import Options
+from jaxordinal.estimation.task import Task
+from jaxordinal.inference import wald
+
+
+def score_tests(task: Task, optimum: Optimum, column_sets: Sequence[Sequence[int]]) -> list[wald.Test]:
+    """For each set of shared columns, from one pass of the model that frees them all, at the fit's estimates."""
+    problem, design = task.problem, task.problem.design
+    freed = replace(design, varying=[*design.varying, *design.shared], shared=())
+    wider = replace(task, problem=replace(problem, design=freed), options=Options(Ridge()))
+    with wider.search(optimum.nodes, optimum.scaling) as search:
+        layout = search.layout
+        embedding, constant = _embedding(task.layout, layout)
+        params = embedding @ optimum.internal
+        _, gradient, (information, _) = search.objective(params)
+        variability = meat(search, params) if problem.robust else information
+
+    rotation, count = optimum.scaling.location.rotation, layout.varying
+    own_slope = np.eye(count) if rotation is None else np.linalg.inv(rotation)
+    nuisance = linalg.pinvh(embedding.T @ information @ embedding) @ embedding.T @ information
+    tests = []
+    for columns in column_sets:
+        slopes = np.pad(own_slope[:, len(design.varying) + np.array(columns)], ((1, 0), (0, 0)))
+        departures = np.kron(linalg.null_space(constant[None]), slopes)
+        departures = np.pad(departures, ((0, layout.size - len(departures)), (0, 0)))
+        efficient = departures - embedding @ (nuisance @ departures)
+        tests.append(_score_test(gradient @ efficient, efficient.T @ variability @ efficient, optimum.clusters))
+    return tests
+
+
+def _embedding(null: Layout, wider: Layout) -> tuple[np.ndarray, np.ndarray]:
+    """The matrix that puts the fit's parameters in the wider model, and the free cuts of a constant."""
+    constant = np.linalg.lstsq(null.cut_basis, np.ones(null.cutpoints))[0]
+    slots = np.eye(1 + wider.varying)
+    own = np.kron(np.eye(null.free_cuts), slots[:, : 1 + null.varying])
+    cuts = np.hstack([own, np.kron(constant[:, None], slots[:, 1 + null.varying :])])
+    rest = np.eye(null.size - null.slices[1].stop)
+    return linalg.block_diag(cuts, np.zeros((wider.shared, 0)), rest), constant
+
+
+def _score_test(score: np.ndarray, variance: np.ndarray, clusters: float | None) -> wald.Test:
+    df, values = len(score), np.linalg.eigvalsh(variance)
+    wald.check_enough_clusters(df, clusters)
+    if not values[0] > 1e-10 * values[-1]:
+        raise DataError(
+            "The data hold no information on some cutpoint-specific slope, as when a factor level never meets "
+            "two neighbouring response levels, so the score test is undefined. Merge levels, or use method='lr'."
+        )
+    statistic = float(score @ np.linalg.solve(variance, score))
+    # With a sandwich the statistic cannot exceed G. Stretched like this, it is a Wald statistic.
+    stretched = statistic if clusters is None else clusters * statistic / max(clusters - statistic, 1e-300)
+    return wald.Test(statistic, df, float(wald.p_value(stretched, df, clusters)))
+
+
+def brant_tests(task: Task, clusters: float | None, column_sets: Sequence[Sequence[int]]) -> list[wald.Test]:
+    """Wald tests on a separate logistic regression at each cutpoint, allowing for the rows that they share."""
+    problem, design = task.problem, task.problem.design
+    columns, n_rows, n_cuts = [*design.varying, *design.shared], design.n_rows, problem.n_categories - 1
+    weights = np.ones(n_rows) if problem.weights is None else problem.weights
+    x = stacked(columns, n_rows)
+    x = (x - x.mean(1, keepdims=True)) / x.std(1, keepdims=True)
+    plain = Design(n_rows, shared=list(x), offset=design.offset)
+    x = np.vstack([-np.ones(n_rows), x])
+
+    above, estimates = problem.y > np.arange(n_cuts)[:, None], []
+    for outcome in above:
+        binary = Problem(plain, outcome.astype(int), 2, problem.weights)
+        estimates.append(maximize(replace(task, problem=binary, options=Options(Ridge()))).parameters.flat())
+    p = special.expit(np.array(estimates) @ x + (0 if design.offset is None else design.offset))
+
+    def block(j: int, k: int) -> np.ndarray:
+        return (x * (weights * (p[max(j, k)] - p[j] * p[k]))) @ x.T
+
+    if problem.robust:
+        scores = ((above - p)[:, None] * x).reshape(-1, n_rows).T
+        if problem.clusters is None:
+            sums = scores * np.sqrt(weights)[:, None]
+        else:
+            sums = sparse.csr_array((weights, (problem.clusters, np.arange(n_rows)))) @ scores
+        filling = sums.T @ sums
+    else:
+        filling = np.block([[block(j, k) for k in range(n_cuts)] for j in range(n_cuts)])
+    bread = linalg.block_diag(*(np.linalg.inv(block(j, j)) for j in range(n_cuts)))
+
+    tests = []
+    for chosen in column_sets:
+        rows = np.kron(np.diff(np.eye(n_cuts), axis=0), np.eye(len(x))[1 + len(design.varying) + np.array(chosen)])
+        tests.append(wald.joint_test(rows @ np.ravel(estimates), rows @ bread @ filling @ bread @ rows.T, clusters))
+    return tests
