@@ -11,7 +11,7 @@ wine = jo.datasets.wine()
 # 1. Do the judges differ? If so, their ratings are not independent.
 fit = jo.fit("rating ~ temp + contact + (1 | judge)", wine)
 fits = fit.update(formula="rating ~ temp + contact"), fit, fit.update(formula="rating ~ temp * contact + (1 | judge)")
-print(jo.compare(*fits).drop(columns="formula").round(4), end="\n\n")
+print(jo.compare(*fits).drop(columns="formula").round(4).to_string(), end="\n\n")
 
 # 2. Does one odds ratio for each treatment describe every cutpoint?
 parallel = jo.proportional_odds_test(fit)

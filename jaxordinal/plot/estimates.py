@@ -99,7 +99,7 @@ def odds_ratios(fit: Fit, *, level: float = 0.95, ax: "Axes | None" = None) -> "
     """Each coefficient's odds ratio and its interval, on a log axis."""
     table = fit.odds_ratios(level=level)[::-1]
     ax = _forest(axes(ax), table.index, *table.to_numpy().T, null=1)
-    meaning = ", ".join(filter(None, [table.index.name, table.columns.name]))
+    meaning = "\n".join(filter(None, [table.index.name, table.columns.name]))
     ax.set(xscale="log", xlabel=f"ratio of the {meaning}")
     ax.xaxis.set_major_formatter("{x:g}")
     ax.xaxis.set_minor_formatter(lambda x, _: f"{x:g}" if f"{x:e}"[0] in "25" else "")
