@@ -21,7 +21,7 @@ DESIGNS = {
 
 
 def simulate(rng, clusters, size, correlation, deviation):
-    """Treatment goes by cluster. A Gaussian copula keeps each row's own proportional odds; a random intercept does not."""
+    """Treatment goes by cluster. A copula keeps the marginal odds proportional; a random intercept does not."""
     g = np.repeat(np.arange(clusters), size)
     x, treated = rng.normal(size=len(g)), g % 2 == 1
     normal = np.sqrt(correlation) * rng.normal(size=clusters)[g] + np.sqrt(1 - correlation) * rng.normal(size=len(g))

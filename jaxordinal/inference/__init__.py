@@ -1,1 +1,1 @@
-"""Intervals and predictions, on arrays."""
+"""Tests, intervals, effects, resampling and predictions, on arrays."""

@@ -118,11 +118,11 @@ def _refit_batches(
             )
 
     across_cores(work, count, device_work=True)
-    params = np.where(converged[..., None], params, start).reshape(-1, len(start))
-    flat = search.scaling.to_user(search.layout.unpack(params)).flat()
+    ends = np.where(converged[..., None], params, start).reshape(-1, len(start))
+    flat = search.scaling.to_user(search.layout.unpack(ends)).flat()
     sound = [
         ok and own.counts().all() and search.cone.contains(at)
-        for ok, own, at in zip(converged.ravel(), held, params, strict=False)
+        for ok, own, at in zip(converged.ravel(), held, ends, strict=False)
     ]
     return [estimate if ok else None for estimate, ok in zip(flat, sound, strict=False)]
 

@@ -16,9 +16,9 @@ _EXACT = jax.lax.Precision.HIGHEST
 class Band(NamedTuple):
     """A tridiagonal block of size a, and its coupling (a, b) to the dense block that follows."""
 
-    diagonal: Array
-    off_diagonal: Array
-    border: Array
+    diagonal: Any
+    off_diagonal: Any
+    border: Any
 
 
 class Information(NamedTuple):

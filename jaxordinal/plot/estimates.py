@@ -88,7 +88,8 @@ def slopes(fit: Fit, column: str, *, level: float = 0.95, ax: "Axes | None" = No
     names, x = [f"{name}@{cut}" for cut in cutpoints], places(ax, cutpoints)
     ax.axhspan(*shared.confint(level).loc[name], color=GUIDE, alpha=0.2, lw=0)
     ax.axhline(shared.params[name], color=GUIDE, label="shared slope")
-    ax.vlines(x, *free.confint(level).loc[names].to_numpy().T, colors=shades(len(x)))
+    bounds = free.confint(level).loc[names]
+    ax.vlines(x, bounds.lower, bounds.upper, colors=shades(len(x)))
     ax.scatter(x, free.params[names], c=shades(len(x)), zorder=3, label="slope at the cutpoint")
     ax.set(xlabel=f"cutpoint of {text(blueprint.response.name)}", ylabel=f"slope of {text(name)}")
     ax.legend(frameon=False)
@@ -128,7 +129,8 @@ def _forest(ax: "Axes", names: pd.Index, estimate: Any, lower: Any, upper: Any, 
     ax.axvline(null, color=GUIDE, lw=1)
     ax.hlines(y, lower, upper, color=INK, lw=0.5 if crowded else 1.5, alpha=0.4 if crowded else 1)
     ax.plot(estimate, y, "o", color=INK, ms=2 if crowded else 5)
-    ax.set_yticks(*(([], []) if crowded else (y, [text(name) for name in names])))
+    labels = [] if crowded else [text(name) for name in names]
+    ax.set_yticks(y[: len(labels)], labels)
     ax.set_ylim(-0.7, len(y) - 0.3)
     return ax
 
