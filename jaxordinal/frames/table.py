@@ -46,6 +46,8 @@ class Table:
         positions = [at for at in positions if self.names[at] == name] or positions
         if not positions:
             hint = suggestion(name, self.names) or f" It has {listing(self.names, 12)}."
+            if len(self.names) == 1 and str(name) in str(self.names[0]):
+                hint = f" Its only column is {self.names[0]!r}: read the file with the right sep=."
             raise DataError(f"The data has no column {name!r}.{hint}")
         if len(positions) > 1:
             raise DataError(f"The data has {len(positions)} columns named {name!r}. Rename or drop all but one.")
