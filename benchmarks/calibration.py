@@ -14,9 +14,11 @@ NODES, NODE_WEIGHTS = np.polynomial.hermite_e.hermegauss(60)
 # name: clusters, rows in each, the copula's correlation, the random intercept's deviation, and the fit's options
 DESIGNS = {
     "500 independent rows": (500, 1, 0.0, 0.0, {}),
+    "100 independent rows": (100, 1, 0.0, 0.0, {}),
     "40 clusters of 20, copula": (40, 20, 0.4, 0.0, {"cluster": "g"}),
     "200 clusters of 20, copula": (200, 20, 0.4, 0.0, {"cluster": "g"}),
     "60 groups of 10, random intercept": (60, 10, 0.0, 1.0, {"formula": "y ~ x + treated + (1 | g)"}),
+    "15 groups of 8, random intercept": (15, 8, 0.0, 1.0, {"formula": "y ~ x + treated + (1 | g)"}),
 }
 
 
@@ -55,12 +57,13 @@ def trial(rng, clusters, size, correlation, deviation, options):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", type=int, default=2000)
-    trials = parser.parse_args().trials
+    parser.add_argument("--designs", type=int, nargs="*", default=range(len(DESIGNS)), help="counted from 0")
+    settings = parser.parse_args()
     covered = [f"{what} of {name}" for what in ("Slope", "Effect") for name in SLOPES]
     print(f"| Design | Default test | Naive test | {' | '.join(covered)} |\n" + "|---" * 7 + "|")
-    for seed, (name, design) in enumerate(DESIGNS.items()):
-        rng = np.random.default_rng(seed)
-        shares = np.mean([trial(rng, *design) for _ in range(trials)], axis=0)
+    for number in settings.designs:
+        (name, design), rng = list(DESIGNS.items())[number], np.random.default_rng(number)
+        shares = np.mean([trial(rng, *design) for _ in range(settings.trials)], axis=0)
         print(f"| {name} | {' | '.join('' if np.isnan(share) else f'{share:.1%}' for share in shares)} |", flush=True)
 
 

@@ -103,6 +103,21 @@ def test_population_averaged_effects_carry_the_variance_and_its_error():
         fit.predict(interval=0.9)
 
 
+@pytest.mark.parametrize("term", ["I(w >= 2)", "I(w == 2)", "w + np.floor(w / 2)", "np.sqrt(w - 1)"])
+def test_a_term_without_a_derivative_is_refused(term):
+    with pytest.raises(jo.DataError, match="no derivative in 'w'"):
+        jo.marginal_effects(jo.fit(f"y ~ {term}", simulated(3)))
+
+
+def test_effects_of_a_skewed_logarithm_and_of_an_offset():
+    data = simulated(3, levels=2).assign(income=lambda d: np.exp(4 * d.x))
+    fit = jo.fit("y ~ log(income)", data)
+    density = fit.predict().prod(axis=1)
+    assert jo.marginal_effects(fit).estimate[1] == pytest.approx((density * fit.params.iloc[1] / data.income).mean())
+    free, shifted = (jo.marginal_effects(jo.fit("y ~ x", data, offset=offset)) for offset in (None, "x"))
+    pd.testing.assert_frame_equal(free, shifted, atol=1e-7)
+
+
 def test_effects_refuse_a_crossing():
     with pytest.raises(jo.CrossingError):
         jo.marginal_effects(jo.fit("y ~ x", rows(B), nonparallel=True), at={"x": 2})

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from samples import A, B, C, counts, rows, simulated
-from scipy import optimize, stats
+from scipy import optimize, special, stats
 
 import jaxordinal as jo
 
@@ -54,6 +54,15 @@ def test_the_score_test_and_sandwich_match_finite_differences(model, cluster):
     filling = scores @ scores.T if cluster else information
     assert_allclose(fit.cov, bread @ filling[:5, :5] @ bread, rtol=1e-3, atol=1e-8)
 
+    if not cluster:
+
+        def log_probs(p):
+            eta = (p[:2] - x * (p[2] + [0, p[5]]) - z * (p[3] + [0, p[6]])) / np.exp(s * p[4])
+            return np.log(oracle.probabilities(eta, **model))
+
+        by_level = oracle.gradient(log_probs, params)
+        filling = information = np.einsum("n,nk,ank,bnk->ab", data.w, np.exp(log_probs(params)), by_level, by_level)
+        bread = np.linalg.inv(information[:5, :5])
     found = jo.proportional_odds_test(fit)
     for name, tested in {"x": [0], "z": [1], "overall": [0, 1]}.items():
         efficient = np.hstack([-information[5:, :5] @ bread, np.eye(2)])[tested]
@@ -83,11 +92,53 @@ def test_the_score_test_and_sandwich_of_a_mixed_model_use_the_marginal_likelihoo
     groups = [own for _, own in data.groupby("g")]
     params = np.array([*fit.params, fit.variance_components().estimate[0], 0])
     scores, information = oracle.gradient(by_group, params), -oracle.hessian(lambda p: by_group(p).sum(), params)
-    assert overall(fit).statistic == pytest.approx(
-        scores.sum(1) @ np.linalg.solve(information, scores.sum(1)), rel=1e-3
-    )
     half = np.linalg.solve(information[:4, :4], scores[:4])
-    assert_allclose(fit.update(robust=True).cov, (half @ half.T)[:3, :3], rtol=1e-3)
+    efficient, robust = scores[4] - information[4, :4] @ half, fit.update(robust=True)
+    assert_allclose(robust.cov, (half @ half.T)[:3, :3], rtol=1e-3)
+    assert overall(robust).statistic == pytest.approx(efficient.sum() ** 2 / (efficient @ efficient), rel=1e-3)
+
+    # The model's own variance is the information, less the rows' noise averaged over each group's exact posterior.
+    u = np.linspace(-6, 6, 61)[:, None, None]
+    for own in groups:
+
+        def log_probs(p, own=own):
+            return np.log(
+                oracle.probabilities(p[:2] - own[["x"]].to_numpy() * (p[2] + np.array([0, p[4]])) - params[3] * u)
+            )
+
+        seen = own.y.to_numpy()[:, None] == np.arange(3)
+        posterior = special.softmax((log_probs(params) * seen).sum((1, 2)) - u.ravel() ** 2 / 2)
+        surprise = posterior[:, None, None] * (seen - np.exp(log_probs(params)))
+        information += oracle.hessian(lambda p, surprise=surprise, of=log_probs: (surprise * of(p)).sum(), params)
+    assert overall(fit).statistic == pytest.approx(
+        scores.sum(1) @ np.linalg.solve(information, scores.sum(1)), rel=1e-2
+    )
+
+
+def test_the_score_test_keeps_its_size_with_few_rows_a_level():
+    p_values = [overall(jo.fit("y ~ x + z", simulated(seed, n=80, levels=8))).p_value for seed in range(150)]
+    assert np.mean(np.less(p_values, 0.05)) < 0.09
+    assert min(p_values) > 1e-4
+
+
+def test_contradictions_and_singular_sandwiches_are_refused():
+    data = simulated(11)
+    with pytest.raises(jo.DataError, match="contradict"):
+        jo.contrast_test(jo.fit("y ~ x", data), [{"x": 1}, {"x": 2}], [0.5, 2.2])
+    with pytest.raises(jo.DataError, match="sandwich is singular"):
+        jo.term_tests(jo.fit("y ~ C(h)", data.assign(y=data.y > 1), cluster="h"))
+    with pytest.raises(jo.DataError, match="not whole"):
+        jo.fit("y ~ x", data.assign(w=1 / 300), weights="w", robust=True)
+    survey = jo.fit("y ~ x", data.assign(w=1 / 300), weights="w", cluster="g")
+    assert_allclose(jo.bootstrap(survey, 50).draws, jo.bootstrap(survey.update(weights=None), 50).draws, atol=1e-7)
+
+
+def test_a_new_formula_sees_the_callers_names_as_they_are_now():
+    data, knot = simulated(12), 0.0
+    fit = jo.fit("y ~ np.maximum(x, knot)", data)
+    knot += 1
+    assert fit.update(link="logit").loglik == fit.loglik
+    assert fit.update(formula="y ~ np.maximum(x, knot)").loglik == jo.fit("y ~ np.maximum(x, 1)", data).loglik
 
 
 @pytest.mark.parametrize("options", [{}, {"thresholds": "symmetric"}, {"nonparallel": "x"}, {"family": "continuation"}])

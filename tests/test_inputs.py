@@ -252,7 +252,7 @@ def test_other_mistakes():
         jo.fit("y ~ x", rows(A).head(0))
     with pytest.raises(jo.DataError, match="2 columns named 'x'"):
         jo.fit("y ~ x", rows(A)[["x", "x", "y"]])
-    with pytest.raises(jo.DataError, match="only column is 'x;y'.*sep="):
+    with pytest.raises(jo.DataError, match=r"only column is 'x;y'.*sep="):
         jo.fit("y ~ x", pd.read_csv(io.StringIO(rows(A).to_csv(sep=";", index=False))))
     with pytest.raises(TypeError, match="weight"):
         jo.fit("y ~ x", counts(A), weight="n")

@@ -58,7 +58,7 @@ def _check_same_rows(first: Record, other: Record, number: int) -> None:
     same_rows = first.rows.index.equals(other.rows.index)
     if not (same_rows and np.array_equal(first.problem.frequencies, other.problem.frequencies)):
         raise DataError(
-            f"Fit {number} has other rows or weights than fit 0 ({other.tally.used:,} rows against "
+            f"Fit {number} has other rows or weights, or another order, than fit 0 ({other.tally.used:,} rows against "
             f"{first.tally.used:,}), so their likelihoods cannot be compared. Drop incomplete rows before fitting."
         )
     if not (np.array_equal(first.problem.y, other.problem.y) or np.array_equal(responses(first), responses(other))):

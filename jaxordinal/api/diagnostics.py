@@ -7,6 +7,7 @@ import jax
 import numpy as np
 import pandas as pd
 
+from jaxordinal.api.likelihood import joint_tests
 from jaxordinal.api.prediction import read_rows, sound_rows
 from jaxordinal.api.record import Record
 from jaxordinal.api.result import Fit, record_of
@@ -98,11 +99,9 @@ def goodness_of_fit(fit: Fit, groups: int = 10) -> pd.Series:
     if not problem.robust:
         ratio = max(2 * (optimum.loglik - record.optimum.loglik), 0)
         return pd.Series(wald.Test(ratio, df, float(wald.p_value(ratio, df, None)))._asdict())
-    end = sum(part.size for part in optimum.parameters[:3])
-    own = np.arange(end - df, end)
-    return pd.Series(
-        wald.joint_test(optimum.parameters.flat()[own], optimum.covariance.between(own), optimum.clusters)._asdict()
-    )
+    end, flat = sum(part.size for part in optimum.parameters[:3]), optimum.parameters.flat()
+    hypothesis = np.eye(df, len(flat), end - df), np.zeros(df)
+    return pd.Series(joint_tests(replace(record, optimum=optimum), [hypothesis], "wald")[0]._asdict())
 
 
 def scores(fit: Fit, data: Any = None, *, random: str = "average") -> pd.Series:

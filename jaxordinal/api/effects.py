@@ -11,6 +11,7 @@ from jaxordinal.api.prediction import read_rows, sound_rows
 from jaxordinal.api.record import Record
 from jaxordinal.api.result import Fit, record_of
 from jaxordinal.errors import DataError, listing, suggestion
+from jaxordinal.estimation.problem import Design
 from jaxordinal.frames.columns import label, read_labels
 from jaxordinal.frames.new_rows import NewRows
 from jaxordinal.frames.table import Table
@@ -18,6 +19,7 @@ from jaxordinal.frames.variables import Variable
 from jaxordinal.inference import delta, wald
 
 Changes = dict[str, np.ndarray]
+_RESULT_COLUMNS = ("variable", "contrast", "level", "estimate", "se", "lower", "upper", "p_value")
 
 
 def marginal_effects(
@@ -54,10 +56,13 @@ def marginal_effects(
         raise DataError("The data must have rows, and no missing values. Drop the incomplete rows first.")
     names = list(rows.values) if variables is None else [variables] if isinstance(variables, str) else variables
     chosen = [_variable(record, rows, name) for name in names]
+    at = {} if at is None else dict(at)
+    if clashes := [name for name in (by, *at) if name in _RESULT_COLUMNS] + [by] * (by in at):
+        raise DataError(f"{listing(clashes)} would name two columns of the result. Use a copy under another name.")
     subgroups = _subgroups(record, rows.table, by)
 
     labels, sums = [], []
-    for held, changes in _held_values(record, rows, at or {}):
+    for held, changes in _held_values(record, rows, at):
         for variable in chosen:
             for contrast, step, *ends in _steps(record, rows, variable, changes):
                 latents = [record.latent(rows.design(changes | {variable.name: end})) for end in ends]
@@ -125,14 +130,35 @@ def _steps(
         for code, level in enumerate(variable.levels[1:], 1):
             yield f"{label(level)} - {label(variable.levels[0])}", ones, compared[code], compared[0]
         return
-    # The formula is not a JAX function, so its slope is a central difference. That stays on one
-    # side of 0, for a logarithm, and inside the observed range, for a spline.
+    steps = [_central_step(variable, values, size) for size in (1e-6, 1e-5)]
+    _check_smooth(
+        variable.name, [[rows.design(changes | {variable.name: end}) for end in ends] for ends in steps], steps
+    )
+    yield "derivative", steps[0][0] - steps[0][1], *steps[0]
+
+
+def _central_step(variable: Variable, values: np.ndarray, size: float) -> tuple[np.ndarray, np.ndarray]:
+    """The formula is not a JAX function, so its slope is a difference.
+
+    That keeps a variable of one sign away from 0, for a logarithm, and inside its range, for a spline.
+    """
     lower, upper = variable.bounds
     width = upper - lower or 1
-    step = np.maximum(
-        1e-6 * np.where(values == 0, width, np.clip(np.abs(values), 1e-3 * width, width)),
-        8 * np.spacing(np.abs(values)),
-    )
+    scale = np.minimum(np.where(values == 0, width, np.abs(values)), width) if lower * upper > 0 else width
+    step = np.maximum(size * scale, 8 * np.spacing(np.abs(values)))
     after = np.where((values <= upper) & (values + step > upper), values, values + step)
-    before = np.where((values >= lower) & (values - step < lower) & (after > values), values, values - step)
-    yield "derivative", after - before, after, before
+    return after, np.where((values >= lower) & (values - step < lower) & (after > values), values, values - step)
+
+
+def _check_smooth(name: str, designs: list[list[Design]], steps: list[tuple[np.ndarray, np.ndarray]]) -> None:
+    """A term that jumps gives a slope that depends on the step, or none at all."""
+    fine, coarse = (
+        [(up - down) / (after - before) for up, down in zip(*(design.columns for design in pair), strict=True)]
+        for pair, (after, before) in zip(designs, steps, strict=True)
+    )
+    jumps = any(np.abs(a - b).sum() > 1e-2 * np.abs(b).sum() for a, b in zip(fine, coarse, strict=True))
+    if jumps or not any(slope.any() for slope in fine):
+        raise DataError(
+            f"The formula has no derivative in {name!r} at these rows: a term jumps, is flat, or is infinitely steep. "
+            "Make a step a column of its own, or leave this variable out of variables=."
+        )

@@ -47,7 +47,9 @@ def refit(record: Record, changes: Mapping[str, Any], caller: Mapping[str, Any] 
         raise TypeError(f"update() got an unknown option {name!r}.{suggestion(name, record.options)}")
     table = Table(changes["data"]).snapshot() if "data" in changes else record.source
     options = {name: changes.get(name, value) for name, value in record.options.items()}
-    return fit_record(table, {**(caller or {}), **record.model.blueprint.shared.context}, options)
+    # A new formula means what the caller's names mean now, and an old one what they meant then.
+    layers = [dict(record.model.blueprint.shared.context), dict(caller or {})]
+    return fit_record(table, ChainMap(*(layers[::-1] if changes.keys() & {"formula", "scale"} else layers)), options)
 
 
 def caller_names() -> Mapping[str, Any]:

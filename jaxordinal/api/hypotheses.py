@@ -49,8 +49,8 @@ def contrast_test(
     contrasts = [contrasts] if isinstance(contrasts, Mapping) else contrasts
     if not (isinstance(contrasts, Sequence) and contrasts and all(isinstance(c, Mapping) and c for c in contrasts)):
         raise DataError("A contrast maps parameter names to multipliers, as in {'x': 1, 'z': -1}.")
-    if np.shape(value) not in ((), (len(contrasts),)):
-        raise DataError(f"value must be one number, or one for each of the {len(contrasts)} contrasts.")
+    if np.shape(value) not in ((), (len(contrasts),)) or not np.isfinite(value).all():
+        raise DataError(f"value must be one finite number, or one for each of the {len(contrasts)} contrasts.")
     rows, targets = np.zeros((len(contrasts), len(model.flat_names))), np.zeros(len(contrasts)) + value
     for row, contrast in zip(rows, contrasts, strict=True):
         row[positions_of(list(contrast), model.parameter_positions)] = list(contrast.values())

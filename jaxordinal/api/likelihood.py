@@ -56,6 +56,10 @@ def joint_tests(record: Record, hypotheses: Sequence[tuple[np.ndarray, np.ndarra
         used = np.flatnonzero(rows.any(0))
         own, covariance = rows[:, used], optimum.model_covariance.between(used)
         mix = wald.independent_rows(own @ covariance @ own.T, np.abs(own) @ np.sqrt(np.diag(covariance)))
+        # Redundant rows drop out, so what the kept ones imply for them must be what was asked.
+        miss, among = rows @ optimum.parameters.flat() - target, own @ covariance @ own.T
+        if not np.allclose(among @ mix.T @ (mix @ miss), miss, rtol=1e-4, atol=1e-4 * np.sqrt(np.abs(among).max())):
+            raise DataError("The hypotheses contradict each other, or the structure of the model.")
         standardized.append((mix @ rows, mix @ target, used))
     if method == "wald":
         flat = optimum.parameters.flat()

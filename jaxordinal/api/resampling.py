@@ -62,7 +62,10 @@ def bootstrap(
     record = record_of(fit)
     check_count("replicates", replicates, 2)
     method, problem, draw = _resampler(record, method)
-    if np.prod(-np.expm1(-problem.counts())) < 0.5:
+    holders = problem.counts()
+    if method == "clusters":
+        holders = np.bincount(np.unique(_clusters(record) * problem.n_categories + problem.y) % problem.n_categories)
+    if np.prod(-np.expm1(-holders)) < 0.5:
         raise DataError("The response's levels are so sparse that most replicates would lack one. Merge levels.")
     generator, model = np.random.default_rng(seed), record.model
     with progress_bar("bootstrap", "fits", progress, replicates) as bar:
@@ -82,9 +85,7 @@ def bootstrap(
 def _resampler(record: Record, method: str | None) -> tuple[str, Problem, Any]:
     """The method, the problem that its replicates vary, and a function from a generator to one of them."""
     problem, mixed = replace(record.problem, robust=False, clusters=None), bool(record.model.blueprint.factors)
-    clusters = (
-        outermost_groups(problem.design.groupings) if record.problem.clusters is None else record.problem.clusters
-    )
+    clusters = _clusters(record)
     method = method or ("clusters" if clusters is not None else "parametric" if mixed else "rows")
     check_choice("method", method, ("rows", "clusters", "parametric"))
     if method == "clusters":
@@ -99,6 +100,11 @@ def _resampler(record: Record, method: str | None) -> tuple[str, Problem, Any]:
         return method, problem, partial(resampling.by_rows, problem)
     problem = resampling.one_row_each(problem)
     return method, problem, partial(resampling.by_model, problem, record.latent(problem.design))
+
+
+def _clusters(record: Record) -> Any:
+    problem = record.problem
+    return outermost_groups(problem.design.groupings) if problem.clusters is None else problem.clusters
 
 
 def _tally(result: Bootstrap) -> str:

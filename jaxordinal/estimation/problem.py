@@ -33,6 +33,11 @@ class Design:
     offset: np.ndarray | None = None
     groupings: Sequence[Grouping] = ()
 
+    @property
+    def columns(self) -> list[np.ndarray]:
+        """Cutpoint-specific, shared, scale, then random."""
+        return [*self.varying, *self.shared, *self.scale, *(c for grouping in self.groupings for c in grouping.columns)]
+
     def take(self, rows: np.ndarray) -> "Design":
         def of(columns: Columns) -> Columns:
             return [column[rows] for column in columns]

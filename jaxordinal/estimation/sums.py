@@ -59,7 +59,7 @@ class Objective:
     def __call__(self, params: np.ndarray) -> Evaluation:
         return self._sum(self.layout, quadratic(self.layout, self.penalty, params), params)
 
-    def with_information(self, information: Information, params: np.ndarray, nodes: int | None = None) -> Evaluation:
+    def with_information(self, information: Any, params: np.ndarray, nodes: int | None = None) -> Evaluation:
         """The value and gradient, beside a Hessian from elsewhere. The compiler then drops its own."""
         layout = replace(self.layout, nodes=nodes or self.layout.nodes)
         value, gradient = self._sum(layout, quadratic(layout, self.penalty, params)[:2], params)

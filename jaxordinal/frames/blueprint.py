@@ -88,8 +88,7 @@ class Blueprint:
         return [*self.varying.column_names, *self.shared.column_names, *scale, *random]
 
     def check_finite(self, design: Design, table: Table) -> None:
-        columns = [*design.varying, *design.shared, *design.scale, *(c for g in design.groupings for c in g.columns)]
-        for name, column in zip(self.column_names, columns, strict=False):
+        for name, column in zip(self.column_names, design.columns, strict=False):
             if name not in self.variables and (rows := np.flatnonzero(~np.isfinite(column))).size:
                 raise DataError(
                     f"The term {name} is {column[rows[0]]} in {table.describe(rows)}. Remove those rows, "
@@ -139,6 +138,11 @@ def learn(
     blueprint.check_finite(design, selection.table)
     robust, clusters = request.robust or request.cluster is not None, _clusters(request, columns, groups)
     if request.cluster is None and selection.weights is not None and (selection.weights % 1).any():
+        if robust and clusters is None:
+            raise DataError(
+                f"robust=True counts each unit of {request.weights!r} as an observation, but the weights are not whole "
+                "numbers. For survey weights, pass the sampling unit, or a column that numbers the rows, as cluster=."
+            )
         warn(
             f"The weights {request.weights!r} are not whole numbers. They are treated as frequencies, not as survey "
             "weights, so the standard errors depend on their sum. For survey weights, pass cluster=."

@@ -46,6 +46,7 @@ class NewRows:
         values = {name: variables[name].decode(own) for name, own in {**self.values, **(changes or {})}.items()}
         groupings = [f.grouping(*groups, values) for f, groups in zip(self._factors, self._groups, strict=True)]
         varying, shared, scale = (encoding.columns(values, n_rows) for encoding in self._fixed)
-        design = Design(n_rows, varying, shared, scale, self._offset, groupings)
+        offset = (changes or {}).get(self._blueprint.offset or "", self._offset)  # it may also be a variable
+        design = Design(n_rows, varying, shared, scale, offset, groupings)
         self._blueprint.check_finite(design, self.table)
         return design

@@ -9,12 +9,15 @@ from scipy import linalg, sparse, special
 from jaxordinal.errors import DataError
 from jaxordinal.estimation.layout import Layout
 from jaxordinal.estimation.optimum import Optimum, maximize
+from jaxordinal.estimation.packing import chunk_rows, pack
 from jaxordinal.estimation.penalty import Ridge
 from jaxordinal.estimation.problem import Design, Problem, stacked
 from jaxordinal.estimation.scores import meat
-from jaxordinal.estimation.search import Options
+from jaxordinal.estimation.search import Options, Search
+from jaxordinal.estimation.sums import Objective
 from jaxordinal.estimation.task import Task
 from jaxordinal.inference import wald
+from jaxordinal.kernels.families import in_expectation
 
 
 def score_tests(task: Task, optimum: Optimum, column_sets: Sequence[Sequence[int]]) -> list[wald.Test]:
@@ -26,8 +29,14 @@ def score_tests(task: Task, optimum: Optimum, column_sets: Sequence[Sequence[int
         layout = search.layout
         embedding, constant = _embedding(task.layout, layout)
         params = embedding @ optimum.internal
-        _, gradient, (information, _) = search.objective(params)
+        if problem.robust or layout.random:
+            _, gradient, (information, _) = search.objective(params)
+        else:
+            gradient = search.objective.with_information(None, params).gradient
+            information = _information(search, params, expected=True)
         variability = meat(search, params) if problem.robust else information
+    if layout.random and not problem.robust:
+        information = variability = information - _row_noise(wider, optimum, params)
 
     rotation, count = optimum.scaling.location.rotation, layout.varying
     own_slope = np.eye(count) if rotation is None else np.linalg.inv(rotation)
@@ -40,6 +49,38 @@ def score_tests(task: Task, optimum: Optimum, column_sets: Sequence[Sequence[int
         efficient = departures - embedding @ (nuisance @ departures)
         tests.append(_score_test(gradient @ efficient, efficient.T @ variability @ efficient, optimum.clusters))
     return tests
+
+
+def _information(search: Search, params: np.ndarray, *, expected: bool) -> np.ndarray:
+    """Observed information is so noisy in small samples that the test would reject 30% of true nulls."""
+    layout = replace(search.layout, family=in_expectation(search.layout.family)) if expected else search.layout
+    size = chunk_rows(layout, len(search.problem.y))
+    chunks = search.objective.chunks
+    if size != len(chunks[0].rows.y):  # a row now touches every cutpoint, so fewer may fit
+        chunks = pack(layout, search.problem, search.scaling, size)[0]
+    return Objective(layout, chunks, search.objective.penalty)(params).information.dense
+
+
+def _row_noise(task: Task, optimum: Optimum, params: np.ndarray) -> np.ndarray:
+    """The rows' observed less expected information, given their random effects.
+
+    Averaged over the effects' conditional distribution it has mean 0, and it is most of the
+    marginal information's noise. Two points, at the mode plus and minus a deviation, take that average.
+    """
+    design = task.problem.design
+    centre, variance = np.zeros(design.n_rows) + (0 if design.offset is None else design.offset), 0
+    for grouping, effects in zip(design.groupings, optimum.effects, strict=True):
+        z = stacked(grouping.columns, design.n_rows).T
+        centre += (z * effects.modes[grouping.index]).sum(1)
+        variance += np.einsum("ni,nij,nj->n", z, effects.covariances[grouping.index], z)
+    noise = np.zeros((len(params),) * 2)
+    for side in (-1, 1):
+        given = replace(design, offset=centre + side * np.sqrt(np.abs(variance)), groupings=())
+        with replace(task, problem=replace(task.problem, design=given)).search(1, optimum.scaling) as search:
+            fixed = slice(search.layout.size)
+            observed, expected = (_information(search, params[fixed], expected=mean) for mean in (False, True))
+            noise[fixed, fixed] += (observed - expected) / 2
+    return noise
 
 
 def _embedding(null: Layout, wider: Layout) -> tuple[np.ndarray, np.ndarray]:
@@ -57,8 +98,8 @@ def _score_test(score: np.ndarray, variance: np.ndarray, clusters: float | None)
     wald.check_enough_clusters(df, clusters)
     if not values[0] > 1e-10 * values[-1]:
         raise DataError(
-            "The data hold no information on some cutpoint-specific slope, as when a factor level never meets "
-            "two neighbouring response levels, so the score test is undefined. Merge levels, or use method='lr'."
+            "The data hold too little information on some cutpoint-specific slope, so the score test is "
+            "undefined. Merge sparse levels, or use method='lr'."
         )
     statistic = float(score @ np.linalg.solve(variance, score))
     # With a sandwich the statistic cannot exceed G. Stretched like this, it is a Wald statistic.
@@ -99,5 +140,6 @@ def brant_tests(task: Task, clusters: float | None, column_sets: Sequence[Sequen
     tests = []
     for chosen in column_sets:
         rows = np.kron(np.diff(np.eye(n_cuts), axis=0), np.eye(len(x))[1 + len(design.varying) + np.array(chosen)])
+        rows = wald.independent_rows(rows @ bread @ rows.T, np.zeros(len(rows))) @ rows
         tests.append(wald.joint_test(rows @ np.ravel(estimates), rows @ bread @ filling @ bread @ rows.T, clusters))
     return tests

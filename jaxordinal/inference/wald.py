@@ -64,8 +64,14 @@ def independent_rows(covariance: np.ndarray, sizes: np.ndarray) -> np.ndarray:
 
 
 def joint_test(estimate: np.ndarray, covariance: np.ndarray, clusters: float | None) -> Test:
+    """For standardised estimates, whose variance under the model is not far below 1."""
     check_enough_clusters(len(estimate), clusters)
-    statistic = float(estimate @ np.linalg.lstsq(covariance, estimate)[0])
+    if clusters is not None and not np.linalg.eigvalsh(covariance)[0] > 1e-9:
+        raise DataError(
+            "The sandwich is singular for this test, as when a term gives clusters their own slopes: "
+            "the clusters hold no replication of it. Use a random term instead."
+        )
+    statistic = float(estimate @ np.linalg.solve(covariance, estimate))
     return Test(statistic, len(estimate), float(p_value(statistic, len(estimate), clusters)))
 
 

@@ -4,7 +4,8 @@ Cutpoints run along the first axis here, so that rows stay contiguous.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import NamedTuple
 
 import jax
@@ -157,6 +158,21 @@ FAMILIES = {
         ),
     )
 }
+
+
+@cache
+def in_expectation(family: Family) -> Family:
+    """A family whose log-probability is this one's mean over the response, so that its Hessian is the expected one."""
+
+    def log_prob(link: Link, predictors: Predictors, y: Array, n_categories: int) -> Array:
+        def term(category: Array) -> Array:
+            touched = predictors.cuts[family.touched(category, n_categories)]
+            value = family.log_prob(link, predictors._replace(cuts=touched), jnp.full_like(y, category), n_categories)
+            return jax.lax.stop_gradient(jnp.exp(value)) * value
+
+        return jax.vmap(term)(jnp.arange(n_categories, dtype=y.dtype)).sum(0)
+
+    return replace(family, name=f"expected {family.name}", log_prob=log_prob, can_cross=False)
 
 
 def resolve(family: str, link: str) -> tuple[Family, Link]:

@@ -9,6 +9,7 @@ import pandas as pd
 from jaxordinal.api.fitter import refit
 from jaxordinal.api.result import Fit, record_of
 from jaxordinal.errors import DataError, check_choice
+from jaxordinal.estimation.penalty import Ridge
 from jaxordinal.frames.columns import read_numbers
 from jaxordinal.frames.domain import check_names, describe_point
 from jaxordinal.inference import wald
@@ -39,6 +40,8 @@ def probabilities(
     blueprint, weights = record.model.blueprint, record.problem.frequencies
     check_choice("variable", variable, blueprint.variables)
     check_names(blueprint, at or {}, "plot")
+    if not all(map(pd.api.types.is_scalar, (at or {}).values())):
+        raise DataError("at takes one value for each variable. Draw a plot for each.")
     held = {}
     for name, other in blueprint.variables.items():
         column = other.read(record.rows).array
@@ -81,7 +84,8 @@ def slopes(fit: Fit, column: str, *, level: float = 0.95, ax: "Axes | None" = No
     term = owners[column]
     name = column if column in blueprint.terms[term] else blueprint.terms[term][0]
     toggled = [blueprint.term_codes[own] for own in {*blueprint.varying.names} ^ {term}]
-    other = Fit(refit(record, {"nonparallel": toggled, "quadrature": record.optimum.nodes}))
+    penalty = record.model.penalty if toggled else Ridge(record.model.penalty.slopes)
+    other = Fit(refit(record, {"nonparallel": toggled, "quadrature": record.optimum.nodes, "penalty": penalty}))
     free, shared = (fit, other) if term in blueprint.varying.names else (other, fit)
 
     ax, cutpoints = axes(ax), record.model.cutpoints
