@@ -3,6 +3,7 @@
 import sys
 from collections import ChainMap
 from collections.abc import Mapping
+from copy import deepcopy
 from dataclasses import fields, replace
 from typing import Any
 
@@ -24,6 +25,8 @@ from jaxordinal.progress import progress_bar
 def fit_record(table: Table, caller: Mapping[str, Any], options: dict[str, Any]) -> Record:
     """`options` holds every argument of `fit` but the data."""
     _check(options)
+    if isinstance(options["valid_on"], Mapping):  # refits must not see the caller's later edits
+        options = options | {"valid_on": deepcopy(dict(options["valid_on"]))}
     family, _ = resolve(options["family"], options["link"])
     penalty = Ridge() if options["penalty"] is None else options["penalty"].checked()
     request = Request(**{field.name: options[field.name] for field in fields(Request)})
