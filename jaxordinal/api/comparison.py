@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from jaxordinal.api.fitter import refit
-from jaxordinal.api.likelihood import require_likelihood
+from jaxordinal.api.likelihood import ratio_test, require_likelihood
 from jaxordinal.api.record import Record
 from jaxordinal.api.result import Fit, record_of
 from jaxordinal.errors import DataError
@@ -40,9 +40,9 @@ def compare(*fits: Fit) -> pd.DataFrame:
         row |= {"aic": fit.aic, "bic": fit.bic}
         if (inner := next((at for at in reversed(order[:place]) if _nested(records[at], record)), None)) is not None:
             small = records[inner].optimum
-            ratio, df = max(2 * (fit.loglik - small.loglik), 0), fit.n_params - small.n_params
+            ratio, df, _ = ratio_test(small, record.optimum)
             boundary = sum(map(len, record.optimum.parameters.random)) > sum(map(len, small.parameters.random))
-            p_value = likelihood_ratio_p(ratio if ratio > 1e-8 else 0, df, boundary=boundary)
+            p_value = likelihood_ratio_p(ratio if ratio > 1e-8 else 0, int(df), boundary=boundary)
             row |= {"against": inner, "statistic": ratio, "df": df, "p_value": p_value, "boundary": boundary}
         rows.append(row)
     columns = ["formula", "n_params", "loglik", "aic", "bic", "against", "statistic", "df", "p_value", "boundary"]

@@ -7,15 +7,15 @@ import jax
 import numpy as np
 import pandas as pd
 
-from jaxordinal.api.likelihood import joint_tests
-from jaxordinal.api.prediction import read_rows, sound_rows
+from jaxordinal.api.likelihood import joint_tests, ratio_test
+from jaxordinal.api.prediction import read_all_rows, read_rows, sound_rows
 from jaxordinal.api.record import Record
 from jaxordinal.api.result import Fit, record_of
 from jaxordinal.errors import ConvergenceError, DataError, check_choice, check_count
 from jaxordinal.estimation.optimum import maximize
 from jaxordinal.estimation.problem import FitFailure
-from jaxordinal.frames.columns import holds_numbers, read_labels, read_numbers
-from jaxordinal.inference import assessment, wald
+from jaxordinal.frames.columns import check_complete, holds_numbers, read_labels, read_numbers
+from jaxordinal.inference import assessment
 from jaxordinal.inference.nesting import spans
 from jaxordinal.inference.prediction import Latent
 from jaxordinal.kernels.links import LINKS
@@ -58,8 +58,7 @@ def calibration(fit: Fit, by: str | None = None, *, bins: int = 10, random: str 
         index, names = _binned(1 + assessment.row_fit(latent, y).mean, weights, bins)
     else:
         labels = read_labels(record.rows, by).without_unseen()
-        if (missing := labels.missing()) is not None:
-            raise DataError(f"Column {by!r} is missing in {record.rows.describe(np.flatnonzero(missing))}.")
+        check_complete(f"Column {by!r}", labels, record.rows)
         index, names = labels.codes, labels.levels.tolist()
         if len(names) > bins and holds_numbers(record.rows[by]) and not is_group:
             index, names = _binned(read_numbers(record.rows, by).values, weights, bins)
@@ -97,8 +96,7 @@ def goodness_of_fit(fit: Fit, groups: int = 10) -> pd.Series:
         raise ConvergenceError(f"The fit with {index.max() + 1} groups is {failure.kind}. Use fewer groups.") from None
     df = optimum.n_params - record.optimum.n_params
     if not problem.robust:
-        ratio = max(2 * (optimum.loglik - record.optimum.loglik), 0)
-        return pd.Series(wald.Test(ratio, df, float(wald.p_value(ratio, df, None)))._asdict())
+        return pd.Series(ratio_test(record.optimum, optimum)._asdict())
     end, flat = sum(part.size for part in optimum.parameters[:3]), optimum.parameters.flat()
     hypothesis = np.eye(df, len(flat), end - df), np.zeros(df)
     return pd.Series(joint_tests(replace(record, optimum=optimum), [hypothesis], "wald")[0]._asdict())
@@ -114,10 +112,8 @@ def scores(fit: Fit, data: Any = None, *, random: str = "average") -> pd.Series:
     """
     record = record_of(fit)
     table = record.table(data)
-    rows = read_rows(record, table, random)
+    rows = read_all_rows(record, table, random)
     y = record.problem.y if data is None else record.model.blueprint.response.codes(table)
-    if len(rows.rows) < table.n_rows or not table.n_rows:
-        raise DataError("The data must have rows, and no missing values. Drop the incomplete rows first.")
     latent, weights = record.latent(rows.design()), record.weights_in(table)
     sound_rows(record.model, latent, table, "raise")
     row, counted = assessment.row_fit(latent, y), weights > 0

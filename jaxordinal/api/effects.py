@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxordinal.api.prediction import read_rows, sound_rows
+from jaxordinal.api.prediction import read_all_rows, sound_rows
 from jaxordinal.api.record import Record
 from jaxordinal.api.result import Fit, record_of
 from jaxordinal.errors import DataError, listing, suggestion
 from jaxordinal.estimation.problem import Design
-from jaxordinal.frames.columns import label, read_labels
+from jaxordinal.frames.columns import check_complete, label, read_labels
 from jaxordinal.frames.new_rows import NewRows
 from jaxordinal.frames.table import Table
 from jaxordinal.frames.variables import Variable
@@ -51,9 +51,7 @@ def marginal_effects(
     record = record_of(fit)
     response, optimum = record.model.blueprint.response, record.optimum
     root, reach = delta.dense_root(optimum.covariance, record.problem.n_categories), record.reach(level)
-    rows = read_rows(record, record.table(data), random)
-    if len(rows.rows) < record.table(data).n_rows or not len(rows.rows):
-        raise DataError("The data must have rows, and no missing values. Drop the incomplete rows first.")
+    rows = read_all_rows(record, record.table(data), random)
     names = list(rows.values) if variables is None else [variables] if isinstance(variables, str) else variables
     chosen = [_variable(record, rows, name) for name in names]
     at = {} if at is None else dict(at)
@@ -98,8 +96,7 @@ def _subgroups(record: Record, table: Table, by: str | None) -> list[tuple[dict[
     if by is None:
         return [({}, None, weights / weights.sum())]
     labels = read_labels(table, by)
-    if (missing := labels.missing()) is not None:
-        raise DataError(f"Column {by!r} is missing in {table.describe(np.flatnonzero(missing))}.")
+    check_complete(f"Column {by!r}", labels, table)
     members = {
         level: np.flatnonzero((labels.codes == code) & (weights > 0)) for code, level in enumerate(labels.levels)
     }

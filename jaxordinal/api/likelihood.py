@@ -8,6 +8,7 @@ import pandas as pd
 
 from jaxordinal.api.record import Record
 from jaxordinal.errors import DataError, check_choice, listing, suggestion
+from jaxordinal.estimation.optimum import Optimum
 from jaxordinal.inference import wald
 from jaxordinal.inference.restricted import Restricted
 
@@ -25,6 +26,12 @@ def restricted(record: Record, tool: str) -> Iterator[Restricted]:
     require_likelihood(record, tool, "Use method='wald'.")
     with record.task().search(record.optimum.nodes, record.optimum.scaling) as search:
         yield Restricted(search, record.optimum)
+
+
+def ratio_test(small: Optimum, large: Optimum) -> wald.Test:
+    """The likelihood-ratio test of two nested fits."""
+    ratio, df = max(2 * (large.loglik - small.loglik), 0), large.n_params - small.n_params
+    return wald.Test(ratio, df, float(wald.p_value(ratio, df, None)))
 
 
 def positions_of(names: Sequence[str], known: dict[str, int]) -> list[int]:

@@ -7,7 +7,7 @@ import pandas as pd
 
 from jaxordinal.api.failures import explain
 from jaxordinal.api.fitter import refit
-from jaxordinal.api.likelihood import joint_tests, require_likelihood
+from jaxordinal.api.likelihood import joint_tests, ratio_test, require_likelihood
 from jaxordinal.api.record import Record
 from jaxordinal.api.result import Fit, record_of
 from jaxordinal.errors import DataError, SeparationError, check_choice, listing, warn
@@ -92,8 +92,7 @@ def _likelihood_ratios(null: Record, sets: Sequence[Sequence[str]]) -> list[wald
             warn(f"Freeing {listing(terms)} has no finite fit, so its test is NaN. method='score' needs none.")
             tests[terms] = wald.Test(np.nan, np.nan, np.nan)
         else:
-            ratio, df = max(2 * (freed.loglik - null.optimum.loglik), 0), freed.n_params - null.optimum.n_params
-            tests[terms] = wald.Test(ratio, df, float(wald.p_value(ratio, df, None)))
+            tests[terms] = ratio_test(null.optimum, freed)
     return [tests[tuple(terms)] for terms in sets]
 
 

@@ -54,6 +54,14 @@ def read_rows(record: Record, table: Table, random: str) -> NewRows:
     return NewRows(record.model.blueprint, table, _READS[random])
 
 
+def read_all_rows(record: Record, table: Table, random: str) -> NewRows:
+    """For an average, which would silently change if a row were left out."""
+    rows = read_rows(record, table, random)
+    if len(rows.rows) < table.n_rows or not table.n_rows:
+        raise DataError("The data must have rows, and no missing values. Drop the incomplete rows first.")
+    return rows
+
+
 def sound_rows(model: Model, latent: Latent, table: Table, on_crossing: str) -> np.ndarray:
     """Which rows have valid probabilities."""
     pairs = latent.crossed_pairs() if model.can_cross else np.full(table.n_rows, -1)

@@ -131,6 +131,11 @@ def read_labels(table: Table, name: str) -> Labels:
     return labels.recoded(np.argsort(order), labels.levels[order])
 
 
+def check_complete(subject: str, column: Numbers | Labels, table: Table) -> None:
+    if (missing := column.missing()) is not None:
+        raise DataError(f"{subject} is missing in {table.describe(np.flatnonzero(missing))}.")
+
+
 def as_numbers(levels: pd.Index) -> np.ndarray:
     """Each level's numeric value, or NaN."""
     if levels.dtype.kind in "mM":

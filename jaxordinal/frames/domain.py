@@ -9,7 +9,7 @@ import pandas as pd
 from jaxordinal.errors import DataError, listing, suggestion
 from jaxordinal.estimation.problem import stacked
 from jaxordinal.frames.blueprint import Blueprint
-from jaxordinal.frames.columns import label, positions, rounded
+from jaxordinal.frames.columns import check_complete, label, positions, rounded
 from jaxordinal.frames.table import Table
 from jaxordinal.frames.variables import Variable
 
@@ -49,10 +49,7 @@ def read_patterns(blueprint: Blueprint, table: Table) -> np.ndarray:
     values = {}
     for variable in blueprint.variables_of(blueprint.varying):
         column = variable.read(table)
-        if (missing := column.missing()) is not None:
-            raise DataError(
-                f"The domain's column {variable.name!r} is missing in {table.describe(np.flatnonzero(missing))}."
-            )
+        check_complete(f"The domain's column {variable.name!r}", column, table)
         values[variable.name] = column.array
     return varying_design(blueprint, values, table.n_rows)
 

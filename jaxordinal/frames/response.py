@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from jaxordinal.errors import DataError, listing
-from jaxordinal.frames.columns import Labels, as_numbers, check_spelling, label, positions, read_labels
+from jaxordinal.frames.columns import Labels, as_numbers, check_complete, check_spelling, label, positions, read_labels
 from jaxordinal.frames.table import Table
 
 
@@ -28,8 +28,7 @@ class Response:
     def codes(self, table: Table) -> np.ndarray:
         """The response of new rows, as codes into the seen levels."""
         labels = _in_given_order(self.name, read_labels(table, self.name), self.levels[self.seen])
-        if (missing := labels.missing()) is not None:
-            raise DataError(f"The response {self.name!r} is missing in {table.describe(np.flatnonzero(missing))}.")
+        check_complete(f"The response {self.name!r}", labels, table)
         return labels.codes
 
     def cutpoint_names(self, ordered: bool) -> list[str]:

@@ -111,7 +111,7 @@ def brant_tests(task: Task, clusters: float | None, column_sets: Sequence[Sequen
     """Wald tests on a separate logistic regression at each cutpoint, allowing for the rows that they share."""
     problem, design = task.problem, task.problem.design
     columns, n_rows, n_cuts = [*design.varying, *design.shared], design.n_rows, problem.n_categories - 1
-    weights = np.ones(n_rows) if problem.weights is None else problem.weights
+    weights = problem.frequencies
     x = stacked(columns, n_rows)
     x = (x - x.mean(1, keepdims=True)) / x.std(1, keepdims=True)
     plain = Design(n_rows, shared=list(x), offset=design.offset)

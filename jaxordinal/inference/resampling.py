@@ -40,7 +40,7 @@ def by_clusters(problem: Problem, clusters: np.ndarray, generator: np.random.Gen
     count = clusters.max() + 1
     times = np.bincount(generator.integers(count, size=count), minlength=count)[clusters]
     if not problem.design.groupings:
-        return replace(problem, weights=times * (1.0 if problem.weights is None else problem.weights))
+        return replace(problem, weights=times * problem.frequencies)
     drawn = problem.take(np.repeat(np.arange(len(times)), times))
     copy = np.arange(times.sum()) - np.repeat(np.cumsum(times) - times, times)
     renumbered = [np.unique(g.index + g.size * copy, return_inverse=True) for g in drawn.design.groupings]
@@ -106,7 +106,7 @@ def _refit_batches(
     count = -(-len(held) // size)
     y, weights = np.zeros((count * size, chunks.rows.y.size), np.int32), np.zeros((count * size, chunks.rows.y.size))
     for number, replicate in enumerate(held):
-        weights[number, :n_rows] = 1 if replicate.weights is None else replicate.weights
+        weights[number, :n_rows] = replicate.frequencies
         y[number, :n_rows] = replicate.y * (weights[number, :n_rows] > 0)  # an absent row must not cross
     y, weights = y.reshape(count, size, *shape), weights.reshape(count, size, *shape)
     params, converged = np.zeros((count, size, len(start))), np.zeros((count, size), bool)

@@ -74,14 +74,12 @@ class Cone:
 
     def _stiffened(self, hessian: np.ndarray) -> Information:
         """Curvature across the active face changes no step along it, and can spare the damping."""
-        if self._normals is not None:
-            across = orth(self._normals.T)
-            for stiffness in np.abs(np.diag(hessian)).mean() * np.array([1, 1e2, 1e4]):
-                information = Information(hessian + stiffness * across @ across.T)
-                if damped_factor(information)[1] == 0:
-                    return information
-            return Information(hessian + np.abs(np.diag(hessian)).mean() * across @ across.T)
-        return Information(hessian)
+        if self._normals is None:
+            return Information(hessian)
+        across = orth(self._normals.T)
+        curvature = np.abs(np.diag(hessian)).mean() * across @ across.T
+        trials = [Information(hessian + stiffness * curvature) for stiffness in (1, 1e2, 1e4)]
+        return next((trial for trial in trials if damped_factor(trial)[1] == 0), trials[0])
 
     def _violations(self, params: np.ndarray) -> dict[tuple[int, int], np.ndarray]:
         found = {}
