@@ -1,6 +1,7 @@
 """The fixed-effects objective of one chunk: row derivatives, assembled by matrix products."""
 
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -33,10 +34,10 @@ def evaluate_fixed(layout: Layout, params: Array, rows: Rows) -> Evaluation:
     border = _free(layout, border)
 
     if layout.banded:
-        diagonal, upper = _neighbour_blocks(layout, rows, row.by_cut.cuts)
+        diagonal, upper = _neighbour_blocks(layout, rows, row.by_cut)
         information = Information(slopes, Band(diagonal.ravel(), upper.ravel(), border))
     else:
-        cuts = _cut_information(layout, rows, row.by_cut.cuts)
+        cuts = _cut_information(layout, rows, row.by_cut)
         information = Information(jnp.block([[cuts, border], [border.T, slopes]]))
     return Evaluation(row.value.sum(), jnp.concatenate(gradient), information)
 
@@ -54,19 +55,20 @@ def _symmetric_gram(columns: Array, weights: Array) -> Array:
     return jnp.block([[_symmetric_gram(top, weights), corner], [corner.T, _symmetric_gram(bottom, weights)]])
 
 
-def _sum_by_cut(layout: Layout, rows: Rows, weights: Array, columns: Array | None) -> Array:
+def _sum_by_cut(layout: Layout, rows: Rows, weights: Any, columns: Array | None) -> Array:
     """(K - 1, 1 + q, c): the sums of weight * cut design * column, by the cutpoint that a weight is for.
 
-    `weights` is (touched, n), and `columns` is (c, n), or None for a single column of ones.
+    `weights` is (touched, n) or a pair, and `columns` is (c, n), or None for a single column of ones.
     """
     count = layout.cutpoints
     if layout.sparse_cuts:
-        terms = weights.T[:, :, None] if columns is None else weights.T[:, :, None] * columns.T[:, None]
+        terms = jnp.stack(weights, axis=1)[:, :, None]
+        terms = terms if columns is None else terms * columns.T[:, None]
         by_category = jax.ops.segment_sum(terms, rows.y, count + 1)
         return (by_category[1:, 0] + by_category[:-1, 1])[:, None]
     if layout.family.can_cross:
         cut, y = jnp.arange(count, dtype=rows.y.dtype)[:, None], rows.y[None]
-        weights = jnp.where(cut == y, weights[1:], jnp.where(cut == y - 1, weights[:1], 0))
+        weights = jnp.where(cut == y, weights[1][None], jnp.where(cut == y - 1, weights[0][None], 0))
     if columns is None:
         return (matmul(weights, rows.cut_design.T) if layout.varying else weights.sum(1)[:, None])[..., None]
     if layout.varying:
@@ -81,16 +83,16 @@ def _free(layout: Layout, sums: Array) -> Array:
     return sums.reshape(len(sums) * sums.shape[1], sums.shape[2])
 
 
-def _neighbour_blocks(layout: Layout, rows: Rows, second: Array) -> tuple[Array, Array]:
+def _neighbour_blocks(layout: Layout, rows: Rows, second: Any) -> tuple[Array, Array]:
     """The blocks (j, j) and (j, j + 1), which are all there is when a row touches two cutpoints."""
     design = rows.cut_design if layout.varying else None
-    own = jnp.stack([second[0, 0], second[1, 1]])
-    joint = jnp.stack([second[0, 1], jnp.zeros_like(rows.weights)])
+    low, high = second
+    own, joint = (low.cuts[0], high.cuts[1]), (low.cuts[1], jnp.zeros_like(rows.weights))
     return _sum_by_cut(layout, rows, own, design), _sum_by_cut(layout, rows, joint, design)[:-1]
 
 
-def _cut_information(layout: Layout, rows: Rows, second: Array) -> Array:
-    basis = jnp.asarray(layout.cut_basis, second.dtype)
+def _cut_information(layout: Layout, rows: Rows, second: Any) -> Array:
+    basis = jnp.asarray(layout.cut_basis, rows.weights.dtype)
     size = layout.slices[0].stop
     if layout.family.can_cross:
 
@@ -101,5 +103,5 @@ def _cut_information(layout: Layout, rows: Rows, second: Array) -> Array:
         above = placed(basis[:-1], basis[1:], upper)
         return placed(basis, basis, diagonal) + above + above.T
     design = rows.cut_design if layout.varying else None
-    blocks = jax.vmap(lambda column: _sum_by_cut(layout, rows, column, design))(second)
+    blocks = jax.vmap(lambda column: _sum_by_cut(layout, rows, column, design))(second.cuts)
     return jnp.einsum("js,kt,jkab->satb", basis, basis, blocks, precision="highest").reshape(size, size)

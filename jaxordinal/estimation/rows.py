@@ -34,18 +34,18 @@ class RowDerivatives(NamedTuple):
 
     value: Array
     gradient: Predictors
-    by_cut: Predictors  # with a leading axis over the touched cutpoints
+    by_cut: Any  # a list of two columns, or `Predictors` with a leading axis over the cutpoints
     by_location: Predictors
     by_scale: Predictors | None
 
 
 def predictors(layout: Layout, coefficients: Coefficients, rows: Rows) -> Predictors:
-    touched = layout.family.touched(rows.y, layout.cutpoints + 1)
-    if layout.varying:
-        cuts = matmul(coefficients.cuts, rows.cut_design)
-        cuts = jnp.take_along_axis(cuts, touched, axis=0, mode="clip") if layout.family.can_cross else cuts
+    cuts: Any = matmul(coefficients.cuts, rows.cut_design) if layout.varying else coefficients.cuts
+    if layout.family.can_cross:
+        touched = layout.family.touched(rows.y, layout.cutpoints + 1)
+        cuts = tuple(jnp.take_along_axis(cuts, index[None], axis=0, mode="clip")[0] for index in touched)
     else:
-        cuts = jnp.take(coefficients.cuts[:, 0], touched, mode="clip")
+        cuts = jnp.broadcast_to(cuts, (layout.cutpoints, len(rows.y)))
     location = matmul(coefficients.shared, rows.shared) + rows.offset
     return Predictors(cuts, location, matmul(coefficients.scale, rows.scale) if layout.scale else None)
 
@@ -65,11 +65,15 @@ def row_derivatives(function: Callable[[Predictors], Array], point: Predictors) 
     # Rows are independent, so a tangent of ones gives one column of every row's Hessian at once.
     (value, gradient), column = jax.linearize(value_and_gradient, point)
     zero, ones = jax.tree.map(jnp.zeros_like, point), jnp.ones_like(point.location)
-    units = jnp.eye(len(point.cuts), dtype=ones.dtype)
+    if isinstance(point.cuts, tuple):
+        by_cut = [column(zero._replace(cuts=pair))[1] for pair in ((ones, zero.location), (zero.location, ones))]
+    else:
+        units = jnp.eye(len(point.cuts), dtype=ones.dtype)
+        by_cut = jax.vmap(lambda unit: column(zero._replace(cuts=jnp.outer(unit, ones)))[1])(units)
     return RowDerivatives(
         value,
         gradient,
-        jax.vmap(lambda unit: column(zero._replace(cuts=jnp.outer(unit, ones)))[1])(units),
+        by_cut,
         column(zero._replace(location=ones))[1],
         None if point.log_scale is None else column(zero._replace(log_scale=ones))[1],
     )
@@ -106,6 +110,8 @@ def _stored_gradient(row: RowDerivatives, point: Predictors) -> list[Array]:
 @_stored_gradient.defjvp
 def _stored_gradient_jvp(primals: Any, tangents: Any) -> tuple[list[Array], list[Any]]:
     row, changes = primals[0], _parts(tangents[1])
-    by_cut = (jax.tree.map(itemgetter(cut), row.by_cut) for cut in range(len(row.gradient.cuts)))
+    by_cut = row.by_cut
+    if isinstance(by_cut, Predictors):
+        by_cut = [jax.tree.map(itemgetter(cut), by_cut) for cut in range(len(row.gradient.cuts))]
     hessian = [_parts(column) for column in (*by_cut, row.by_location, row.by_scale) if column is not None]
     return _parts(row.gradient), [sum(map(mul, column, changes)) for column in hessian]

@@ -6,7 +6,7 @@ Cutpoints run along the first axis here, so that rows stay contiguous.
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,10 +20,11 @@ from jaxordinal.kernels.links import LINKS, Link, interval
 class Predictors(NamedTuple):
     """What a row's log-probability depends on: eta_j = (cuts_j - location) / exp(log_scale).
 
-    `cuts` is (touched, *rows), and holds alpha_j - x'beta_j for the cutpoint-specific slopes.
+    `cuts` is (touched, *rows), and holds alpha_j - x'beta_j for the cutpoint-specific slopes. A
+    family that touches two also takes them as a pair, whose derivatives need no slow padding.
     """
 
-    cuts: Array
+    cuts: Any
     location: Array
     log_scale: Array | None = None
 
@@ -75,8 +76,8 @@ def _positions(count: int, y: Array) -> Array:
 
 
 def _cumulative(link: Link, predictors: Predictors, y: Array, n_categories: int) -> Array:
-    low, high = predictors.eta
-    gap = predictors.rescaled(predictors.cuts[1] - predictors.cuts[0])
+    (below, above), location = predictors.cuts, predictors.location
+    low, high, gap = map(predictors.rescaled, (below - location, above - location, above - below))
     span = interval(low, high, gap, y > 0, y < n_categories - 1)
     return jnp.where(span.width < 0, jnp.nan, link.log_mass(span))
 

@@ -10,26 +10,60 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.special import erfc
 
+Pair = tuple[Array, Array]
 LOG_SQRT_TWO_PI = math.log(2 * math.pi) / 2
 _FAR_TAIL = 6.0  # from here, 20 terms of Laplace's continued fraction are exact in float64
 
 
+@jax.custom_jvp
 def log_sigmoid(t: Array) -> Array:
     """log(1 / (1 + exp(-t))). The second derivative of JAX's own rounds to 0 in one tail."""
-    negative = t < 0
-    return jnp.where(negative, t, 0) - jnp.log1p(jnp.exp(jnp.where(negative, t, -t)))
+    return jnp.minimum(t, 0) - jnp.log1p(jnp.exp(-jnp.abs(t)))
+
+
+@log_sigmoid.defjvp
+def _log_sigmoid_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    (t,), (dt,) = primals, tangents
+    return log_sigmoid(t), dt * _logistic_tails(t)[1]
+
+
+@jax.custom_jvp
+def _logistic_tails(t: Array) -> tuple[Array, Array]:
+    """F(t) and 1 - F(t), which are closed under differentiation."""
+    odds = jnp.exp(-jnp.abs(t))
+    larger = 1 / (1 + odds)
+    return jnp.where(t < 0, odds * larger, larger), jnp.where(t < 0, larger, odds * larger)
+
+
+@_logistic_tails.defjvp
+def _logistic_tails_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Pair, Pair]:
+    lower, upper = _logistic_tails(*primals)
+    change = tangents[0] * (lower * upper)
+    return (lower, upper), (change, -change)
 
 
 @jax.custom_jvp
 def log1mexp(a: Array) -> Array:
     """log(1 - exp(-a)) for a >= 0."""
-    return jnp.where(a < math.log(2), jnp.log(-jnp.expm1(-a)), jnp.log1p(-jnp.exp(-a)))
+    rest = -jnp.expm1(-a)
+    # Near 1, `rest` has lost digits of exp(-a). Adding them back costs less than a second logarithm.
+    return jnp.log(rest) + jnp.where(rest > 0.5, (1 - rest - jnp.exp(-a)) / jnp.maximum(rest, 0.5), 0)
 
 
 @log1mexp.defjvp
 def _log1mexp_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    (a,), (da,) = primals, tangents
-    return log1mexp(a), da * (-jnp.exp(-a) / jnp.expm1(-a))
+    return log1mexp(*primals), tangents[0] * _over_expm1(*primals)
+
+
+@jax.custom_jvp
+def _over_expm1(a: Array) -> Array:
+    return -jnp.exp(-a) / jnp.expm1(-a)
+
+
+@_over_expm1.defjvp
+def _over_expm1_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    ratio = _over_expm1(*primals)
+    return ratio, tangents[0] * -ratio * (1 + ratio)
 
 
 def log_gumbel_cdf(t: Array) -> Array:
