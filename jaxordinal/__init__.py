@@ -34,7 +34,9 @@ if TYPE_CHECKING:
     from jaxordinal.api.simulation import simulate
     from jaxordinal.api.validity import check_validity
     from jaxordinal.api.validity_report import ValidityReport
-    from jaxordinal.estimation.estimate import Estimate, estimate
+    from jaxordinal.pipelines.estimate import Estimate, estimate
+    from jaxordinal.pipelines.head import Head
+    from jaxordinal.pipelines.marginal import marginal_log_likelihood
 
 __version__ = "0.1.0.dev0"
 
@@ -48,6 +50,7 @@ __all__ = [
     "Estimate",
     "Fit",
     "Grid",
+    "Head",
     "OrdinalError",
     "OrdinalWarning",
     "Points",
@@ -71,6 +74,7 @@ __all__ = [
     "log_likelihood",
     "log_prob",
     "marginal_effects",
+    "marginal_log_likelihood",
     "plot",
     "proportional_odds_test",
     "residuals",
@@ -93,7 +97,9 @@ _LAZY_MODULES = {
     "api.simulation": ["simulate"],
     "api.validity": ["check_validity"],
     "api.validity_report": ["ValidityReport"],
-    "estimation.estimate": ["Estimate", "estimate"],
+    "pipelines.estimate": ["Estimate", "estimate"],
+    "pipelines.head": ["Head"],
+    "pipelines.marginal": ["marginal_log_likelihood"],
 }
 _LAZY = {name: module for module, names in _LAZY_MODULES.items() for name in names}
 

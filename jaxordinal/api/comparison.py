@@ -8,7 +8,6 @@ from jaxordinal.api.likelihood import ratio_test, require_likelihood
 from jaxordinal.api.record import Record
 from jaxordinal.api.result import Fit, record_of
 from jaxordinal.errors import DataError
-from jaxordinal.estimation.optimum import most_nodes
 from jaxordinal.inference.nesting import is_nested, likelihood_ratio_p
 
 
@@ -67,7 +66,7 @@ def _check_same_rows(first: Record, other: Record, number: int) -> None:
 
 def _on_common_nodes(records: list[Record]) -> list[Record]:
     mixed = [record for record in records if record.model.blueprint.factors]
-    nodes = min([max((r.optimum.nodes for r in mixed), default=1), *(most_nodes(r.task().layout) for r in mixed)])
+    nodes = min([max((r.optimum.nodes for r in mixed), default=1), *(r.task().layout.most_nodes for r in mixed)])
     return [
         refit(r, {"quadrature": nodes}) if r.model.blueprint.factors and r.optimum.nodes != nodes else r
         for r in records

@@ -84,14 +84,14 @@ def goodness_of_fit(fit: Fit, groups: int = 10) -> pd.Series:
     )
     added: list[np.ndarray] = []
     for group in range(1, index.max() + 1):
-        if not spans([*design.varying, *design.shared, *added], [indicator := 1.0 * (index == group)]):
+        if not spans([*design.location, *added], [indicator := 1.0 * (index == group)]):
             added.append(indicator)
     if not added:
         raise DataError("The model already gives each group of predictions its own location. Use jo.calibration.")
     kind = "shared" if task.family.ordered else "varying"
     wider = replace(design, **{kind: [*getattr(design, kind), *added]})  # type: ignore[arg-type]
     try:
-        optimum = maximize(replace(task, problem=replace(problem, design=wider)))
+        optimum = maximize(replace(task, data=replace(problem, design=wider)))
     except FitFailure as failure:
         raise ConvergenceError(f"The fit with {index.max() + 1} groups is {failure.kind}. Use fewer groups.") from None
     df = optimum.n_params - record.optimum.n_params

@@ -70,7 +70,7 @@ def bootstrap(
     generator, model = np.random.default_rng(seed), record.model
     with progress_bar("bootstrap", "fits", progress, replicates) as bar:
         drawn = (draw(generator) for _ in range(replicates))
-        outcomes = resampling.refit_all(replace(record.task(), problem=problem), record.optimum, drawn, bar.update)
+        outcomes = resampling.refit_all(replace(record.task(), data=problem), record.optimum, drawn, bar.update)
 
     flat = np.array([np.full(len(model.flat_names), np.nan) if isinstance(own, str) else own for own in outcomes])
     columns = {name: flat[:, at] for name, at in model.parameter_positions.items()}

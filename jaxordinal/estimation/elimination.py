@@ -101,7 +101,7 @@ class Elimination:
         return _log_det(schur, self._lower)
 
     def solve(self, vector: Sequence[Array]) -> tuple[Array, ...]:
-        """H^-1 vector. It is never differentiated."""
+        """H^-1 vector. With crossed factors it cannot be differentiated."""
         heads, passed = [], None
         for own, parent, steps in zip(vector[: self._nested], self._parents, self.steps, strict=False):
             total = jnp.pad(own, ((0, len(steps[-1][1])), (0, 0)))

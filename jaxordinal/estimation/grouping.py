@@ -9,7 +9,7 @@ from jaxordinal.errors import DataError
 from jaxordinal.estimation.elimination import Crossing, Groups
 from jaxordinal.estimation.laplace import Modes
 from jaxordinal.estimation.layout import Layout
-from jaxordinal.estimation.packing import SMALL_CHUNK, chunk_rows, pack_rows
+from jaxordinal.estimation.packing import SMALL_CHUNK, pack_rows
 from jaxordinal.estimation.problem import Grouping, Problem, lies_within
 from jaxordinal.estimation.scaling import Scaling
 from jaxordinal.estimation.sums import Chunk
@@ -20,7 +20,7 @@ _PAIR_COST = 400  # the multiplications of a dense product that take as long as 
 
 
 def pack_groups(
-    layout: Layout, problem: Problem, scaling: Scaling
+    layout: Layout, problem: Problem, scaling: Scaling, size: int
 ) -> tuple[list[Chunk], list[Any], list[list[np.ndarray]]]:
     """Chunks, their rows, and for each of them and each factor, the groups that its slots stand for.
 
@@ -33,7 +33,7 @@ def pack_groups(
         _check_dense_size(groupings[nested + 1 :])
         members, size = [np.argsort(groupings[0].index, kind="stable")], _bucket(n_rows, SMALL_CHUNK)
     else:
-        members, size = _whole_groups(groupings[-1], chunk_rows(layout, n_rows))
+        members, size = _whole_groups(groupings[-1], size)
     local = [[np.unique(g.index[rows], return_inverse=True) for g in groupings] for rows in members]
     most = np.max([[len(labels) for labels, _ in factors] for factors in local], axis=0).tolist()
     slots = [_bucket(count, 16) if crossed else _share_of(size, count) for count in most]

@@ -17,10 +17,10 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from jaxordinal.estimation.elimination import Elimination, Groups, backward, pick, sum_by
-from jaxordinal.estimation.layout import Layout
+from jaxordinal.estimation.layout import Coefficients, Layout
 from jaxordinal.estimation.rows import Rows, losses, predictors, to_second_order
-from jaxordinal.kernels.arrays import matmul
 from jaxordinal.kernels.families import Predictors
+from jaxordinal.optim.implicit import AlongRoot, as_root
 from jaxordinal.optim.information import Evaluation, Information
 from jaxordinal.optim.loops import Point, minimize_traced
 from jaxordinal.optim.newton import Status
@@ -37,8 +37,7 @@ class Modes(NamedTuple):
     covariances: Effects
 
 
-def row_inputs(layout: Layout, params: Array, rows: Rows, groups: Groups | None) -> Inputs:
-    coefficients = layout.unpack(params)
+def row_inputs(layout: Layout, coefficients: Coefficients, rows: Rows, groups: Groups | None) -> Inputs:
     pairs = zip(coefficients.roots, groups.z if groups else (), strict=True)
     return predictors(layout, coefficients, rows), [(root[:, :, None] * z[:, None]).sum(0) for root, z in pairs]
 
@@ -49,7 +48,7 @@ class _Joint:
     With `stored`, each row's derivatives are kept, for a Hessian along many directions.
     """
 
-    def __init__(self, layout: Layout, inputs: Inputs, rows: Rows, groups: Groups, *, stored: bool) -> None:
+    def __init__(self, layout: Layout, inputs: Inputs, rows: Rows, groups: Groups, *, stored: bool = False) -> None:
         self._layout, self._groups, self._losses = layout, groups, partial(losses, layout, rows)
         self._apply: Any = to_second_order if stored else operator.call
         self._fixed, self._loadings = inputs
@@ -69,7 +68,30 @@ class _Joint:
         blocks = curvature[None, None] * loadings[:, None] * loadings[None]
         return loss.sum() + sum((u * u).sum() for u in effects) / 2, gradient, blocks
 
-    def integrate(self, modes: Array, hessian: Elimination) -> Array:
+    def hessian(self, effects: Effects) -> Elimination:
+        return Elimination(self.expand(effects)[2], _priors(effects), self._groups)
+
+    def marginal(self, modes: Effects) -> tuple[Array, Effects]:
+        """The negative marginal log-likelihood, and the gradient that vanishes at the modes."""
+        value, condition, blocks = self.expand(modes)
+        hessian = Elimination(blocks, _priors(modes), self._groups)
+        if self._layout.nodes > 1:
+            value = self._integrate(modes[0], hessian)
+        return value + hessian.log_det / 2, condition
+
+    def find_modes(self, start: Effects) -> tuple[Effects, Array]:
+        """The modes, and whether they were found."""
+        flat, split = ravel_pytree(start)
+
+        def evaluate(flat: Array) -> Point:
+            value, gradient, blocks = self.expand(split(flat))
+            return value, ravel_pytree(gradient)[0], Elimination(blocks, _priors(start), self._groups)
+
+        # The step after the last test squares the error, which leaves it near rounding.
+        flat, state, _ = minimize_traced(evaluate, flat, _MODE_STEPS, float(jnp.finfo(flat.dtype).eps) ** 0.35)
+        return split(flat), state.status == Status.CONVERGED
+
+    def _integrate(self, modes: Array, hessian: Elimination) -> Array:
         """What replaces the value at the mode under Gauss-Hermite quadrature, for one factor."""
         (steps,), (index,) = hessian.steps, self._groups.of_row
         roots = jnp.sqrt(jnp.stack([pivot for pivot, _ in steps]))
@@ -90,7 +112,10 @@ def evaluate_marginal(
 
     Leaving the Hessian out, as zeros, saves most of the time to compile.
     """
-    inputs = partial(row_inputs, layout, rows=rows, groups=groups)
+
+    def inputs(params: Array) -> Inputs:
+        return row_inputs(layout, layout.unpack(params), rows, groups)
+
     along, modes, found = _at_modes(layout, inputs, params, rows, groups, start, stored=with_hessian)
     hessian = along.hessian() if with_hessian else jnp.zeros((len(params),) * 2, params.dtype)
     return Evaluation(jnp.where(found, along.value, jnp.nan), along.gradient, Information(hessian)), modes
@@ -99,6 +124,28 @@ def evaluate_marginal(
 def marginal_sensitivities(layout: Layout, inputs: Inputs, rows: Rows, groups: Groups, start: Effects) -> Inputs:
     """The gradient of the negative marginal log-likelihood in each row's inputs."""
     return _at_modes(layout, lambda own: own, inputs, rows, groups, start, stored=False)[0].gradient
+
+
+def find_modes(layout: Layout, inputs: Inputs, rows: Rows, groups: Groups, start: Effects) -> Effects:
+    """The modes as constants, NaN if they were not found."""
+    modes, found = _Joint(layout, *jax.lax.stop_gradient((inputs, rows, groups))).find_modes(start)
+    return tuple(jnp.where(found, u, jnp.nan) for u in modes)
+
+
+def differentiable_marginal(
+    layout: Layout, inputs: Inputs, rows: Rows, groups: Groups, modes: Effects
+) -> tuple[Array, Effects]:
+    """The negative marginal log-likelihood and its `modes`, with derivatives of any order in all the data.
+
+    It takes one grouping factor. `evaluate_marginal` is faster where only the parameters change.
+    """
+    modes = as_root(
+        lambda modes, data: _Joint(layout, *data).expand(modes)[1],
+        lambda modes, data, vector: _Joint(layout, *data).hessian(modes).solve(vector),
+        modes,
+        (inputs, rows, groups),
+    )
+    return _Joint(layout, inputs, rows, groups).marginal(modes)[0], modes
 
 
 def _at_modes(
@@ -110,22 +157,16 @@ def _at_modes(
     start: Effects,
     *,
     stored: bool,
-) -> tuple["_AlongRoot", Modes, Array]:
+) -> tuple[AlongRoot, Modes, Array]:
     """The objective as a function of `point`, the modes, and whether they were found."""
-    priors = tuple(jnp.broadcast_to(jnp.eye(len(u), dtype=u.dtype)[..., None], (len(u), *u.shape)) for u in start)
-    joint = _Joint(layout, inputs(point), rows, groups, stored=False)
-    modes, found = _find_modes(joint, priors, groups, start)
+    joint = _Joint(layout, inputs(point), rows, groups)
+    modes, found = joint.find_modes(start)
 
-    def objective_and_condition(point: Any, effects: Effects) -> tuple[Array, Effects]:
-        joint = _Joint(layout, inputs(point), rows, groups, stored=stored)
-        value, condition, blocks = joint.expand(effects)
-        hessian = Elimination(blocks, priors, groups)
-        if layout.nodes > 1:
-            value = joint.integrate(effects[0], hessian)
-        return value + hessian.log_det / 2, condition
+    def marginal(point: Any, modes: Effects) -> tuple[Array, Effects]:
+        return _Joint(layout, inputs(point), rows, groups, stored=stored).marginal(modes)
 
-    blocks = joint.expand(modes)[2]
-    along = _AlongRoot(objective_and_condition, Elimination(blocks, priors, groups).solve, point, modes)
+    blocks, priors = joint.expand(modes)[2], _priors(modes)
+    along = AlongRoot(marginal, Elimination(blocks, priors, groups).solve, point, modes)
     lower_parts = jax.grad(lambda priors: Elimination(blocks, priors, groups).log_det)(priors)
     covariances = tuple((part + part.swapaxes(0, 1)) / 2 for part in lower_parts)
     return along, Modes(tuple(jnp.where(found, u, 0) for u in modes), covariances), found
@@ -139,58 +180,8 @@ def _along_location(function: Callable[[Predictors], Array]) -> Callable[[Predic
     return derivative
 
 
-def _find_modes(joint: _Joint, priors: Effects, groups: Groups, start: Effects) -> tuple[Effects, Array]:
-    flat, split = ravel_pytree(start)
-
-    def evaluate(flat: Array) -> Point:
-        value, gradient, blocks = joint.expand(split(flat))
-        return value, ravel_pytree(gradient)[0], Elimination(blocks, priors, groups)
-
-    # The step after the last test squares the error, which leaves it near rounding.
-    flat, state, _ = minimize_traced(evaluate, flat, _MODE_STEPS, float(jnp.finfo(flat.dtype).eps) ** 0.35)
-    return split(flat), state.status == Status.CONVERGED
-
-
-class _AlongRoot:
-    """The derivatives of f(params, u), where u solves condition(params, u) = 0.
-
-    `function` returns (f, condition), and `solve` inverts the condition's symmetric Jacobian in u.
-    """
-
-    def __init__(
-        self,
-        function: Callable[[Array, Effects], tuple[Array, Effects]],
-        solve: Callable[[Effects], Effects],
-        params: Array,
-        root: Effects,
-    ) -> None:
-        self._function, self._solve, self._point = function, solve, (params, root)
-        (value, condition), self._change = jax.linearize(function, params, root)
-        pull_back = jax.linear_transpose(self._change, params, root)
-        self._still = jax.tree.map(jnp.zeros_like, condition)
-        self._multipliers = self._against(pull_back((jnp.ones_like(value), self._still))[1])
-        self.value = self._lagrangian(value, condition)
-        self.gradient = pull_back((jnp.ones_like(value), self._multipliers))[0]
-
-    def hessian(self) -> Array:
-        params = self._point[0]
-        gradients = jax.grad(lambda *point: self._lagrangian(*self._function(*point)), (0, 1))
-        _, second = jax.linearize(gradients, *self._point)
-
-        def column(unit: Array) -> tuple[Array, Array, Array]:
-            drift = self._against(self._change(unit, self._still)[1])
-            direct, indirect = second(unit, drift)
-            return direct, ravel_pytree(indirect)[0], ravel_pytree(drift)[0]
-
-        direct, indirect, drift = jax.lax.map(column, jnp.eye(len(params), dtype=params.dtype))
-        hessian = direct + matmul(indirect, drift.T)
-        return (hessian + hessian.T) / 2
-
-    def _against(self, vector: Effects) -> Effects:
-        return tuple(-part for part in self._solve(vector))
-
-    def _lagrangian(self, value: Array, condition: Effects) -> Array:
-        return value + sum((a * b).sum() for a, b in zip(self._multipliers, condition, strict=True))
+def _priors(effects: Effects) -> Effects:
+    return tuple(jnp.broadcast_to(jnp.eye(len(u), dtype=u.dtype)[..., None], (len(u), *u.shape)) for u in effects)
 
 
 def _hermite_rule(count: int, dimension: int) -> tuple[np.ndarray, np.ndarray]:

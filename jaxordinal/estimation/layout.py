@@ -1,7 +1,7 @@
 """The static shape of a model, and where each parameter sits in the flat vector."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ MAX_DENSE_PARAMETERS = 10_000
 MAX_COUPLED_CUTPOINTS = 500
 _MANY_CUTPOINTS = 32
 _START_DEVIATION = 0.5
+_MOST_NODES = {1: 150, 2: 31, 3: 10}  # by the number of effects in a group
 
 
 class Coefficients(NamedTuple):
@@ -104,6 +105,11 @@ class Layout:
     def size(self) -> int:
         return self.slices[-1].stop
 
+    @property
+    def most_nodes(self) -> int:
+        """For each effect of this model. 1 if it cannot use quadrature."""
+        return _MOST_NODES.get(sum(self.random[0]) if len(self.random) == 1 else 0, 1)
+
     def real(self, n_shared: int) -> np.ndarray:
         """A mask of the flat parameters that leaves out the shared slopes beyond the first `n_shared`."""
         real = np.ones(self.size, bool)
@@ -141,6 +147,22 @@ class Layout:
                 f"The model has {dense:,} parameters, whose information matrix takes {8e-9 * dense**2:.1f} GB; "
                 f"the limit is {MAX_DENSE_PARAMETERS:,}. Use fewer columns or cutpoint-specific terms."
             )
+
+    def with_nodes(self, quadrature: Any) -> "Layout":
+        """The layout under a number of nodes that a user asked for."""
+        if isinstance(quadrature, bool) or not isinstance(quadrature, int | np.integer) or quadrature < 1:
+            raise DataError(f"quadrature={quadrature!r} must be 1 for Laplace, a number of nodes, or in jo.fit 'auto'.")
+        if quadrature > 1 == self.most_nodes:
+            raise DataError(
+                f"quadrature={quadrature} needs exactly one grouping factor, with at most three effects a group. "
+                "Leave quadrature out."
+            )
+        if quadrature > self.most_nodes:
+            raise DataError(
+                f"quadrature={quadrature} is above the limit of {self.most_nodes} for {sum(self.random[0])} effects "
+                "a group."
+            )
+        return replace(self, nodes=int(quadrature))
 
     def unpack(self, params: Any) -> Coefficients:
         """Split flat parameters (..., size), of NumPy or JAX."""

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import jax
 import numpy as np
 
-from jaxordinal.errors import ConvergenceError, DataError
+from jaxordinal.errors import ConvergenceError
 from jaxordinal.estimation.curvature import Covariance
 from jaxordinal.estimation.layout import Coefficients, Layout
-from jaxordinal.estimation.problem import FitFailure
+from jaxordinal.estimation.problem import FitFailure, Problem
 from jaxordinal.estimation.regions import clear_rounding
 from jaxordinal.estimation.scaling import Parameters, Scaling
 from jaxordinal.estimation.scores import meat
@@ -19,7 +20,6 @@ from jaxordinal.estimation.task import Quadrature, Task
 from jaxordinal.estimation.verdict import Peak, verify
 
 _NODE_LADDERS = {1: (13, 41, 101, 151), 2: (7, 15, 25, 35), 3: (5, 9, 11)}  # by the number of effects in a group
-_MOST_NODES = {1: 150, 2: 31, 3: 10}
 _TOLERATED_MOVE = 0.25  # standard errors
 _ZERO_ROOT = 1e-5
 
@@ -73,11 +73,6 @@ def maximize(task: Task) -> Optimum:
         return _in_user_units(search, peak, task.layout.size)
 
 
-def most_nodes(layout: Layout) -> int:
-    """For each effect of this model. 1 if it cannot use quadrature."""
-    return _MOST_NODES.get(sum(layout.random[0]) if len(layout.random) == 1 else 0, 1)
-
-
 def _refine_quadrature(search: Search, laplace: Peak, ladder: Sequence[int]) -> Peak:
     """Refit with more nodes until the next rule confirms the fit. The last rule only checks."""
     peak: Peak | None = laplace
@@ -105,24 +100,13 @@ def _node_ladder(layout: Layout, quadrature: Quadrature) -> Sequence[int]:
     effects = sum(layout.random[0]) if len(layout.random) == 1 else 0
     if quadrature == "auto":
         return (1, *_NODE_LADDERS.get(effects, ()))
-    if isinstance(quadrature, bool) or not isinstance(quadrature, int | np.integer) or quadrature < 1:
-        raise DataError(f"quadrature={quadrature!r} must be 'auto', 1 for Laplace, or a number of nodes.")
-    if quadrature > 1 and effects not in _NODE_LADDERS:
-        raise DataError(
-            f"quadrature={quadrature} needs exactly one grouping factor, with at most three effects a group. "
-            "Leave quadrature out."
-        )
-    if quadrature > most_nodes(layout):
-        raise DataError(
-            f"quadrature={quadrature} is above the limit of {most_nodes(layout)} for {effects} effects a group."
-        )
-    return (int(quadrature),)
+    return (layout.with_nodes(quadrature).nodes,)
 
 
 def _is_confirmed(search: Search, peak: Peak, nodes: int) -> bool:
     """Whether one Newton step under a finer quadrature would leave every estimate nearly as it is."""
     (params, _, evaluation, _), curvature = peak.minimum, peak.curvature
-    finer = search.objective.with_information(evaluation.information, params, nodes)
+    finer = jax.device_get(search.objective.with_information(evaluation.information, params, nodes))
     change = finer.gradient - evaluation.gradient  # the latter is not 0 where a constraint binds
     root = curvature.in_user_units(curvature.root)
     errors = np.linalg.norm(root, axis=1)
@@ -138,16 +122,15 @@ def _in_user_units(search: Search, peak: Peak, n_params: int) -> Optimum:
     internal = internal._replace(roots=tuple(np.where(np.abs(root) < _ZERO_ROOT, 0, root) for root in internal.roots))
     parameters = search.scaling.to_user(internal)
     if search.regions:
-        reach = np.array([max(-column.min(), column.max()) for column in search.problem.design.varying])
+        reach = search.data.reduce(_reach, np.maximum)
         parameters = clear_rounding(parameters, search.regions, reach)
-    penalty = quadratic(layout, search.objective.penalty, minimum.params).value
-    problem, covariance = search.problem, peak.curvature.covariance()
-    units = problem.counts().sum() if problem.clusters is None else problem.clusters.max() + 1
+    penalty = quadratic(search.objective.penalty, minimum.params).value
+    robust, covariance = search.sample.robust, peak.curvature.covariance()
     return Optimum(
         parameters,
-        peak.curvature.sandwich(meat(search, minimum.params)) if problem.robust else covariance,
+        peak.curvature.sandwich(meat(search, minimum.params)) if robust else covariance,
         covariance,
-        float(units) if problem.robust else None,
+        float(search.data.n_clusters or search.data.counts().sum()) if robust else None,
         search.scaling,
         minimum.params[search.real],
         float(penalty - minimum.state.value),
@@ -160,10 +143,15 @@ def _in_user_units(search: Search, peak: Peak, n_params: int) -> Optimum:
     )
 
 
+def _reach(part: Problem) -> np.ndarray:
+    return np.array([max(-column.min(), column.max()) for column in part.design.varying])
+
+
 def _random_effects(search: Search, internal: Coefficients, factor: int) -> RandomEffects:
-    root, size = search.scaling.roots(internal)[factor], search.problem.design.groupings[factor].size
+    root, size = search.scaling.roots(internal)[factor], search.sample.design.groupings[factor].size
     modes, covariances = np.zeros((size, len(root))), np.zeros((size, *root.shape))
-    for chunk, labels in zip(search.objective.chunks, search.labels, strict=True):
+    resident = search.objective.resident
+    for chunk, labels in zip(resident.chunks(), resident.labels, strict=True):
         assert chunk.modes is not None
         groups = labels[factor]
         modes[groups] = np.asarray(chunk.modes.values[factor]).T[: len(groups)]

@@ -1,11 +1,11 @@
 """From columns on the host to chunks of a few fixed shapes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
+from jaxordinal.devices import on_cpu
 from jaxordinal.estimation.layout import Layout
 from jaxordinal.estimation.problem import Problem
 from jaxordinal.estimation.rows import Rows
@@ -24,7 +24,7 @@ def chunk_rows(layout: Layout, n_rows: int) -> int:
     touched = 2 if layout.family.can_cross else layout.cutpoints
     by_cut = 1 if layout.sparse_cuts else layout.cutpoints * (1 + layout.varying)
     numbers_in_row = layout.shared + touched * by_cut + layout.nodes ** sum(map(sum, layout.random)) * touched
-    if jax.default_backend() == "cpu":
+    if on_cpu():
         wanted, numbers = _CPU_CHUNK, _CPU_NUMBERS
     else:
         wanted, numbers = (_ACCELERATOR_CHUNK >> (3 * (n_rows <= _ACCELERATOR_CHUNK // 4)), _ACCELERATOR_NUMBERS)
@@ -32,21 +32,25 @@ def chunk_rows(layout: Layout, n_rows: int) -> int:
     return min(SMALL_CHUNK if n_rows <= SMALL_DATA else wanted, affordable)
 
 
-def pack(layout: Layout, problem: Problem, scaling: Scaling, size: int) -> tuple[list[Chunk], list[Any]]:
+def pack(
+    layout: Layout, problem: Problem, scaling: Scaling, size: int, *, threaded: bool = True
+) -> tuple[list[Chunk], list[Any]]:
     """Chunks of a fixed-effects problem, and their rows."""
     members = [slice(start, start + size) for start in range(0, len(problem.y), size)]
-    return [Chunk(rows) for rows in pack_rows(layout, problem, scaling, members, size)], members
+    return [Chunk(rows) for rows in pack_rows(layout, problem, scaling, members, size, threaded=threaded)], members
 
 
-def pack_rows(layout: Layout, problem: Problem, scaling: Scaling, members: Sequence[Any], size: int) -> list[Rows]:
+def pack_rows(
+    layout: Layout, problem: Problem, scaling: Scaling, members: Sequence[Any], size: int, *, threaded: bool = True
+) -> list[Rows]:
     """One `Rows` of `size` rows for each slice or index array in `members`."""
     design, q = problem.design, layout.varying
-    columns = [*design.varying, *design.shared]
+    columns = design.location
     store = _aligned_zeros((len(members), 2 + q + layout.shared + layout.scale, size))
     codes = np.zeros((len(members), size), np.int32)
     packed: list[Any] = [None] * len(members)
 
-    def fill(numbers: range) -> None:
+    def fill(numbers: Iterable[int]) -> None:
         for number in numbers:
             rows = members[number]
             y = problem.y[rows]
@@ -59,7 +63,10 @@ def pack_rows(layout: Layout, problem: Problem, scaling: Scaling, members: Seque
             scaling.scale.write(design.scale, rows, scale[:, : len(y)])
             packed[number] = codes[number], weights[0], offset[0], location[:q], location[q:], scale
 
-    across_cores(fill, len(members))
+    if threaded:
+        across_cores(fill, len(members))
+    else:
+        fill(range(len(members)))
     return [Rows(*arrays) for arrays in packed]
 
 

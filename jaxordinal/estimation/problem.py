@@ -1,11 +1,14 @@
 """What is to be fitted, as arrays on the host, and the ways in which a fit can fail."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, TypeVar
 
 import numpy as np
 
+from jaxordinal.estimation.rough import SAMPLE_SHARE
+
+T = TypeVar("T")
 Columns = Sequence[np.ndarray]  # kept apart, so that a frame's own columns are never copied
 
 
@@ -34,9 +37,14 @@ class Design:
     groupings: Sequence[Grouping] = ()
 
     @property
+    def location(self) -> list[np.ndarray]:
+        """Cutpoint-specific columns, then shared ones."""
+        return [*self.varying, *self.shared]
+
+    @property
     def columns(self) -> list[np.ndarray]:
         """Cutpoint-specific, shared, scale, then random."""
-        return [*self.varying, *self.shared, *self.scale, *(c for grouping in self.groupings for c in grouping.columns)]
+        return [*self.location, *self.scale, *(c for grouping in self.groupings for c in grouping.columns)]
 
     def take(self, rows: np.ndarray) -> "Design":
         def of(columns: Columns) -> Columns:
@@ -49,7 +57,7 @@ class Design:
 
 @dataclass(frozen=True)
 class Problem:
-    """A design with its responses, coded 0..K-1, and weights.
+    """A design with its responses, coded 0..K-1, and weights. A `Stream` can stand in for it.
 
     Attributes:
         robust: whether errors come from the sandwich.
@@ -64,6 +72,23 @@ class Problem:
     clusters: np.ndarray | None = None
 
     @property
+    def n_rows(self) -> int:
+        return len(self.y)
+
+    @property
+    def n_clusters(self) -> int | None:
+        return None if self.clusters is None else int(self.clusters.max()) + 1
+
+    @property
+    def in_memory(self) -> "Problem":
+        return self
+
+    @property
+    def outline(self) -> "Problem":
+        """Some rows, which show what columns there are."""
+        return self
+
+    @property
     def frequencies(self) -> np.ndarray:
         return np.ones(len(self.y)) if self.weights is None else self.weights
 
@@ -74,6 +99,22 @@ class Problem:
 
     def counts(self) -> np.ndarray:
         return np.bincount(self.y, self.weights, self.n_categories).astype(float)
+
+    def sample(self, chunk: int) -> "Problem":
+        """Whole chunks of rows, one drawn from each stretch of the table, so that its order does not matter."""
+        if self.n_rows < 4 * chunk:
+            return self
+        count = max(self.n_rows // SAMPLE_SHARE // chunk, 1) * chunk
+        within = np.random.default_rng(0).integers(self.n_rows // count, size=count)
+        return self.take(np.arange(count) * self.n_rows // count + within)
+
+    def changed(self, change: Callable[["Problem"], "Problem"]) -> "Problem":
+        """With other columns, which `change` must make row by row."""
+        return change(self)
+
+    def reduce(self, measure: Callable[["Problem"], T], combine: Callable[[T, T], T]) -> T:
+        """`measure` of every part of the rows, combined. Here there is one part."""
+        return measure(self)
 
 
 def elimination_order(groupings: Sequence[Grouping]) -> list[int]:

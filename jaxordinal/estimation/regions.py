@@ -6,7 +6,9 @@ import numpy as np
 
 from jaxordinal.errors import DataError
 from jaxordinal.estimation.layout import Layout
+from jaxordinal.estimation.problem import Problem, stacked
 from jaxordinal.estimation.scaling import Parameters, Scaling
+from jaxordinal.estimation.stream import Data
 from jaxordinal.optim.constrained import Oracle
 
 Region = Callable[[np.ndarray], np.ndarray]
@@ -26,6 +28,21 @@ def observed_region(varying: np.ndarray) -> Region:
         # Not BLAS: its threads keep spinning afterwards, and starve the objective's.
         rows = [np.einsum("q,qn->n", difference, varying).argmax() for difference in differences.T]
         return varying.T[rows, None]
+
+    return worst_rows
+
+
+def rows_region(data: Data) -> Region:
+    """The observed rows. A stream is read anew for each question."""
+    if isinstance(data, Problem):
+        return observed_region(stacked(data.design.varying, data.n_rows))
+
+    def worst_rows(differences: np.ndarray) -> np.ndarray:
+        def worse(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+            return observed_region(np.concatenate([first, second])[:, 0].T)(differences)
+
+        rows = data if differences.any() else data.outline  # without slopes, any row is the worst
+        return rows.reduce(lambda part: rows_region(part)(differences), worse)
 
     return worst_rows
 

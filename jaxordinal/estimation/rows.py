@@ -50,6 +50,14 @@ def predictors(layout: Layout, coefficients: Coefficients, rows: Rows) -> Predic
     return Predictors(cuts, location, matmul(coefficients.scale, rows.scale) if layout.scale else None)
 
 
+def ordered_rows(layout: Layout, coefficients: Coefficients, rows: Rows) -> Array:
+    """Whether each row's curves are all in order."""
+    if not layout.family.can_cross:
+        return jnp.ones(rows.y.shape, bool)
+    steps = jnp.diff(coefficients.cuts, axis=0)
+    return jnp.broadcast_to(((matmul(steps, rows.cut_design) if layout.varying else steps) >= 0).all(0), rows.y.shape)
+
+
 def losses(layout: Layout, rows: Rows, point: Predictors) -> Array:
     """Each row's weighted negative log-probability."""
     return -rows.weights * layout.family.log_prob(layout.link, point, rows.y, layout.cutpoints + 1)

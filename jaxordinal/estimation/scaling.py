@@ -1,15 +1,19 @@
 """Well-conditioned internal columns, and the way back to the user's parameters."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import reduce
+from operator import add, attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.linalg import block_diag, solve_triangular
 
 from jaxordinal.estimation.layout import Coefficients
+from jaxordinal.estimation.moments import Moments
 from jaxordinal.estimation.penalty import Ridge
-from jaxordinal.estimation.problem import Columns, Design, FitFailure
+from jaxordinal.estimation.problem import Columns, FitFailure, Problem
+from jaxordinal.estimation.stream import Data
 
 _WELL_CONDITIONED = 1e-5  # the smallest eigenvalue of a correlation matrix that needs no rotation
 _DEPENDENT = 1e-7  # a column's share that the earlier columns leave unexplained
@@ -110,22 +114,22 @@ def _padded(values: Any, before: int, after: int) -> Any:
     return values.__array_namespace__().pad(values, [(0, 0)] * (values.ndim - 1) + [(before, after)])
 
 
-def choose_scaling(design: Design, sample: Design, ridge: Ridge) -> Scaling:
-    """Bases for a design, from a sample of its rows wherever that is enough to show full rank.
+def choose_scaling(data: Data, sample: Problem, ridge: Ridge) -> Scaling:
+    """Bases for a problem, from a sample of its rows wherever that is enough to show full rank.
 
     Raises:
         FitFailure: if columns are dependent, and no penalty on the slopes resolves that.
     """
-    columns = [*design.varying, *design.shared]
-    location = _basis(columns, [*sample.varying, *sample.shared], 0, check=not ridge.slopes)
+    design = data.outline.design
+    location = _basis(data, sample, attrgetter("design.location"), 0, check=not ridge.slopes)
     penalised = ridge.slopes or ridge.differences
     if penalised and location.rotation is not None:  # the penalty is stated for the user's own columns
         q = len(design.varying)
         location.rotation[:q, :q] = np.eye(q)
-    scale = _basis(design.scale, sample.scale, len(columns))
+    scale = _basis(data, sample, attrgetter("design.scale"), len(design.location))
     if penalised or (design.offset is not None and np.ptp(design.offset)):  # the latent scale then has its own unit
         scale = scale._replace(centre=np.zeros_like(scale.centre))
-    first, random = len(columns) + len(design.scale), []
+    first, random = len(design.location) + len(design.scale), []
     for grouping in design.groupings:
         rotations = []
         for block in grouping.blocks:
@@ -133,25 +137,31 @@ def choose_scaling(design: Design, sample: Design, ridge: Ridge) -> Scaling:
             first += len(block)
         count = len(grouping.columns)
         random.append(Basis(np.zeros(count), np.ones(count), block_diag(*rotations)))
-    scaling = Scaling(location, scale, tuple(random))
-    return scaling if sample.offset is None else replace(scaling, offset=float(np.median(sample.offset)))
+    scaling, offset = Scaling(location, scale, tuple(random)), sample.design.offset
+    return scaling if offset is None else replace(scaling, offset=float(np.median(offset)))
 
 
-def _basis(columns: Columns, sample: Columns, first: int, *, check: bool = True) -> Basis:
-    if not columns:
+def _basis(
+    data: Data, sample: Problem, columns: Callable[[Problem], Columns], first: int, *, check: bool = True
+) -> Basis:
+    if not columns(sample):
         return Basis(np.zeros(0), np.ones(0))
-    for rows in (sample, columns):
-        centre = np.array([column.mean() for column in rows])
-        spread = np.array([np.sqrt(np.square(column - mean).mean()) for column, mean in zip(rows, centre, strict=True)])
+    for rows in (sample, data):
+        _, centre, variance = rows.reduce(lambda part: Moments.of(columns(part)), Moments.joined)
         # A constant column keeps a rounding error of its mean, which must not be blown up.
-        constant = spread <= 1e-14 * np.abs(centre)
-        basis = Basis(centre, np.where(constant, 1 + np.abs(centre), spread))
-        if constant.any():
-            continue
-        gram = sum(slab @ slab.T for slab in _slabs(basis, rows)) / len(rows[0])
-        if not check or np.linalg.eigvalsh(gram)[0] > _WELL_CONDITIONED:
+        constant = np.sqrt(variance) <= 1e-14 * np.abs(centre)
+        basis = Basis(centre, np.where(constant, 1 + np.abs(centre), np.sqrt(variance)))
+        if not constant.any() and (not check or _least_eigenvalue(basis, rows, columns) > _WELL_CONDITIONED):
             return basis
-    return basis._replace(rotation=_rotation(basis, columns, first)) if check else basis
+    if not check:
+        return basis
+    upper = data.reduce(lambda part: _triangle(basis, columns(part)), _joined_triangles)
+    return basis._replace(rotation=_rotation(upper / np.sqrt(data.n_rows), first))
+
+
+def _least_eigenvalue(basis: Basis, rows: Data, columns: Callable[[Problem], Columns]) -> float:
+    gram = rows.reduce(lambda part: sum(slab @ slab.T for slab in _slabs(basis, columns(part))), add)
+    return np.linalg.eigvalsh(gram / rows.n_rows)[0]
 
 
 def _whitening(columns: Columns, first: int) -> np.ndarray:
@@ -159,15 +169,21 @@ def _whitening(columns: Columns, first: int) -> np.ndarray:
     spread = np.array([np.sqrt(np.square(column).mean()) or 1.0 for column in columns])
     if len(columns) == 1 and columns[0].any():
         return 1 / spread[:, None]
-    return _rotation(Basis(np.zeros(len(columns)), spread), columns, first) / spread[:, None]
+    upper = _triangle(Basis(np.zeros(len(columns)), spread), columns)
+    return _rotation(upper / np.sqrt(len(columns[0])), first) / spread[:, None]
 
 
-def _rotation(basis: Basis, columns: Columns, first: int) -> np.ndarray:
-    """What makes the columns orthonormal, from a QR factorisation: a Gram matrix loses half the digits."""
-    upper = np.zeros((len(columns), len(columns)))
-    for slab in _slabs(basis, columns):
-        upper = np.asarray(np.linalg.qr(np.concatenate([upper, slab.T]), mode="r"))
-    upper /= np.sqrt(len(columns[0]))
+def _triangle(basis: Basis, columns: Columns) -> np.ndarray:
+    """R of the columns' QR factorisation: a Gram matrix would lose half the digits."""
+    return reduce(_joined_triangles, (slab.T for slab in _slabs(basis, columns)), np.zeros((len(columns),) * 2))
+
+
+def _joined_triangles(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    return np.asarray(np.linalg.qr(np.concatenate([first, second]), mode="r"))
+
+
+def _rotation(upper: np.ndarray, first: int) -> np.ndarray:
+    """What makes the columns with this triangle orthonormal."""
     dependent = np.flatnonzero(np.abs(np.diag(upper)) < _DEPENDENT)
     if dependent.size:
         last = int(dependent[0])

@@ -1,6 +1,8 @@
 """Scores by row and by cluster, for the sandwich and for robust tests."""
 
 from functools import partial
+from operator import add
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +12,8 @@ from scipy import sparse
 
 from jaxordinal.estimation.laplace import marginal_sensitivities, row_inputs
 from jaxordinal.estimation.layout import Layout
+from jaxordinal.estimation.objective import Resident
+from jaxordinal.estimation.problem import Problem
 from jaxordinal.estimation.rows import losses
 from jaxordinal.estimation.search import Search
 from jaxordinal.estimation.sums import Chunk
@@ -17,17 +21,31 @@ from jaxordinal.estimation.sums import Chunk
 
 def meat(search: Search, params: np.ndarray) -> np.ndarray:
     """The sum of each cluster's outer product of scores. Without clusters, the rows' sum of w s s'."""
-    clusters, size = search.problem.clusters, len(params)
-    total = np.zeros((size if clusters is None else clusters.max() + 1, size))
-    for chunk, rows in zip(search.objective.chunks, search.members, strict=True):
-        count = len(search.problem.y[rows])
-        scores = np.asarray(_weighted_scores(search.layout, params, chunk))[:, :count]
-        if clusters is None:
-            total += (scores / np.asarray(chunk.rows.weights)[:count]) @ scores.T
-        else:
-            present, local = np.unique(clusters[rows], return_inverse=True)
-            total[present] += sparse.csr_array((np.ones(count), (local, np.arange(count)))) @ scores.T
-    return total if clusters is None else total.T @ total
+    n_clusters = search.data.n_clusters
+
+    def of_part(part: Problem, resident: Resident) -> Any:
+        """The rows' own meat, or their sums of scores by cluster."""
+        sums: list[Any] = []
+        for chunk, rows in zip(resident.chunks(), resident.members, strict=True):
+            count = len(part.y[rows])
+            scores = np.asarray(_weighted_scores(search.layout, params, chunk))[:, :count]
+            if part.clusters is None:
+                sums = [sum(sums) + (scores / np.asarray(chunk.rows.weights)[:count]) @ scores.T]
+            else:
+                sums.append(_by_cluster(part.clusters[rows], scores.T))
+        return sums[0] if n_clusters is None else merged(*sums)
+
+    def merged(*sums: tuple[np.ndarray, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+        return _by_cluster(*map(np.concatenate, zip(*sums, strict=True)))
+
+    total = search.objective.chunks.reduce(of_part, add if n_clusters is None else merged, search.layout)
+    return total if n_clusters is None else total[1].T @ total[1]
+
+
+def _by_cluster(clusters: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The clusters that occur, and the sum of each one's rows of `scores`."""
+    present, local = np.unique(clusters, return_inverse=True)
+    return present, sparse.csr_array((np.ones(len(local)), (local, np.arange(len(local))))) @ scores
 
 
 @partial(jax.jit, static_argnames="layout")
@@ -36,7 +54,7 @@ def _weighted_scores(layout: Layout, params: Array, chunk: Chunk) -> Array:
 
     In a mixed model only the sums over whole groups have a meaning.
     """
-    inputs, change = jax.linearize(lambda params: row_inputs(layout, params, chunk.rows, chunk.groups), params)
+    inputs, change = jax.linearize(lambda at: row_inputs(layout, layout.unpack(at), chunk.rows, chunk.groups), params)
     if chunk.groups is None or chunk.modes is None:
         sensitivities = jax.grad(lambda inputs: losses(layout, chunk.rows, inputs[0]).sum())(inputs)
     else:

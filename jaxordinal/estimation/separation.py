@@ -15,7 +15,9 @@ from jaxordinal.estimation.layout import Layout
 from jaxordinal.estimation.problem import Problem
 from jaxordinal.estimation.regions import Region, as_oracle
 from jaxordinal.estimation.scaling import Scaling
+from jaxordinal.estimation.stream import Data
 
+Violations = tuple[np.ndarray, np.ndarray, np.ndarray]  # some rows' smallest margins, columns and responses
 _TOLERANCE = 1e-8
 _SLAB = 2**22
 _NEW_CONSTRAINTS = 2000
@@ -24,7 +26,7 @@ _MAX_DIRECTIONS = 6
 
 
 def separating_columns(
-    layout: Layout, problem: Problem, scaling: Scaling, regions: Sequence[Region], *, parallel: bool
+    layout: Layout, data: Data, scaling: Scaling, regions: Sequence[Region], *, parallel: bool
 ) -> list[int]:
     """The columns whose slopes can grow without bound, cutpoint-specific ones first.
 
@@ -32,16 +34,13 @@ def separating_columns(
         regions: where a direction must keep the curves in order.
         parallel: a penalty bounds the differences of cutpoint-specific slopes.
     """
-    design = problem.design
-    columns = [*design.varying, *design.shared]
+    columns = data.outline.design.location
     if not columns:
         return []
     q = 0 if parallel else layout.varying
     layout = replace(layout, varying=q, shared=len(columns) - q, scale=0, random=())
     scaling = replace(scaling, location=scaling.location._replace(rotation=None))
-    x = np.empty((len(columns), design.n_rows))
-    scaling.location.write(columns, slice(None), x)
-    program = _Program(layout, x, problem.y, regions if q else (), scaling)
+    program = _Program(layout, data, regions if q else (), scaling)
 
     # The direction is sparse, so look again without its columns for any others.
     owner = np.concatenate([np.tile(np.arange(-1, q), layout.free_cuts), np.arange(q, len(columns))])
@@ -57,24 +56,22 @@ def separating_columns(
 class _Program:
     """Maximise the sum of the rows' margins with none negative, adding rows as they are violated."""
 
-    def __init__(
-        self, layout: Layout, x: np.ndarray, y: np.ndarray, regions: Sequence[Region], scaling: Scaling
-    ) -> None:
-        self._layout, self._x, self._y = layout, x, y
+    def __init__(self, layout: Layout, data: Data, regions: Sequence[Region], scaling: Scaling) -> None:
+        self._layout, self._data, self._basis = layout, data, scaling.location
         self._oracles = [as_oracle(region, layout, scaling) for region in regions]
         self._margins = layout.family.margins(layout.cutpoints + 1)
         self._touched = np.asarray(layout.family.touched(jnp.arange(layout.cutpoints + 1), layout.cutpoints + 1)).T
-        self._gain = sum(np.asarray(self._constraints(rows).sum(0)) for rows in self._slabs())
+        self._gain, self._reach = data.reduce(self._survey, lambda a, b: (a[0] + b[0], max(a[1], b[1])))
         self._known = sparse.csr_array((0, layout.size))
 
     def best_direction(self, is_slope: np.ndarray, held: np.ndarray) -> np.ndarray | None:
         """Among directions whose slopes have absolute sum at most 1. None if no row can gain."""
         size = len(held)
-        upper = np.tile(np.where(held, 0, 1 + np.abs(self._x).max()), 2)
+        upper = np.tile(np.where(held, 0, 1 + self._reach), 2)
         for _ in range(_MAX_ROUNDS):
             inequalities = sparse.vstack([sparse.hstack([-self._known, self._known]), np.tile(is_slope, (1, 2))])
             solution = linprog(
-                np.concatenate([-self._gain, self._gain]) / len(self._y) ** 0.5,
+                np.concatenate([-self._gain, self._gain]) / self._data.n_rows**0.5,
                 inequalities,
                 np.append(np.zeros(self._known.shape[0]), 1),
                 bounds=np.column_stack([np.zeros_like(upper), upper]),
@@ -91,30 +88,44 @@ class _Program:
             self._known = sparse.vstack([self._known, violated], format="csr")
         return None
 
+    def _survey(self, part: Problem) -> tuple[np.ndarray, float]:
+        """The sum of all margins, and the largest entry of a column."""
+        sums = [(self._constraints(x, y).sum(0), np.abs(x).max()) for x, y in self._slabs(part)]
+        return np.sum([gain for gain, _ in sums], axis=0), max(reach for _, reach in sums)
+
     def _violated(self, direction: np.ndarray) -> sparse.csr_array:
-        worst = np.concatenate(
-            [(self._constraints(rows) @ direction).reshape(len(rows), -1).min(1) for rows in self._slabs()]
-        )
-        rows = np.flatnonzero(worst < -_TOLERANCE)
-        rows = rows[np.argsort(worst[rows])]
-        # The worst rows alone would all push the same way, so take them from the whole range.
-        margins = self._constraints(rows[:: 1 + len(rows) // (_NEW_CONSTRAINTS + self._layout.cutpoints)])
+        def thinned(*found: Violations) -> Violations:
+            # The worst rows alone would all push the same way, so take them from the whole range.
+            margins, x, y = map(np.concatenate, zip(*found, strict=True))
+            rows = np.flatnonzero(margins < -_TOLERANCE)
+            rows = rows[np.argsort(margins[rows])][:: 1 + len(rows) // (_NEW_CONSTRAINTS + self._layout.cutpoints)]
+            return margins[rows], x[rows], y[rows]
+
+        def in_slab(x: np.ndarray, y: np.ndarray) -> Violations:
+            return thinned(((self._constraints(x, y) @ direction).reshape(len(y), -1).min(1), x, y))
+
+        _, x, y = self._data.reduce(lambda part: thinned(*(in_slab(*slab) for slab in self._slabs(part))), thinned)
         gaps = [sparse.csr_array(oracle(direction).sum(1)) for oracle in self._oracles]
-        candidates = sparse.vstack([margins, *gaps], format="csr")
+        candidates = sparse.vstack([self._constraints(x, y), *gaps], format="csr")
         return candidates[candidates @ direction < -_TOLERANCE]
 
-    def _slabs(self) -> Iterator[np.ndarray]:
-        numbers_in_row = self._margins[0].size * (1 + self._layout.varying) + len(self._margins[0]) * len(self._x)
+    def _slabs(self, part: Problem) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Standardised columns (rows, c), and responses."""
+        columns = part.design.location
+        numbers_in_row = self._margins[0].size * (1 + self._layout.varying) + len(self._margins[0]) * len(columns)
         height = max(_SLAB // numbers_in_row, 1)
-        return (np.arange(start, min(start + height, len(self._y))) for start in range(0, len(self._y), height))
+        for start in range(0, part.n_rows, height):
+            y = part.y[start : start + height]
+            x = np.empty((len(columns), len(y)))
+            self._basis.write(columns, slice(start, start + height), x)
+            yield x.T, y
 
-    def _constraints(self, rows: np.ndarray) -> sparse.csr_array:
+    def _constraints(self, x: np.ndarray, y: np.ndarray) -> sparse.csr_array:
         """Every margin of these rows, as a matrix that multiplies a direction."""
-        layout, q = self._layout, self._layout.varying
-        margins, x = self._margins[self._y[rows]], self._x[:, rows].T
+        layout, q, margins = self._layout, self._layout.varying, self._margins[y]
         count = margins.shape[0] * margins.shape[1]
-        values = margins[..., None] * np.column_stack([np.ones(len(rows)), -x[:, :q]])[:, None, None]
-        places = self._touched[self._y[rows]][:, None, :, None] * (1 + q) + np.arange(1 + q)
+        values = margins[..., None] * np.column_stack([np.ones(len(y)), -x[:, :q]])[:, None, None]
+        places = self._touched[y][:, None, :, None] * (1 + q) + np.arange(1 + q)
         starts = np.arange(count + 1) * margins.shape[2] * (1 + q)
         entries = values.ravel(), np.broadcast_to(places, values.shape).ravel(), starts
         cuts = sparse.csr_array(entries, shape=(count, layout.cutpoints * (1 + q)))

@@ -8,7 +8,8 @@ import numpy as np
 from jax import Array
 
 from jaxordinal.estimation.packing import SMALL_DATA
-from jaxordinal.estimation.problem import Problem
+from jaxordinal.estimation.problem import Problem, stacked
+from jaxordinal.estimation.rough import ROUGH_STEPS, discount_outliers, rival_starts
 from jaxordinal.estimation.search import Search
 from jaxordinal.estimation.sums import Chunk, scan_chunks
 from jaxordinal.kernels.families import Family
@@ -18,7 +19,6 @@ from jaxordinal.optim.information import Information
 from jaxordinal.optim.loops import Minimum
 from jaxordinal.optim.newton import Status
 
-_ROUGH_STEPS = 12
 _FEWEST_IN_LEVEL = 10
 _COSTLY_HESSIAN = 100  # columns
 
@@ -26,7 +26,7 @@ _COSTLY_HESSIAN = 100  # columns
 def climb(search: Search) -> Minimum:
     """The best minimum that the starts lead to."""
     null = search.layout.start(
-        np.asarray(_null_thresholds(search.layout.family, search.layout.link, search.problem.counts()))
+        np.asarray(_null_thresholds(search.layout.family, search.layout.link, search.data.counts()))
     )
     start = _by_sample(search, null) if search.options.optimizer is None else _by_optimizer(search, null)
     best = search.descend(start)
@@ -40,7 +40,7 @@ def climb(search: Search) -> Minimum:
 
 def by_reused_hessian(search: Search, start: np.ndarray, information: Information) -> np.ndarray:
     """Close in on the optimum by gradients alone, so that one exact Hessian is enough to finish."""
-    minimum = search.descend(start, partial(search.objective.with_information, information), _ROUGH_STEPS)
+    minimum = search.descend(start, partial(search.objective.with_information, information), ROUGH_STEPS)
     return minimum.params if minimum.converged else np.asarray(minimum.state.anchor)
 
 
@@ -51,19 +51,19 @@ def _null_thresholds(family: Family, link: Link, counts: Array) -> Array:
 
 def _representative(search: Search) -> Problem:
     """The sample, weighted up to the whole, if it holds every level often enough; or else all rows."""
-    rows = search.sample
-    if np.bincount(rows.y, minlength=rows.n_categories).min() < _FEWEST_IN_LEVEL:
-        rows = search.problem
-    return replace(rows, weights=rows.frequencies * (len(search.problem.y) / len(rows.y)))
+    rows, data = search.sample, search.data
+    if isinstance(data, Problem) and np.bincount(rows.y, minlength=rows.n_categories).min() < _FEWEST_IN_LEVEL:
+        rows = data
+    return replace(rows, weights=rows.frequencies * (data.n_rows / rows.n_rows))
 
 
 def _by_sample(search: Search, null: np.ndarray) -> np.ndarray:
     """From a sample's estimate, Newton's method finishes in about three passes."""
-    rows = search.problem if search.sample is search.problem else _representative(search)
+    rows = search.sample if search.sample is search.data else _representative(search)
     # A mixed model gains from any fixed-effects fit, unless it is so small that compiling one costs more.
-    if len(rows.y) == len(search.problem.y) and not (search.layout.random and len(rows.y) > SMALL_DATA):
+    if rows.n_rows == search.data.n_rows and not (search.layout.random and rows.n_rows > SMALL_DATA):
         return null
-    minimum = search.descend_on(rows, null, _ROUGH_STEPS)
+    minimum = search.descend_on(rows, null, ROUGH_STEPS)
     if not minimum.converged:
         return null
     if search.layout.shared < _COSTLY_HESSIAN or search.layout.random:
@@ -74,14 +74,14 @@ def _by_sample(search: Search, null: np.ndarray) -> np.ndarray:
 
 def _by_optimizer(search: Search, null: np.ndarray) -> np.ndarray:
     layout = search.layout
-    total = search.problem.counts().sum()
+    total = search.data.counts().sum()
 
     def mean_loss(params: Array, data: tuple[Chunk, Array]) -> tuple[Array, Array]:
         value, gradient, _ = scan_chunks(layout, params, *data)
         return value / total, gradient / total
 
     best, steps = descend(
-        search.options.optimizer, mean_loss, null, (search.objective.stacked(), search.objective.penalty)
+        search.options.optimizer, mean_loss, null, (search.objective.resident.stacked(), search.objective.penalty)
     )
     search.passes += int(steps)
     start = np.asarray(best)
@@ -91,15 +91,7 @@ def _by_optimizer(search: Search, null: np.ndarray) -> np.ndarray:
 
 
 def _robust_starts(search: Search, null: np.ndarray) -> list[np.ndarray]:
-    """From a fit that all but ignores rows with outlying covariates, which are what make a second maximum."""
     rows = _representative(search)
-    quantile = partial(np.quantile, weights=rows.weights, method="inverted_cdf")
-    distance = np.zeros(len(rows.y))
-    for column in (*rows.design.varying, *rows.design.shared):
-        low, middle, high = quantile(column, [0.25, 0.5, 0.75])
-        distance += np.square((column - middle) / (high - low)) if high > low else 0
-    damping = 1 + np.square(distance / (4 * quantile(distance, 0.5) or 1))
-    robust = np.asarray(
-        search.descend_on(replace(rows, weights=rows.frequencies / damping), null, 2 * _ROUGH_STEPS).state.anchor
-    )
-    return [robust, 3 * robust]
+    columns = stacked(rows.design.location, len(rows.y))
+    discounted = replace(rows, weights=discount_outliers(columns, rows.frequencies))
+    return rival_starts(np.asarray(search.descend_on(discounted, null, 2 * ROUGH_STEPS).state.anchor))

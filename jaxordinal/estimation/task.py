@@ -12,6 +12,7 @@ from jaxordinal.estimation.packing import SMALL_DATA
 from jaxordinal.estimation.problem import Problem
 from jaxordinal.estimation.scaling import Scaling
 from jaxordinal.estimation.search import Options, Search
+from jaxordinal.estimation.stream import Data
 from jaxordinal.estimation.threads import serial_blas
 from jaxordinal.kernels.families import Family
 from jaxordinal.kernels.links import Link
@@ -24,7 +25,7 @@ _LARGE_FACTOR = 1000
 class Task:
     """A problem and its model. Grouping factors must come in `elimination_order`."""
 
-    problem: Problem
+    data: Data
     family: Family
     link: Link
     thresholds: str
@@ -32,20 +33,25 @@ class Task:
     options: Options
 
     @property
+    def problem(self) -> Problem:
+        """For the tools that need all rows at once."""
+        return self.data.in_memory
+
+    @property
     def layout(self) -> Layout:
-        design = self.problem.design
+        design = self.data.outline.design
         random = tuple(tuple(map(len, grouping.blocks)) for grouping in design.groupings)
         counts = len(design.varying), len(design.shared), len(design.scale)
-        return Layout(self.family, self.link, self.problem.n_categories - 1, self.thresholds, *counts, random)
+        return Layout(self.family, self.link, self.data.outline.n_categories - 1, self.thresholds, *counts, random)
 
     @contextmanager
     def search(self, nodes: int, scaling: Scaling | None = None) -> Iterator[Search]:
         """The problem on the device, in float64. An earlier fit's `scaling` keeps its parameters meaningful."""
         layout = replace(self.layout, nodes=nodes)
-        layout.check(offset=self.problem.design.offset is not None, robust=self.problem.robust)
-        if len(self.problem.y) <= SMALL_DATA:  # here compiling costs more than idle columns do
+        layout.check(offset=self.data.outline.design.offset is not None, robust=self.data.outline.robust)
+        if self.data.n_rows <= SMALL_DATA:  # here compiling costs more than idle columns do
             layout = replace(layout, shared=max(-(-layout.shared // 8), 1) * 8)
         # Crossed factors and very wide models factorise matrices that are large enough for every core.
         large_factors = len(layout.random) > 1 or layout.size - layout.banded * layout.cutpoints > _LARGE_FACTOR
         with jax.enable_x64(True), nullcontext() if large_factors else serial_blas():
-            yield Search(layout, self.problem, self.options, scaling)
+            yield Search(layout, self.data, self.options, scaling)

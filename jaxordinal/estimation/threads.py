@@ -1,38 +1,47 @@
 """Keeping every core busy with chunks, and idle BLAS threads out of their way."""
 
-import os
 import threading
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import contextmanager
 from functools import cache
+from itertools import takewhile
 from typing import Any, TypeVar
 
 import jax
 import scipy.linalg  # noqa: F401  SciPy has a BLAS of its own, which must be loaded to be found
 from threadpoolctl import ThreadpoolController
 
+from jaxordinal.devices import core_count, on_cpu
+
 T = TypeVar("T")
 _MOST_WORKERS = 8
 
 
-def across_cores(work: Callable[[range], T], count: int, *, device_work: bool = False) -> list[T]:
-    """Deal `count` jobs to threads in a fixed way, so that sums do not depend on timing.
+def across_cores(work: Callable[[Iterable[int]], T], count: int, *, device_work: bool = False) -> list[T]:
+    """Give each thread a fixed run of `count` jobs, so that sums do not depend on timing.
 
-    XLA spreads a small program over cores poorly, while separate calls run side by side.
+    XLA spreads a small program over cores poorly, while separate calls run side by side. After an
+    error or Ctrl-C, no thread starts another job.
     """
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    workers = 1 if device_work and jax.default_backend() != "cpu" else min(cores, count, _MOST_WORKERS)
+    workers = 1 if device_work and not on_cpu() else min(core_count(), count, _MOST_WORKERS)
     if workers <= 1:
         return [work(range(count))]
-    device = jax.default_device.value
+    device, stop = jax.default_device.value, threading.Event()
 
     def run(worker: int) -> T:
+        jobs = range(worker * count // workers, (worker + 1) * count // workers)
         with jax.enable_x64(True), jax.default_device(device):  # both settings are per thread
-            return work(range(worker, count, workers))
+            return work(takewhile(lambda _: not stop.is_set(), jobs))
 
     with ThreadPoolExecutor(workers) as pool:
-        return list(pool.map(run, range(workers)))
+        try:
+            futures = [pool.submit(run, worker) for worker in range(workers)]
+            for future in as_completed(futures):
+                future.result()
+        finally:
+            stop.set()
+    return [future.result() for future in futures]
 
 
 class _SerialBlas:

@@ -44,7 +44,7 @@ def verify(search: Search, minimum: Minimum) -> Peak:
     ridge = search.options.penalty
     if (not minimum.converged or curvature.condition > _SEPARATED_CONDITION) and not ridge.slopes:
         parallel = bool(ridge.differences)
-        columns = separating_columns(search.layout, search.problem, search.scaling, search.regions, parallel=parallel)
+        columns = separating_columns(search.layout, search.data, search.scaling, search.regions, parallel=parallel)
         if columns:
             raise FitFailure("separated", columns)
 

@@ -1,6 +1,6 @@
 """The delta method, by autodiff, for probabilities, their averages and contrasts of linear predictors."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import jax
 import jax.numpy as jnp
@@ -29,7 +29,7 @@ def weighted_sum(latent: Latent, weights: np.ndarray) -> tuple[np.ndarray, np.nd
     """The weighted sum of the rows' probabilities (K,), and its Jacobian in `Parameters.flat()`."""
     slabs = list(latent.slabs((len(latent.parameters.thresholds) + 1) ** 2))
 
-    def work(numbers: range) -> list[tuple[np.ndarray, np.ndarray]]:
+    def work(numbers: Iterable[int]) -> list[tuple[np.ndarray, np.ndarray]]:
         sums = []
         for rows, slab in (slabs[number] for number in numbers):
             padded = np.pad(weights[rows], (0, len(slab.shift) - len(weights[rows])))

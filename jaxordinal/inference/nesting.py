@@ -23,7 +23,7 @@ def is_nested(small: Task, large: Task) -> bool:
     return (
         structured
         and (small.problem.n_categories == 2 or spans(outer.varying, inner.varying))
-        and spans([*outer.varying, *outer.shared], [*inner.varying, *inner.shared, offsets[0] - offsets[1]])
+        and spans(outer.location, [*inner.location, offsets[0] - offsets[1]])
         and spans(outer.scale, inner.scale)
         and all(any(_contains(b, a) for b in outer.groupings) for a in inner.groupings)
     )

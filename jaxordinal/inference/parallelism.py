@@ -8,13 +8,13 @@ from scipy import linalg, sparse, special
 
 from jaxordinal.errors import DataError
 from jaxordinal.estimation.layout import Layout
+from jaxordinal.estimation.objective import Objective
 from jaxordinal.estimation.optimum import Optimum, maximize
-from jaxordinal.estimation.packing import chunk_rows, pack
+from jaxordinal.estimation.packing import chunk_rows
 from jaxordinal.estimation.penalty import Ridge
 from jaxordinal.estimation.problem import Design, Problem, stacked
 from jaxordinal.estimation.scores import meat
 from jaxordinal.estimation.search import Options, Search
-from jaxordinal.estimation.sums import Objective
 from jaxordinal.estimation.task import Task
 from jaxordinal.inference import wald
 from jaxordinal.kernels.families import in_expectation
@@ -22,17 +22,16 @@ from jaxordinal.kernels.families import in_expectation
 
 def score_tests(task: Task, optimum: Optimum, column_sets: Sequence[Sequence[int]]) -> list[wald.Test]:
     """For each set of shared columns, from one pass of the model that frees them all, at the fit's estimates."""
-    problem, design = task.problem, task.problem.design
-    freed = replace(design, varying=[*design.varying, *design.shared], shared=())
-    wider = replace(task, problem=replace(problem, design=freed), options=Options(Ridge()))
+    problem, design = task.data.outline, task.data.outline.design
+    wider = replace(task, data=task.data.changed(_freed), options=Options(Ridge(), devices=task.options.devices))
     with wider.search(optimum.nodes, optimum.scaling) as search:
         layout = search.layout
         embedding, constant = _embedding(task.layout, layout)
         params = embedding @ optimum.internal
         if problem.robust or layout.random:
-            _, gradient, (information, _) = search.objective(params)
+            _, gradient, (information, _) = search.objective.on_host(params)
         else:
-            gradient = search.objective.with_information(None, params).gradient
+            gradient = np.asarray(search.objective.with_information(None, params).gradient)
             information = _information(search, params, expected=True)
         variability = meat(search, params) if problem.robust else information
     if layout.random and not problem.robust:
@@ -51,14 +50,17 @@ def score_tests(task: Task, optimum: Optimum, column_sets: Sequence[Sequence[int
     return tests
 
 
+def _freed(part: Problem) -> Problem:
+    return replace(part, design=replace(part.design, varying=part.design.location, shared=()))
+
+
 def _information(search: Search, params: np.ndarray, *, expected: bool) -> np.ndarray:
     """Observed information is so noisy in small samples that the test would reject 30% of true nulls."""
     layout = replace(search.layout, family=in_expectation(search.layout.family)) if expected else search.layout
-    size = chunk_rows(layout, len(search.problem.y))
-    chunks = search.objective.chunks
-    if size != len(chunks[0].rows.y):  # a row now touches every cutpoint, so fewer may fit
-        chunks = pack(layout, search.problem, search.scaling, size)[0]
-    return Objective(layout, chunks, search.objective.penalty)(params).information.dense
+    size, chunks = chunk_rows(layout, search.data.n_rows), search.objective.chunks
+    if size < chunks.size:  # a row now touches every cutpoint, so fewer may fit
+        chunks = search.chunks_of(layout, search.data, size)
+    return Objective(layout, chunks, search.objective.penalty).on_host(params).information.dense
 
 
 def _row_noise(task: Task, optimum: Optimum, params: np.ndarray) -> np.ndarray:
@@ -76,7 +78,7 @@ def _row_noise(task: Task, optimum: Optimum, params: np.ndarray) -> np.ndarray:
     noise = np.zeros((len(params),) * 2)
     for side in (-1, 1):
         given = replace(design, offset=centre + side * np.sqrt(np.abs(variance)), groupings=())
-        with replace(task, problem=replace(task.problem, design=given)).search(1, optimum.scaling) as search:
+        with replace(task, data=replace(task.problem, design=given)).search(1, optimum.scaling) as search:
             fixed = slice(search.layout.size)
             observed, expected = (_information(search, params[fixed], expected=mean) for mean in (False, True))
             noise[fixed, fixed] += (observed - expected) / 2
@@ -110,7 +112,7 @@ def _score_test(score: np.ndarray, variance: np.ndarray, clusters: float | None)
 def brant_tests(task: Task, clusters: float | None, column_sets: Sequence[Sequence[int]]) -> list[wald.Test]:
     """Wald tests on a separate logistic regression at each cutpoint, allowing for the rows that they share."""
     problem, design = task.problem, task.problem.design
-    columns, n_rows, n_cuts = [*design.varying, *design.shared], design.n_rows, problem.n_categories - 1
+    columns, n_rows, n_cuts = design.location, design.n_rows, problem.n_categories - 1
     weights = problem.frequencies
     x = stacked(columns, n_rows)
     x = (x - x.mean(1, keepdims=True)) / x.std(1, keepdims=True)
@@ -120,7 +122,7 @@ def brant_tests(task: Task, clusters: float | None, column_sets: Sequence[Sequen
     above, estimates = problem.y > np.arange(n_cuts)[:, None], []
     for outcome in above:
         binary = Problem(plain, outcome.astype(int), 2, problem.weights)
-        estimates.append(maximize(replace(task, problem=binary, options=Options(Ridge()))).parameters.flat())
+        estimates.append(maximize(replace(task, data=binary, options=Options(Ridge()))).parameters.flat())
     p = special.expit(np.array(estimates) @ x + (0 if design.offset is None else design.offset))
 
     def block(j: int, k: int) -> np.ndarray:

@@ -1,6 +1,6 @@
 """Bootstrap replicates, and their refits: in compiled batches where the model allows."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from jaxordinal.devices import on_cpu
 from jaxordinal.errors import DataError, OrdinalError
 from jaxordinal.estimation.layout import Layout
 from jaxordinal.estimation.optimum import Optimum, maximize
@@ -73,7 +74,7 @@ def refit_all(
             advance(1)
         return outcomes
     with task.search(1, optimum.scaling) as search:
-        chunks = search.objective.stacked()
+        chunks = search.objective.resident.stacked()
         start = search.padded(optimum.internal)
         while held := list(islice(replicates, max(_HELD_ROWS // chunks.rows.y.size, 1))):
             found = _refit_batches(search, chunks, start, held)
@@ -88,7 +89,7 @@ def _refit_one(task: Task, replicate: Problem) -> Outcome:
     if replicate.weights is not None:
         replicate = replicate.take(np.flatnonzero(replicate.weights))
     try:
-        return maximize(replace(task, problem=replicate)).parameters.flat()
+        return maximize(replace(task, data=replicate)).parameters.flat()
     except FitFailure as failure:
         return failure.kind
     except OrdinalError as error:
@@ -99,10 +100,8 @@ def _refit_batches(
     search: Search, chunks: Chunk, start: np.ndarray, held: Sequence[Problem]
 ) -> list[np.ndarray | None]:
     """None for a replicate that needs the full treatment: it failed, or its curves cross."""
-    shape, n_rows = chunks.rows.y.shape, len(search.problem.y)
-    size = max(
-        (_CPU_BATCH_ROWS if jax.default_backend() == "cpu" else _ACCELERATOR_BATCH_ROWS) // chunks.rows.y.size, 1
-    )
+    shape, n_rows = chunks.rows.y.shape, search.data.n_rows
+    size = max((_CPU_BATCH_ROWS if on_cpu() else _ACCELERATOR_BATCH_ROWS) // chunks.rows.y.size, 1)
     count = -(-len(held) // size)
     y, weights = np.zeros((count * size, chunks.rows.y.size), np.int32), np.zeros((count * size, chunks.rows.y.size))
     for number, replicate in enumerate(held):
@@ -111,7 +110,7 @@ def _refit_batches(
     y, weights = y.reshape(count, size, *shape), weights.reshape(count, size, *shape)
     params, converged = np.zeros((count, size, len(start))), np.zeros((count, size), bool)
 
-    def work(batches: range) -> None:
+    def work(batches: Iterable[int]) -> None:
         for at in batches:
             params[at], converged[at] = _fit_batch(
                 search.layout, start, chunks, search.objective.penalty, y[at], weights[at]

@@ -85,7 +85,8 @@ class Restricted:
             return rows @ user_jacobian(layout, search.scaling, params, self._directions)
 
         def evaluate(params: np.ndarray) -> Evaluation:
-            value, gradient, information = search.objective(params)
+            params = np.asarray(params)
+            value, gradient, information = search.objective.on_host(params)
             miss, slope = reached(params) - aim, jacobian(params)
             bend = slope.T @ slope
             if layout.scale or layout.random:  # only these are curved, and this term changes only the speed

@@ -67,10 +67,13 @@ def minimize(
     state, steps = newton().init(start), 0
     while True:
         evaluation = evaluate(params)
-        proposal = jax.device_get(_compiled_step(params, state, evaluation, None))
-        new_direction = proposal[1].value == np.asarray(evaluation.value) if constrain else False
-        if constrain and new_direction and (lagrangian := constrain(proposal[1], evaluation)):
-            proposal = jax.device_get(_compiled_step(params, state, lagrangian, None))
+        proposal = _compiled_step(params, state, evaluation, None)
+        if constrain:
+            found, evaluation = jax.device_get((proposal[1], evaluation))
+            if found.value == evaluation.value and (lagrangian := constrain(found, evaluation)):
+                proposal = _compiled_step(params, state, lagrangian, None)
         (params, state), steps = proposal, steps + 1
-        if state.status != Status.RUNNING or steps >= max_steps:
-            return Minimum(state.anchor if state.status == Status.STALLED else params, state, evaluation, steps)
+        status = int(state.status)  # without constraints, all that leaves the device before the end
+        if status != Status.RUNNING or steps >= max_steps:
+            end = state.anchor if status == Status.STALLED else params
+            return Minimum(*jax.device_get((end, state, evaluation)), steps)

@@ -1,0 +1,110 @@
+"""Where work runs: this host's cores, the devices of a mesh, and the hosts that own them."""
+
+import os
+import pickle
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jaxordinal.errors import DataError, OrdinalError
+
+T = TypeVar("T")
+AXIS = "jaxordinal"
+SPLIT, WHOLE = PartitionSpec(AXIS), PartitionSpec()
+
+
+def on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
+def core_count() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def check_mesh(mesh: Any) -> None:
+    if not isinstance(mesh, Mesh) or mesh.empty:
+        raise DataError(
+            f"mesh must be a jax.sharding.Mesh, such as jax.make_mesh((jax.device_count(),), ('rows',)), not {mesh!r}."
+        )
+
+
+@dataclass(frozen=True)
+class Devices:
+    """The devices of a user's mesh, whatever its shape, or else the default one.
+
+    This host's devices share each call, through `shard_map`. Hosts work apart, and meet in `share`.
+    """
+
+    mesh: Mesh | None = None
+
+    def __post_init__(self) -> None:
+        if self.mesh is None:
+            return
+        check_mesh(self.mesh)
+        hosts = {device.process_index for device in self.mesh.devices.flat}
+        if hosts != {jax.process_index()} and len(hosts) < jax.process_count():
+            raise DataError("The mesh must span every process of jax.distributed, or only the one that uses it.")
+
+    @cached_property
+    def local(self) -> Mesh | None:
+        """This host's devices, along one axis."""
+        return None if self.mesh is None else Mesh(np.array(self.mesh.local_devices), (AXIS,))
+
+    @property
+    def count(self) -> int:
+        return 1 if self.local is None else self.local.size
+
+    @property
+    def n_hosts(self) -> int:
+        return jax.process_count() if self.mesh is not None and self.mesh.is_multi_process else 1
+
+    @property
+    def host(self) -> int:
+        return jax.process_index() if self.n_hosts > 1 else 0
+
+    def mine(self, jobs: Sequence[T]) -> Sequence[T]:
+        """This host's part of jobs that every host knows."""
+        return jobs[self.host :: self.n_hosts]
+
+    def put(self, tree: Any, spec: PartitionSpec = SPLIT) -> Any:
+        """Arrays on this host's devices. A CPU reads NumPy's memory where it lies."""
+        if self.local is not None:
+            return jax.device_put(tree, NamedSharding(self.local, spec))
+        return tree if on_cpu() else jax.device_put(tree)
+
+    def share(self, work: Callable[[], T]) -> list[T]:
+        """Every host's result of `work`. If one fails, all raise, so that none waits for ever."""
+        if self.n_hosts == 1:
+            return [work()]
+        result = failure = None
+        try:
+            result = jax.device_get(work())
+        except Exception as error:
+            failure = error
+        # Hosts of one job run the same program, so they trust each other's pickles.
+        report = failure and (type(failure) if isinstance(failure, OrdinalError) else OrdinalError, str(failure))
+        outcomes = [pickle.loads(message) for message in _gather(pickle.dumps((result, report)))]
+        if failure:
+            raise failure
+        for host, (_, report) in enumerate(outcomes):
+            if report:
+                raise report[0](f"On host {host}: {report[1]}")
+        return [result for result, _ in outcomes]
+
+    def agree(self, subject: str, value: Callable[[], object], remedy: str) -> None:
+        """Refuse to go on if the hosts were given different work."""
+        if self.n_hosts > 1 and len(set(self.share(value))) > 1:
+            raise DataError(f"The hosts were given different {subject}. {remedy}")
+
+
+def _gather(message: bytes) -> list[bytes]:
+    lengths = multihost_utils.process_allgather(np.int32(len(message)))
+    padded = np.frombuffer(message.ljust(2 ** int(lengths.max()).bit_length()), np.uint8)  # few shapes to compile
+    messages = multihost_utils.process_allgather(padded)
+    return [own[:length].tobytes() for own, length in zip(messages, lengths, strict=True)]
