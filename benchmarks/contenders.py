@@ -37,6 +37,34 @@ def fit(workload, data):
     return call
 
 
+def stream(workload, data):
+    import jaxordinal as jo
+
+    return lambda: jo.fit(workload.formula, data["folder"], progress=False).loglik
+
+
+def log_prob(workload, data):
+    import jaxordinal as jo
+
+    return value_and_gradient(jo.log_prob, workload, data)
+
+
+def numpyro(workload, data):
+    from numpyro.distributions import OrderedLogistic
+
+    return value_and_gradient(lambda cuts, location, y: OrderedLogistic(location, cuts).log_prob(y), workload, data)
+
+
+def value_and_gradient(function, workload, data):
+    """Of the summed log-probabilities in float32, in the thresholds and in every location."""
+    import jax
+    import jax.numpy as jnp
+
+    given = jnp.linspace(-1.5, 1.5, workload.levels - 1), jnp.asarray(data["x1"]), jnp.asarray(data["y"] - 1)
+    both = jax.jit(jax.value_and_grad(lambda *given: -function(*given).sum(), (0, 1)))
+    return lambda: float(jax.block_until_ready(both(*given))[0])
+
+
 def fitted(workload, data):
     import pandas as pd
 
@@ -167,9 +195,10 @@ def compilations(call):
 
 def main(contender, name, folder, runs, seconds):
     workload = WORKLOADS[name]
-    call = globals()[contender](workload, {path.stem: np.load(path) for path in Path(folder).glob("*.npy")})
+    data = {path.stem: np.load(path) for path in Path(folder).glob("*.npy")}
+    call = globals()[contender](workload, data or {"folder": folder})
     times = []
-    while len(times) < int(runs) or (sum(times[1:]) < float(seconds) and len(times) < 200):
+    while len(times) < int(runs) or (sum(times[1:]) < float(seconds) and len(times) < 2000):
         start = time.perf_counter()
         answer = call()
         times.append(time.perf_counter() - start)

@@ -13,13 +13,13 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from workloads import WORKLOADS, simulate
+from workloads import WORKLOADS, simulate, write_parquet
 
 HERE = Path(__file__).resolve().parent
 R_PEERS = {"clm", "clm_loop", "marginaleffects", "clmm", "orm", "vglm", "glmmTMB"}
 OTHER_MODELS = {"glmmTMB": "binary glmmTMB", "edi_mixed": "edi (20 fixed nodes)"}  # their optima cannot be compared
 AGREEMENT = 0.01  # of log-likelihoods
-CLOSENESS = {"sweep": 0, "effects": 1e-3, "bootstrap": 0.1}  # of other answers, relative
+CLOSENESS = {"sweep": 0, "log_prob": 1e-4, "effects": 1e-3, "bootstrap": 0.1}  # of other answers, relative
 
 
 def measure(contender, name, folder, settings):
@@ -32,7 +32,7 @@ def measure(contender, name, folder, settings):
         command = [settings.rscript, HERE / "peers.R", contender, folder, *repeats, workload.formula, *options]
     else:
         command = [
-            sys.executable if ours else settings.peer_python,
+            sys.executable if ours or contender == "numpyro" else settings.peer_python,
             HERE / "contenders.py",
             contender,
             name,
@@ -105,6 +105,8 @@ def main():
                 np.save(Path(folder, column), values)
                 if R_PEERS.intersection(wanted):
                     values.astype(float).tofile(Path(folder, f"{column}.f64"))
+            if workload.job == "stream":
+                write_parquet(workload, folder)
             ours = results[name] = measure(workload.job, name, folder, settings)
             peers = {peer: result for peer in wanted if (result := measure(peer, name, folder, settings))}
         times, ratio, agreed = compare(name, ours, peers, results)

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+FILE_ROWS = 1_000_000
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -38,6 +40,7 @@ _SLOPE = replace(_INTERCEPT, peers=("glmmTMB",), random="(1 + x1 | g)")
 _CROSSED = Workload(73_421, 1, ("glmmTMB",), options=_LAPLACE, random="(1 | g) + (1 | h)", groups=(2972, 1128))
 _BOX = {"nonparallel": True, "valid_on": {f"x{i + 1}": (-4, 4) for i in range(50)}}
 _SWEEP = Workload(10, 8, ("numpy_sweep",), job="sweep", levels=6)
+_STREAM = Workload(5_000_000, 20, job="stream")
 
 WORKLOADS = {
     "tall": Workload(1_000_000, 20, ("edi", "statgpu", "orm", "clm")),
@@ -71,15 +74,27 @@ WORKLOADS = {
     "sweep": _SWEEP,
     "sweep_1e10": replace(_SWEEP, columns=10, peers=(), baseline="sweep"),
     "sweep_1e12": replace(_SWEEP, columns=12, peers=(), baseline="sweep", optional=True),
+    "log_prob": Workload(100_000, 1, ("numpyro",), job="log_prob"),
+    "log_prob_minibatch": Workload(256, 1, ("numpyro",), job="log_prob"),
+    "stream": _STREAM,
+    "stream_50m": replace(_STREAM, rows=50_000_000, baseline="stream"),
     "resident": Workload(100_000_000, 20, job="resident", optional=True),
 }
 
 
-def simulate(workload, seed=0):
+def write_parquet(workload, folder):
+    """A file for each million rows, all from one model."""
+    import pandas as pd
+
+    for number in range(workload.rows // FILE_ROWS):
+        pd.DataFrame(simulate(replace(workload, rows=FILE_ROWS), part=number)).to_parquet(f"{folder}/{number}.parquet")
+
+
+def simulate(workload, seed=0, part=None):
     """Columns by name: correlated normal predictors, logistic noise, equally common levels, uneven groups."""
     rng = np.random.default_rng(seed)
     n, p = workload.rows, workload.columns
-    if workload.job == "resident":
+    if workload.job in ("resident", "stream"):
         return {}
     if workload.job == "sweep":
         cuts = workload.levels - 1
@@ -89,9 +104,12 @@ def simulate(workload, seed=0):
             "slopes": slopes,
             "axes": np.tile(np.linspace(-1, 1, n), (p, 1)),
         }
+    if part is not None:
+        slopes, rng = rng.normal(size=p), np.random.default_rng([seed, part + 1])
     common = rng.normal(size=n)
     data = {f"x{i + 1}": np.sqrt(0.7) * rng.normal(size=n) + np.sqrt(0.3) * common for i in range(p)}
-    latent = sum(slope * x for slope, x in zip(rng.normal(size=p) / np.sqrt(p), data.values(), strict=True))
+    slopes = rng.normal(size=p) if part is None else slopes
+    latent = sum(slope * x for slope, x in zip(slopes / np.sqrt(p), data.values(), strict=True))
     latent += rng.logistic(size=n)
     deviations = (1.0,) if len(workload.groups) == 1 else (0.35, 0.5)
     for name, count, deviation in zip("gh", workload.groups, deviations, strict=False):

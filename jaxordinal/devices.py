@@ -1,8 +1,10 @@
 """Where work runs: this host's cores, the devices of a mesh, and the hosts that own them."""
 
+import hashlib
 import os
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
@@ -21,6 +23,13 @@ SPLIT, WHOLE = PartitionSpec(AXIS), PartitionSpec()
 
 def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
+
+
+@contextmanager
+def in_float64() -> Iterator[None]:
+    """The setting of work that Python drives. It places its own arrays, so it leaves the caller's mesh."""
+    with jax.enable_x64(True), jax.set_mesh(None):
+        yield
 
 
 def core_count() -> int:
@@ -50,6 +59,9 @@ class Devices:
         hosts = {device.process_index for device in self.mesh.devices.flat}
         if hosts != {jax.process_index()} and len(hosts) < jax.process_count():
             raise DataError("The mesh must span every process of jax.distributed, or only the one that uses it.")
+
+    def __reduce__(self) -> Any:
+        return Devices, ()  # devices belong to a process
 
     @cached_property
     def local(self) -> Mesh | None:
@@ -84,7 +96,7 @@ class Devices:
             return [work()]
         result = failure = None
         try:
-            result = jax.device_get(work())
+            result = work()
         except Exception as error:
             failure = error
         # Hosts of one job run the same program, so they trust each other's pickles.
@@ -103,8 +115,17 @@ class Devices:
             raise DataError(f"The hosts were given different {subject}. {remedy}")
 
 
+def digest(arrays: Iterable[Any]) -> bytes:
+    """For hosts to compare."""
+    total = hashlib.sha256()
+    for array in arrays:
+        total.update(np.ascontiguousarray(array, float).data)
+    return total.digest()
+
+
 def _gather(message: bytes) -> list[bytes]:
-    lengths = multihost_utils.process_allgather(np.int32(len(message)))
-    padded = np.frombuffer(message.ljust(2 ** int(lengths.max()).bit_length()), np.uint8)  # few shapes to compile
-    messages = multihost_utils.process_allgather(padded)
+    with jax.set_mesh(None):
+        lengths = multihost_utils.process_allgather(np.int32(len(message)))
+        padded = message.ljust(2 ** int(lengths.max()).bit_length())  # few shapes to compile
+        messages = multihost_utils.process_allgather(np.frombuffer(padded, np.uint8))
     return [own[:length].tobytes() for own, length in zip(messages, lengths, strict=True)]

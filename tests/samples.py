@@ -2,6 +2,7 @@
 
 import numpy as np
 import pandas as pd
+from numpy.testing import assert_allclose
 
 LN2, LN3 = np.log(2), np.log(3)
 LINKS = ["logit", "probit", "cloglog", "loglog", "cauchit"]
@@ -47,3 +48,11 @@ def simulated(seed, n=300, levels=4, groups=12, deviation=0.0):
     latent = 0.8 * frame.x - 0.5 * frame.z + 0.6 * (frame.arm == "b") + rng.logistic(size=n)
     latent += effects[0, frame.g] + 0.7 * effects[1, frame.g] * frame.x + 0.7 * effects[2, frame.h]
     return frame.assign(y=np.searchsorted(np.quantile(latent, np.arange(1, levels) / levels), latent))
+
+
+def assert_same_fit(fit, expected, tolerance=1e-8):
+    assert list(fit.params.index) == list(expected.params.index)
+    assert (fit.n_obs, fit.n_params) == (expected.n_obs, expected.n_params)
+    assert_allclose(fit.loglik, expected.loglik, rtol=1e-3 * tolerance)
+    assert_allclose(fit.params, expected.params, rtol=tolerance, atol=tolerance)
+    assert_allclose(fit.se, expected.se, rtol=100 * tolerance)

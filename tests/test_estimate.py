@@ -1,12 +1,15 @@
 """`estimate` under JAX's transformations."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
 from numpy.testing import assert_allclose
-from samples import LN2, LN3, A, B, C, counts, simulated
+from samples import LN2, LN3, MODELS, A, B, C, counts, simulated
+from scipy import special, stats
 
 import jaxordinal as jo
 
@@ -111,3 +114,130 @@ def test_bad_static_arguments_are_errors():
 def test_cauchit_finds_the_higher_of_two_maxima():
     fit = jo.estimate(*arrays({-1: (14, 3, 0), 0: (3, 10, 3), 1: (0, 3, 14), 12: (5, 0, 0)}), link="cauchit")
     assert_allclose([fit.slopes[0], fit.loglik], [2.0695, -56.14504], atol=1e-4)
+
+
+@pytest.mark.parametrize(("family", "link"), MODELS)
+def test_every_model_has_the_derivatives_of_its_refits(family, link):
+    data = simulated(5, n=80, levels=3)
+    x, y, w = data[["x", "z"]].to_numpy(), data.y.to_numpy(), data.w.to_numpy(float)
+    moves = np.random.default_rng(0).normal(size=(3, 80)) / 10
+
+    def outcome(change):
+        moved = jnp.asarray(x).at[:, 0].add(change[0] * moves[0])
+        options = {"family": family, "link": link, "nonparallel": [0], "penalty": jo.Ridge(1 + change[2], 2.0)}
+        fit = jo.estimate(moved, y, 3, w + change[1] * moves[1], **options)
+        return jnp.concatenate([fit.thresholds, fit.slopes.ravel(), fit.loglik[None]]), fit.converged
+
+    def with_tangents(change):
+        return jax.jacfwd(lambda change: (outcome(change)[0], outcome(change)), has_aux=True)(change)
+
+    compiled = jax.jit(with_tangents)
+    jacobian, (_, converged) = compiled(np.zeros(3))
+    differences = [(compiled(step)[1][0] - compiled(-step)[1][0]) / 2e-5 for step in 1e-5 * np.eye(3)]
+    assert converged
+    assert_allclose(jacobian.T, differences, atol=1e-7)
+
+
+def test_a_batch_equals_a_loop():
+    data = simulated(6, n=70 * 1000)
+    x, y = data[["x", "z"]].to_numpy().reshape(70, 1000, 2)[:67], data.y.to_numpy().reshape(70, 1000)[:67]
+    strengths = np.linspace(0, 50, 67)
+
+    def fit(x, y, strength):
+        return jo.estimate(x, y, 4, penalty=jo.Ridge(strength))
+
+    looped = jax.tree.map(lambda *each: np.array(each), *map(fit, x, y, strengths))
+    assert looped.converged.all()
+    jax.tree.map(partial(assert_allclose, atol=1e-10), jax.jit(jax.vmap(fit))(x, y, strengths), looped)
+    nested = jax.vmap(jax.vmap(fit, (None, None, 0)), (0, 0, None))(x[:2], y[:2], strengths[:3])
+    assert_allclose(np.diagonal(nested.slopes).T, looped.slopes[:2], atol=1e-10)
+
+
+def test_a_failing_member_does_not_spoil_a_shared_gradient():
+    x, y, k, w = arrays(A)
+    weights = np.array([w, [5, 5, 5, 0, 0, 10], -w])
+
+    def total(x, weights):
+        fits = jax.vmap(lambda w: jo.estimate(x, y, k, w))(weights)
+        return jnp.where(fits.converged, fits.slopes[:, 0] + fits.loglik, 0).sum()
+
+    assert_allclose(jax.jit(jax.grad(total))(x, weights), jax.jit(jax.grad(total))(x, weights[:1]), atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("term", "options"),
+    [("(1 + x | g)", {"quadrature": 1, "link": "probit"}), ("(1 | g)", {"quadrature": 7, "family": "adjacent"})],
+)
+def test_groups_agree_with_fit(term, options):
+    data = simulated(7, n=600, groups=30, deviation=1)
+    expected = jo.fit(f"y ~ x + z + {term}", data, weights="w", **options)
+    z = np.column_stack([np.ones(600), data.x]) if "x" in term else None
+    given = data[["x", "z"]].to_numpy(), data.y.to_numpy(), 4, data.w.to_numpy()
+    fit = jo.estimate(*given, groups=data.g.to_numpy(), num_groups=31, z=z, **options)
+    assert fit.converged
+    assert_allclose(np.append(fit.thresholds, fit.slopes), expected.params, atol=1e-7)
+    assert_allclose(fit.random_cov, expected.random_cov["g"], atol=1e-7)
+    assert_allclose(fit.modes, np.pad(expected.modes["g"], ((0, 1), (0, 0))), atol=1e-6)  # to the last step of `fit`
+    assert float(fit.loglik) == pytest.approx(expected.loglik, rel=1e-12)
+
+
+def test_derivatives_and_batches_with_groups():
+    data = simulated(8, n=120, groups=10, deviation=1.5)
+    x, y, g = data[["x"]].to_numpy(), data.y.to_numpy(), data.g.to_numpy()
+    moves = np.random.default_rng(0).normal(size=(3, 120)) / 10
+
+    def outcome(change):
+        moved = {"weights": 1 + change[1] * moves[1], "offset": change[2] * moves[2]}
+        penalty = jo.Ridge(1 + change[3])
+        fit = jo.estimate(x + change[0] * moves[:1].T, y, 4, groups=g, num_groups=10, penalty=penalty, **moved)
+        return fit.slopes[0] + fit.random_cov[0, 0] + fit.modes[3, 0] + fit.loglik, fit.converged
+
+    steps = np.concatenate([1e-5 * np.eye(4), -1e-5 * np.eye(4), np.zeros((1, 4)), np.full((1, 4), np.nan)])
+    (values, converged), gradients = jax.jit(jax.vmap(jax.value_and_grad(outcome, has_aux=True)))(steps)
+    assert converged.tolist() == [True] * 9 + [False]
+    assert_allclose(gradients[8], (values[:4] - values[4:8]) / 2e-5, atol=1e-7)
+
+
+def test_the_marginal_likelihood_is_the_integral_and_can_be_differentiated_twice():
+    data = simulated(9, n=40, groups=5, deviation=1)
+    x, y, g, w = data[["x"]].to_numpy(), data.y.to_numpy(), data.g.to_numpy(), data.w.to_numpy(float)
+
+    def marginal(at, nodes):
+        return jo.marginal_log_likelihood(at[:3], at[None, 3:6], at[6], x * at[7], y, g, 5, w, quadrature=nodes)
+
+    point = np.array([-1.0, 0, 1.2, 0.5, 0.6, 0.55, 0.9, 1])
+    b = np.linspace(-8, 8, 2001)
+    curves = special.expit(point[None, None, :3] - (x * point[3:6])[None] - b[:, None, None])
+    log_probs = w * np.log(np.diff(curves, prepend=0, append=1)[:, np.arange(40), y])
+    integrals = [np.trapezoid(np.exp(log_probs[:, g == at].sum(1)) * stats.norm.pdf(b, 0, 0.9), b) for at in range(5)]
+    assert float(marginal(point, 21)) == pytest.approx(np.log(integrals).sum(), rel=1e-10)
+
+    laplace = partial(marginal, nodes=1)
+    assert float(laplace(point)) == pytest.approx(np.log(integrals).sum(), abs=0.1)
+    assert_allclose(jax.jit(jax.grad(laplace))(point), oracle.gradient(laplace, point), atol=1e-6)
+    assert_allclose(jax.jit(jax.hessian(laplace))(point), oracle.hessian(laplace, point), atol=1e-4)
+    assert np.isnan(laplace(point + 30 * np.eye(8)[4]))  # the curves cross
+
+
+def test_float32_lands_within_a_hundredth_of_an_error_at_ten_million_rows():
+    """Each of a few rows stands many times, in sorted order, so the float64 answer is that of their counts."""
+    data = simulated(10, n=2000).sort_values("y").astype({"x": "float32", "z": "float32"}).assign(w=5000)
+    expected = jo.fit("y ~ x + z", data, weights="w")
+    fit = jo.estimate(np.repeat(data[["x", "z"]].to_numpy(), 5000, 0), np.repeat(data.y.to_numpy("int8"), 5000), 4)
+    assert fit.converged
+    assert fit.slopes.dtype == np.float32
+    assert (np.abs(np.append(fit.thresholds, fit.slopes) - expected.params) / expected.se).max() < 0.01
+    assert float(fit.loglik) == pytest.approx(expected.loglik, rel=1e-6)
+
+
+@pytest.mark.parametrize("options", [{"nonparallel": [0], "thresholds": "symmetric"}, {"num_groups": 3}])
+def test_every_matrix_product_states_its_precision(options):
+    groups = np.arange(9) % 3 if "num_groups" in options else None
+
+    def slope(x):
+        return jo.estimate(x, np.arange(9) % 4, 4, groups=groups, penalty=jo.Ridge(1.0), **options).slopes.sum()
+
+    lines = jax.jit(jax.grad(slope)).lower(np.ones((9, 2), np.float32)).as_text().splitlines()
+    products = [line for line in lines if "dot_general" in line]
+    assert products
+    assert [line for line in products if "HIGHEST" not in line] == []

@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import Any
 
-import jax
 import numpy as np
 import pandas as pd
 
@@ -11,6 +10,7 @@ from jaxordinal.api.likelihood import joint_tests, ratio_test
 from jaxordinal.api.prediction import read_all_rows, read_rows, sound_rows
 from jaxordinal.api.record import Record
 from jaxordinal.api.result import Fit, record_of
+from jaxordinal.devices import in_float64
 from jaxordinal.errors import ConvergenceError, DataError, check_choice, check_count
 from jaxordinal.estimation.optimum import maximize
 from jaxordinal.estimation.problem import FitFailure
@@ -36,7 +36,7 @@ def residuals(fit: Fit, kind: str = "probability", *, random: str = "average", s
     if kind == "surrogate":
         link, share = LINKS[record.model.link], np.random.default_rng(seed).uniform(size=len(values))
         lower, upper = row.below + share * row.own, row.above + (1 - share) * row.own
-        with jax.enable_x64(True):  # from the smaller tail, which rounding spares
+        with in_float64():  # from the smaller tail, which rounding spares
             values = np.where(lower < upper, link.quantile(lower), -LINKS[link.mirror].quantile(upper))
     return pd.Series(values, record.rows.index, name=f"{kind} residual")
 

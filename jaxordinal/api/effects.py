@@ -50,7 +50,7 @@ def marginal_effects(
     """
     record = record_of(fit)
     response, optimum = record.model.blueprint.response, record.optimum
-    root, reach = delta.dense_root(optimum.covariance, record.problem.n_categories), record.reach(level)
+    root, reach = delta.dense_root(optimum.covariance, record.model.n_categories), record.reach(level)
     rows = read_all_rows(record, record.table(data), random)
     names = list(rows.values) if variables is None else [variables] if isinstance(variables, str) else variables
     chosen = [_variable(record, rows, name) for name in names]

@@ -5,54 +5,77 @@ from collections import ChainMap
 from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import fields, replace
+from functools import partial
 from typing import Any
 
 from jaxordinal.api.failures import explain
 from jaxordinal.api.record import Model, Record
-from jaxordinal.errors import DataError, check_choice, check_count, suggestion
+from jaxordinal.devices import Devices, digest
+from jaxordinal.errors import DataError, check_choice, check_count, suggestion, warn
 from jaxordinal.estimation.layout import THRESHOLDS
 from jaxordinal.estimation.optimum import Optimum, maximize
 from jaxordinal.estimation.penalty import Ridge
 from jaxordinal.estimation.problem import FitFailure
+from jaxordinal.estimation.stream import Data
 from jaxordinal.estimation.task import Task
-from jaxordinal.frames.blueprint import Request, learn
+from jaxordinal.frames.files import Files, names_files
+from jaxordinal.frames.learning import learn
+from jaxordinal.frames.plan import Plan, Request
 from jaxordinal.frames.selection import Tally
+from jaxordinal.frames.streaming import learn_stream
 from jaxordinal.frames.table import Table
 from jaxordinal.kernels.families import resolve
 from jaxordinal.progress import progress_bar
 
+_ONE_FIT_ONLY = {"optimizer": None, "mesh": None}  # they change only the path, and could not be pickled
 
-def fit_record(table: Table, caller: Mapping[str, Any], options: dict[str, Any]) -> Record:
-    """`options` holds every argument of `fit` but the data."""
-    _check(options)
-    if isinstance(options["valid_on"], Mapping):  # refits must not see the caller's later edits
-        options = options | {"valid_on": deepcopy(dict(options["valid_on"]))}
-    family, _ = resolve(options["family"], options["link"])
-    penalty = Ridge() if options["penalty"] is None else options["penalty"].checked()
+
+def fit_record(data: Any, caller: Mapping[str, Any], options: dict[str, Any], *, quiet: bool = False) -> Record:
+    """`options` holds every argument of `fit` but the data. `quiet` takes fractional weights as meant."""
+    options, devices = _checked(options), Devices(options["mesh"])
+    shown = {name: value for name, value in options.items() if not isinstance(value, Table)}
+    devices.agree("options", lambda: repr(shown | _ONE_FIT_ONLY | {"progress": None}), "Pass each the same.")
+    source = _opened(data, devices, options["progress"])
     request = Request(**{field.name: options[field.name] for field in fields(Request)})
-    blueprint, problem, selection = learn(request, table, caller, ordered=family.ordered)
-    settings = {name: options[name] for name in ("family", "link", "thresholds", "valid_on", "quadrature")}
-    model = Model(request, blueprint, penalty=penalty, **settings)
-    if penalty.differences and not blueprint.varying.names:
+    header = source.header if isinstance(source, Files) else source
+    plan = Plan.of(request, header, caller, ordered=resolve(options["family"], options["link"])[0].ordered)
+    rows: Data
+    if isinstance(source, Files):
+        if options["optimizer"] is not None:
+            raise DataError("optimizer= runs in one compiled loop, which cannot read files. Leave it out.")
+        devices = source.devices
+        blueprint, rows, selection = learn_stream(plan, source)
+    else:
+        selection = plan.select(source)
+        blueprint, rows = learn(plan, selection)
+        arrays = rows.y, rows.frequencies, *rows.design.columns, *(g.index for g in rows.design.groupings)
+        devices.agree("tables", partial(digest, arrays), "Pass each the whole table, or its own Parquet files.")
+    if selection.fractional and request.cluster is None and not quiet:
+        warn(
+            f"The weights {request.weights!r} are not whole numbers. They are treated as frequencies, not as survey "
+            "weights, so the standard errors depend on their sum. For survey weights, pass cluster=."
+        )
+    model = Model(request, blueprint, **{field.name: options[field.name] for field in fields(Model)[2:]})
+    if model.penalty.differences and not blueprint.varying.names:
         raise DataError("Ridge(differences=...) has nothing to shrink, as no slope is cutpoint-specific.")
 
-    task = model.task(problem, options["quadrature"], options["max_steps"])
-    with progress_bar("fit", "passes", options["progress"]) as bar:
+    task = model.task(rows, model.quadrature, devices)
+    with progress_bar("fit", "passes", model.progress) as bar:
         task = replace(task, options=replace(task.options, optimizer=options["optimizer"], on_pass=bar.update))
         optimum = _solve(task, model, selection.tally)
-    # An optimiser changes only the path, and could not be pickled.
-    return Record(model, optimum, problem, selection.tally, selection.table, table, options | {"optimizer": None})
+    return Record(model, optimum, selection.tally, rows, None if isinstance(source, Files) else selection.table, source)
 
 
 def refit(record: Record, changes: Mapping[str, Any], caller: Mapping[str, Any] | None = None) -> Record:
     """The same table, or `changes["data"]`, under some other options."""
-    for name in changes.keys() - {*record.options, "data"}:
-        raise TypeError(f"update() got an unknown option {name!r}.{suggestion(name, record.options)}")
-    table = Table(changes["data"]).snapshot() if "data" in changes else record.source
-    options = {name: changes.get(name, value) for name, value in record.options.items()}
+    options = record.model.options | _ONE_FIT_ONLY
+    for name in changes.keys() - {*options, "data"}:
+        raise TypeError(f"update() got an unknown option {name!r}.{suggestion(name, options)}")
+    data = record.held_source if changes.get("data") is None else changes["data"]
     # A new formula means what the caller's names mean now, and an old one what they meant then.
     layers = [dict(record.model.blueprint.shared.context), dict(caller or {})]
-    return fit_record(table, ChainMap(*(layers[::-1] if changes.keys() & {"formula", "scale"} else layers)), options)
+    names = ChainMap(*(layers[::-1] if changes.keys() & {"formula", "scale"} else layers))
+    return fit_record(data, names, {name: changes.get(name, value) for name, value in options.items()})
 
 
 def caller_names() -> Mapping[str, Any]:
@@ -68,7 +91,14 @@ def _solve(task: Task, model: Model, tally: Tally) -> Optimum:
         raise explain(failure, model, tally) from None
 
 
-def _check(options: Mapping[str, Any]) -> None:
+def _opened(data: Any, devices: Devices, progress: bool) -> Table | Files:
+    if isinstance(data, Table | Files):
+        return data
+    return Files(data, devices, progress) if names_files(data) else Table(data).snapshot()
+
+
+def _checked(options: dict[str, Any]) -> dict[str, Any]:
+    """The options as a fit keeps them, safe from the caller's later edits."""
     check_choice("thresholds", options["thresholds"], THRESHOLDS)
     check_choice("missing", options["missing"], ("raise", "drop"))
     check_count("max_steps", options["max_steps"], 1)
@@ -85,3 +115,8 @@ def _check(options: Mapping[str, Any]) -> None:
         if not isinstance(value := options[option], kind):
             given = repr(value) if isinstance(value, int | float | str) else f"a {type(value).__name__}"
             raise DataError(f"{option} must be {wanted}, not {given}.")
+    copies = {name: deepcopy(value) for name, value in options.items() if isinstance(value, list | dict)}
+    if not isinstance(options["valid_on"], Mapping | None):
+        domain = options["valid_on"]
+        copies["valid_on"] = domain if isinstance(domain, Table) else Table(domain).snapshot()
+    return options | copies | {"penalty": (options["penalty"] or Ridge()).checked()}

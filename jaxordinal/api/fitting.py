@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
+from jax.sharding import Mesh
+
 from jaxordinal.api.fitter import caller_names, fit_record
 from jaxordinal.api.result import Fit
 from jaxordinal.estimation.penalty import Ridge
 from jaxordinal.estimation.task import Quadrature
-from jaxordinal.frames.table import Table
 
 
 def fit(
@@ -31,6 +32,7 @@ def fit(
     optimizer: Any = None,
     max_steps: int = 500,
     progress: bool = True,
+    mesh: Mesh | None = None,
 ) -> Fit:
     """Fit an ordinal regression by maximum likelihood, in float64.
 
@@ -40,7 +42,8 @@ def fit(
 
     Args:
         formula: such as "rating ~ temp + contact + (1 | judge)". It is evaluated as Python code.
-        data: a pandas, polars or pyarrow table. It is not changed.
+        data: a pandas, polars or pyarrow table, which is not changed. Or, to stream them: a Parquet
+            file or folder, a list of such files, or a pyarrow dataset.
         levels: the response's levels, lowest first. Needed unless it is numeric or an ordered categorical.
         family: "cumulative", "continuation", "adjacent" or "multinomial".
         link: "logit", "probit", "cloglog", "loglog" or "cauchit".
@@ -59,6 +62,7 @@ def fit(
         optimizer: any Optax transformation. It runs first, and Newton's method finishes.
         max_steps: of Newton's method.
         progress: whether a long fit shows a progress bar.
+        mesh: devices to shard the rows over. If it spans hosts, each must make this call.
 
     Raises:
         DataError: the table or an option cannot be used, or a parameter is not identified.
@@ -70,4 +74,4 @@ def fit(
     -86.492
     """
     options = {name: value for name, value in locals().items() if name != "data"}
-    return Fit(fit_record(Table(data).snapshot(), caller_names(), options))
+    return Fit(fit_record(data, caller_names(), options))

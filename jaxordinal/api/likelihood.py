@@ -17,7 +17,7 @@ def require_likelihood(record: Record, tool: str, instead: str) -> None:
     """Refuse where a likelihood ratio has no chi-squared distribution."""
     if record.model.penalised:
         raise DataError(f"{tool} needs a maximum of the likelihood, but this fit is penalised. {instead}")
-    if record.problem.robust:
+    if record.robust:
         raise DataError(f"{tool} would treat the rows as independent, against cluster= or robust=. {instead}")
 
 

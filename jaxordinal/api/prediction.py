@@ -31,7 +31,7 @@ def predict(
     sound = sound_rows(record.model, latent, new.table, on_crossing)
 
     def labelled(parts: list[np.ndarray]) -> Any:
-        values = np.concatenate([summarize(np.zeros((0, record.problem.n_categories))), *parts])
+        values = np.concatenate([summarize(np.zeros((0, record.model.n_categories))), *parts])
         if len(values) < table.n_rows or not sound.all():
             complete, values = values, np.full((table.n_rows, *values.shape[1:]), np.nan)
             values[new.rows[sound]] = complete[sound]
@@ -95,7 +95,7 @@ def _intervals(
         raise DataError(f"kind={kind!r} has no interval. Ask for one of kind='cumulative'.")
     if random == "fitted" and record.model.blueprint.factors:
         raise DataError("An interval would take each group's mode as known. Pass random='average' or random='zero'.")
-    reach, count = record.reach(level), record.problem.n_categories
+    reach, count = record.reach(level), record.model.n_categories
     extremes = summarize(np.eye(count))
     least, span = extremes.min(), np.ptp(extremes)
     slabs = []

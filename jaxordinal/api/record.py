@@ -1,25 +1,34 @@
 """What a fit consists of, and the names of its parameters."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from jaxordinal.api.regions import compile_domain
+from jaxordinal.devices import Devices
 from jaxordinal.errors import DataError
 from jaxordinal.estimation.optimum import Optimum
 from jaxordinal.estimation.penalty import Ridge
 from jaxordinal.estimation.problem import Design, Problem
 from jaxordinal.estimation.search import Options
+from jaxordinal.estimation.stream import NOT_IN_MEMORY, Data
 from jaxordinal.estimation.task import Quadrature, Task
-from jaxordinal.frames.blueprint import Blueprint, Request
+from jaxordinal.frames.blueprint import Blueprint
 from jaxordinal.frames.columns import label
+from jaxordinal.frames.files import Files
+from jaxordinal.frames.plan import Request
 from jaxordinal.frames.selection import Tally, read_weights
 from jaxordinal.frames.table import Table
 from jaxordinal.inference import wald
 from jaxordinal.inference.prediction import Latent
 from jaxordinal.kernels.families import FAMILIES, resolve
+
+_NOT_HELD = (
+    "This needs the rows that were fitted, which a saved fit does not hold. Pass them, as in "
+    "jo.load(path, data=table), or as data= where a function takes it."
+)
 
 
 @dataclass(frozen=True)
@@ -33,7 +42,19 @@ class Model:
     thresholds: str
     penalty: Ridge
     valid_on: Any
-    quadrature: int | str
+    quadrature: Quadrature
+    max_steps: int
+    progress: bool
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The arguments of `fit` that a refit keeps."""
+        return vars(self.request) | {field.name: getattr(self, field.name) for field in fields(self)[2:]}
+
+    @property
+    def n_categories(self) -> int:
+        """The levels that are modelled."""
+        return len(self.cutpoints) + 1
 
     @property
     def can_cross(self) -> bool:
@@ -93,10 +114,13 @@ class Model:
         names = list(enumerate(self.flat_names))[len(self.reported) :]
         return {f"sd{name.removeprefix('var')}": at for at, name in names if name.startswith("var(")}
 
-    def task(self, problem: Problem, quadrature: Quadrature, max_steps: int) -> Task:
-        family, link = resolve(self.family, self.link)
-        options = Options(self.penalty, *compile_domain(self.valid_on, self.blueprint, family), max_steps=max_steps)
-        return Task(problem, family, link, self.thresholds, quadrature, options)
+    @cached_property
+    def _region(self) -> tuple[Any, Any]:
+        return compile_domain(self.valid_on, self.blueprint, FAMILIES[self.family])
+
+    def task(self, data: Data, quadrature: Quadrature, devices: Devices) -> Task:
+        options = Options(self.penalty, *self._region, max_steps=self.max_steps, devices=devices)
+        return Task(data, *resolve(self.family, self.link), self.thresholds, quadrature, options)
 
     def level_between(self, pair: int) -> str:
         response = self.blueprint.response
@@ -108,21 +132,38 @@ class Model:
 
 @dataclass(frozen=True)
 class Record:
-    """A model, its optimum, and what it was fitted to.
+    """A model, its optimum, and what it was fitted to, which a loaded fit lacks.
 
     Attributes:
-        rows: those of the table that were used.
-        source: the whole table.
-        options: the arguments of `fit`.
+        used: the rows of `source` that were fitted, if they are in memory.
     """
 
     model: Model
     optimum: Optimum
-    problem: Problem
     tally: Tally
-    rows: Table
-    source: Table
-    options: dict[str, Any]
+    data: Data | None = None
+    used: Table | None = None
+    source: Table | Files | None = None
+
+    @property
+    def problem(self) -> Problem:
+        return self.task().problem
+
+    @property
+    def rows(self) -> Table:
+        if self.used is None:
+            raise DataError(_NOT_HELD if self.data is None else NOT_IN_MEMORY)
+        return self.used
+
+    @property
+    def held_source(self) -> Table | Files:
+        if self.source is None:
+            raise DataError(_NOT_HELD)
+        return self.source
+
+    @property
+    def robust(self) -> bool:
+        return self.optimum.clusters is not None
 
     def table(self, data: Any) -> Table:
         """New data, or the rows that were fitted."""
@@ -138,7 +179,10 @@ class Record:
 
     def task(self) -> Task:
         """The fit's own task, held to the quadrature that it ended with."""
-        return self.model.task(self.problem, self.optimum.nodes, self.options["max_steps"])
+        if self.data is None:
+            raise DataError(_NOT_HELD)
+        devices = self.source.devices if isinstance(self.source, Files) else Devices()
+        return self.model.task(self.data, self.optimum.nodes, devices)
 
     def latent(self, design: Design) -> Latent:
         modes = [effects.modes for effects in self.optimum.effects]

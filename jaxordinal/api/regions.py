@@ -8,7 +8,6 @@ from jaxordinal.estimation.regions import Region, observed_region
 from jaxordinal.frames.blueprint import Blueprint
 from jaxordinal.frames.domain import read_extents, read_patterns
 from jaxordinal.frames.gaps import GapDomain
-from jaxordinal.frames.table import Table
 from jaxordinal.kernels.families import Family
 
 _LONGEST_STRETCH = 1e7
@@ -21,7 +20,7 @@ def compile_domain(domain: Any, blueprint: Blueprint, family: Family) -> tuple[R
     if not family.can_cross:
         raise DataError(f"The {family.name} family gives valid probabilities everywhere. Leave valid_on out.")
     if not isinstance(domain, Mapping):
-        return observed_region(read_patterns(blueprint, Table(domain))), None
+        return observed_region(read_patterns(blueprint, domain)), None
     extents = read_extents(blueprint, domain)
     if not blueprint.varying.names:
         return None, None

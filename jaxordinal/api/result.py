@@ -112,7 +112,7 @@ class Fit:
         )
 
     def update(self, **options: Any) -> "Fit":
-        """A new fit, with some arguments of `fit` changed. Its `optimizer` is not carried over."""
+        """A new fit, with some arguments of `fit` changed. `optimizer` and a table's `mesh` are not carried over."""
         return Fit(refit(self._record, options, caller_names()))
 
     def variance_components(self, level: float = 0.95) -> pd.DataFrame:

@@ -4,14 +4,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import Mesh
 
 from jaxordinal.api.record import Record
 from jaxordinal.api.result import Fit, record_of
 from jaxordinal.api.validity_report import ValidityReport
+from jaxordinal.devices import in_float64
 from jaxordinal.errors import DataError, check_count, listing
 from jaxordinal.frames.domain import Extents, read_extents, read_patterns
 from jaxordinal.frames.gaps import GapDomain, tabulate
@@ -35,6 +36,7 @@ def check_validity(
     draws: int = 0,
     level: float = 0.95,
     seed: int = 0,
+    mesh: Mesh | None = None,
 ) -> ValidityReport:
     """Prove or refute that a fit's probabilities are valid on a domain, through its formula.
 
@@ -50,6 +52,7 @@ def check_validity(
         map_axes: two variables of a grid, over which to map the smallest gap.
         draws: how many parameter vectors to draw from the fit's normal approximation, for
             `gap_interval` (at `level`) and `crossing_share`.
+        mesh: devices to shard a grid or a table over.
 
     >>> import jaxordinal as jo
     >>> fit = jo.fit("rating ~ temp + contact", jo.datasets.wine(), nonparallel="contact")
@@ -73,11 +76,11 @@ def check_validity(
     if extents is None:
         table = Table(domain)
         rows = read_patterns(model.blueprint, table).T
-        report = _on_patterns(record, gaps, table, rows, first)
+        report = _on_patterns(record, gaps, table, rows, first, mesh)
     elif grid is None:
         report = ValidityReport(model, gaps, extents, gaps.smallest(extents))
     else:
-        report = _on_grid(record, gaps, extents, [*domain, *map_axes], grid, first, map_axes)
+        report = _on_grid(record, gaps, extents, [*domain, *map_axes], grid, first, map_axes, mesh)
     if not draws:
         return report
 
@@ -97,11 +100,15 @@ def check_validity(
     )
 
 
-def _on_patterns(record: Record, gaps: Gaps, table: Table, rows: np.ndarray, first: int) -> ValidityReport:
+def _on_patterns(
+    record: Record, gaps: Gaps, table: Table, rows: np.ndarray, first: int, mesh: Mesh | None
+) -> ValidityReport:
     parameters, blueprint = record.optimum.parameters, record.model.blueprint
     # A last column that no slope touches carries each row's position through the sweep.
     numbered = np.column_stack([rows, np.arange(len(rows))])
-    result = sweep(parameters.thresholds, np.pad(parameters.varying, ((0, 1), (0, 0))), Points(numbered), first=first)
+    result = sweep(
+        parameters.thresholds, np.pad(parameters.varying, ((0, 1), (0, 0))), Points(numbered), first=first, mesh=mesh
+    )
     worst = table.take(result.worst_point[-1:].astype(int))
     given = {name: variable.read(worst) for name, variable in blueprint.variables.items() if name in table}
     point = {name: column.array[0] for name, column in given.items() if column.missing() is None}
@@ -112,7 +119,14 @@ def _on_patterns(record: Record, gaps: Gaps, table: Table, rows: np.ndarray, fir
 
 
 def _on_grid(
-    record: Record, gaps: Gaps, extents: Extents, named: list[str], count: int, first: int, map_axes: Sequence[str]
+    record: Record,
+    gaps: Gaps,
+    extents: Extents,
+    named: list[str],
+    count: int,
+    first: int,
+    map_axes: Sequence[str],
+    mesh: Mesh | None,
 ) -> ValidityReport:
     """The grid spans the variables that can move a gap, and any others that were named."""
     blueprint = record.model.blueprint
@@ -132,12 +146,13 @@ def _on_grid(
         )
 
     names = list(nodes)
-    with jax.enable_x64(True):
+    with in_float64():
         result: Sweep = sweep(
             lambda point: jnp.pad(jnp.cumsum(gaps_at(point)), (1, 0)),
             Grid(*(np.arange(len(values)) for values in nodes.values())),
             first=first,
             map_axes=[names.index(name) for name in map_axes],
+            mesh=mesh,
         )
 
     def shown(name: str, indices: np.ndarray) -> np.ndarray:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxordinal.errors import DataError
+from jaxordinal.kernels.arrays import matmul
 from jaxordinal.kernels.families import Family
 from jaxordinal.kernels.links import Link
 
@@ -170,9 +171,9 @@ class Layout:
         cuts, shared, scale, *entries = (params[..., part] for part in self.slices)
         cuts = cuts.reshape(*batch, self.free_cuts, 1 + self.varying)
         if self.thresholds != "flexible":
-            cuts = self.cut_basis.astype(params.dtype) @ cuts
+            cuts = matmul(self.cut_basis.astype(params.dtype), cuts)
         roots = tuple(
-            (free @ basis.astype(params.dtype)).reshape(*batch, *[math.isqrt(basis.shape[1])] * 2)
+            matmul(free, basis.astype(params.dtype)).reshape(*batch, *[math.isqrt(basis.shape[1])] * 2)
             for free, basis in zip(entries, self.root_bases, strict=True)
         )
         return Coefficients(cuts, shared, scale, roots)
@@ -181,7 +182,7 @@ class Layout:
         """Flat parameters with these thresholds, no slopes, and independent random effects."""
         xp, dtype = thresholds.__array_namespace__(), thresholds.dtype
         if self.thresholds != "flexible":
-            thresholds = np.linalg.pinv(self.cut_basis).astype(dtype) @ thresholds
+            thresholds = matmul(np.linalg.pinv(self.cut_basis).astype(dtype), thresholds)
         cuts = xp.pad(thresholds[:, None], ((0, 0), (0, self.varying)))
         roots = [
             _START_DEVIATION * (basis @ np.eye(sum(sizes)).ravel()).astype(dtype)

@@ -54,7 +54,7 @@ class Resident:
 
     def sums(self, layout: Layout, nothing: Any, params: Any) -> list[Any]:
         """Parts that add up to the rows' objective, each shaped like `nothing`."""
-        devices = self._devices
+        devices, alone = self._devices, self._devices.n_hosts == 1
 
         def sum_share(numbers: Iterable[int]) -> Any:
             total, advance = nothing, partial(add_chunk, layout)
@@ -70,8 +70,12 @@ class Resident:
         def sum_host() -> list[Any]:
             if devices.local is not None:
                 total = sum_share(range(len(self._rounds)))
-                # Threads must not race to start a sum across devices, so theirs is taken on the host.
-                return [_over_devices(total) if self._threaded else jax.tree.map(lambda a: np.asarray(a).sum(0), total)]
+                # A stream's threads must not race to start a sum across devices, and hosts trade NumPy.
+                return [
+                    _over_devices(total)
+                    if self._threaded and alone
+                    else jax.tree.map(lambda a: np.asarray(a).sum(0), total)
+                ]
             if self._threaded:
                 return across_cores(sum_share, len(self._rounds), device_work=True)
             return [sum_share(range(len(self._rounds)))]

@@ -1,6 +1,7 @@
 """Where a cumulative fit must be valid, as constraints on the internal parameters."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -23,13 +24,13 @@ _LARGEST_WIDENING = 1e-4
 
 def observed_region(varying: np.ndarray) -> Region:
     """The rows of a design, given as (q, n)."""
+    return partial(_worst_rows, varying)
 
-    def worst_rows(differences: np.ndarray) -> np.ndarray:
-        # Not BLAS: its threads keep spinning afterwards, and starve the objective's.
-        rows = [np.einsum("q,qn->n", difference, varying).argmax() for difference in differences.T]
-        return varying.T[rows, None]
 
-    return worst_rows
+def _worst_rows(varying: np.ndarray, differences: np.ndarray) -> np.ndarray:
+    # Not BLAS: its threads keep spinning afterwards, and starve the objective's.
+    rows = [np.einsum("q,qn->n", difference, varying).argmax() for difference in differences.T]
+    return varying.T[rows, None]
 
 
 def rows_region(data: Data) -> Region:
@@ -39,7 +40,7 @@ def rows_region(data: Data) -> Region:
 
     def worst_rows(differences: np.ndarray) -> np.ndarray:
         def worse(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-            return observed_region(np.concatenate([first, second])[:, 0].T)(differences)
+            return _worst_rows(np.concatenate([first, second])[:, 0].T, differences)
 
         rows = data if differences.any() else data.outline  # without slopes, any row is the worst
         return rows.reduce(lambda part: rows_region(part)(differences), worse)

@@ -14,6 +14,7 @@ from jaxordinal.estimation.moments import Moments
 from jaxordinal.estimation.penalty import Ridge
 from jaxordinal.estimation.problem import Columns, FitFailure, Problem
 from jaxordinal.estimation.stream import Data
+from jaxordinal.kernels.arrays import matmul
 
 _WELL_CONDITIONED = 1e-5  # the smallest eigenvalue of a correlation matrix that needs no rotation
 _DEPENDENT = 1e-7  # a column's share that the earlier columns leave unexplained
@@ -95,7 +96,7 @@ class Scaling:
         if q:
             own, shift = with_shift(_padded(varying, 0, p))
             thresholds, varying = thresholds + shift, own[..., :q] + shared[..., :q]
-        random = tuple(root @ root.mT for root in self.roots(internal))
+        random = tuple(matmul(root, root.mT) for root in self.roots(internal))
         scale = self.scale.slopes(internal.scale)
         return Parameters(unit[..., 0] * thresholds + self.offset, varying.mT, shared[..., 0, q:], scale, random)
 

@@ -10,6 +10,10 @@ from jaxordinal.errors import DataError
 from jaxordinal.estimation.problem import Problem
 
 T = TypeVar("T")
+NOT_IN_MEMORY = (
+    "This needs all the rows at once, but the fit streamed them from files. Where a function takes data=, "
+    "pass it a table; or else fit a table that is in memory."
+)
 
 
 class Reduction(Protocol):
@@ -34,10 +38,7 @@ class Stream:
 
     @property
     def in_memory(self) -> Problem:
-        raise DataError(
-            "This needs all the rows at once, but the fit streamed them from files. Where a function takes data=, "
-            "pass it a table; or else fit a table that is in memory."
-        )
+        raise DataError(NOT_IN_MEMORY)
 
     def counts(self) -> np.ndarray:
         return self.totals

@@ -5,8 +5,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Literal
 
-import jax
-
+from jaxordinal.devices import in_float64
 from jaxordinal.estimation.layout import Layout
 from jaxordinal.estimation.packing import SMALL_DATA
 from jaxordinal.estimation.problem import Problem
@@ -53,5 +52,5 @@ class Task:
             layout = replace(layout, shared=max(-(-layout.shared // 8), 1) * 8)
         # Crossed factors and very wide models factorise matrices that are large enough for every core.
         large_factors = len(layout.random) > 1 or layout.size - layout.banded * layout.cutpoints > _LARGE_FACTOR
-        with jax.enable_x64(True), nullcontext() if large_factors else serial_blas():
+        with in_float64(), nullcontext() if large_factors else serial_blas():
             yield Search(layout, self.data, self.options, scaling)

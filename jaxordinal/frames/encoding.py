@@ -3,7 +3,9 @@
 import ast
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,22 @@ from jaxordinal.errors import DataError, listing
 from jaxordinal.frames.formula import expression, functions_in, names_in, parse_terms, without_intercept
 
 Values = Mapping[str, Any]  # decoded variables, all of one length
+BUILT_IN = {"exp10": partial(np.power, 10.0)}  # formulaic's own raises x to the tenth power
+
+
+@dataclass(frozen=True)
+class Scope:
+    """What terms see besides the variables.
+
+    Attributes:
+        context: the caller's own objects.
+        state: formulaic's state of each transform that is not to be learned from the rows.
+        categories: likewise, the levels of each factor that code computes.
+    """
+
+    context: dict[str, Any]
+    state: dict[str, dict[str, Any]] = field(default_factory=dict)
+    categories: dict[str, list[Any]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -34,9 +52,10 @@ class Encoding:
 
     @classmethod
     def learn(
-        cls, terms: Sequence[Term], values: Values, n_rows: int, context: dict[str, Any]
+        cls, terms: Sequence[Term], values: Values, n_rows: int, scope: Scope
     ) -> tuple["Encoding", dict[Term, list[np.ndarray]]]:
         """The encoding that these rows define, and their columns."""
+        context = scope.context
         uses = Counter(factor.expr for term in terms for factor in term.factors)
         plain = {
             term: [str(factor.expr)]
@@ -48,7 +67,16 @@ class Encoding:
         columns = {term: [values[name]] for term, (name,) in plain.items()}
         spec, names = None, dict(plain)
         if without_intercept(rest):
-            spec = ModelSpec(SimpleFormula(rest), materializer="pandas", na_action="ignore", output="pandas")
+            spec = ModelSpec(
+                SimpleFormula(rest),
+                materializer="pandas",
+                na_action="ignore",
+                output="pandas",
+                transform_state=deepcopy(scope.state),
+                encoder_state={
+                    code: (Factor.Kind.CATEGORICAL, {"categories": levels}) for code, levels in scope.categories.items()
+                },
+            )
             spec, encoded = _materialize(spec, values, n_rows, context)
             columns |= encoded
             names |= {row.term: list(row.columns) for row in spec.structure or ()}
@@ -141,7 +169,7 @@ def _materialize(
     frame = pd.DataFrame({name: values[name] for name in used & values.keys()}, pd.RangeIndex(n_rows), copy=False)
     try:
         with np.errstate(all="ignore"):  # the caller names the rows that are not finite
-            materializer = spec.get_materializer(frame, context=context)
+            materializer = spec.get_materializer(frame, context=BUILT_IN | context)
             matrix: Any = materializer.get_model_matrix(spec)
         columns = {name: np.asarray(column, float) for name, column in matrix.__wrapped__.items()}
     except (FormulaicError, ValueError, TypeError) as error:

@@ -37,6 +37,14 @@ class ParsedFormula:
     fixed: str  # the right-hand side without its random terms
     random: tuple[RandomTerm, ...]
 
+    @property
+    def groups(self) -> list[str]:
+        return list(dict.fromkeys(name for term in self.random for name in term.group))
+
+    @property
+    def has_dot(self) -> bool:
+        return bool(_dots(self.fixed))
+
 
 @lru_cache(maxsize=256)
 def parse(formula: str) -> ParsedFormula:
@@ -85,9 +93,8 @@ def parse_terms(text: str) -> tuple[Term, ...]:
 
 def expand_dot(text: str, columns: Iterable[str]) -> str:
     """Replace R's '.' by the given columns."""
-    dots = [token for token in _tokens(text) if token.token == "."] if "." in text else []
-    everything = " + ".join(f"`{column}`" for column in columns) if dots else ""
-    for dot in reversed(dots):
+    everything = " + ".join(f"`{column}`" for column in columns)
+    for dot in reversed(_dots(text)):
         text = f"{text[: _span(dot)[0]]}({everything or 1}){text[_span(dot)[1] :]}"
     return text
 
@@ -137,6 +144,10 @@ def _tokens(text: str) -> list[Token]:
         return list(tokenize(text))
     except FormulaicError as error:
         raise DataError(f"The formula {text!r} cannot be parsed: {_first_line(error)}") from error
+
+
+def _dots(text: str) -> list[Token]:
+    return [token for token in _tokens(text) if token.token == "."] if "." in text else []
 
 
 def _span(token: Token) -> tuple[int, int]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -10,7 +9,7 @@ import pandas as pd
 from jaxordinal.errors import DataError, listing
 from jaxordinal.estimation.problem import Grouping, lies_within
 from jaxordinal.frames.columns import Labels, label, positions
-from jaxordinal.frames.encoding import Encoding, Values
+from jaxordinal.frames.encoding import Encoding, Scope, Values
 from jaxordinal.frames.formula import RandomTerm
 
 
@@ -63,7 +62,7 @@ class GroupFactor:
 
 
 def learn_groups(
-    terms: Sequence[RandomTerm], columns: Mapping[str, Labels], values: Values, y: np.ndarray, context: dict[str, Any]
+    terms: Sequence[RandomTerm], columns: Mapping[str, Labels], values: Values, y: np.ndarray, scope: Scope
 ) -> list[tuple[GroupFactor, Grouping]]:
     by_group: dict[frozenset[str], list[RandomTerm]] = {}
     for term in terms:
@@ -72,7 +71,7 @@ def learn_groups(
     for own in by_group.values():
         labels = {name: columns[name].without_unseen() for name in own[0].group}
         index, keys = _combine([column.codes for column in labels.values()], sort=True)
-        encodings = tuple((Encoding.learn(t.effects, values, len(y), context)[0], t.independent) for t in own)
+        encodings = tuple((Encoding.learn(t.effects, values, len(y), scope)[0], t.independent) for t in own)
         factor = GroupFactor({name: column.levels for name, column in labels.items()}, keys, encodings)
         _check_identified(factor, index, y)
         found.append((factor, factor.grouping(index, len(keys), values)))

@@ -23,8 +23,7 @@ class NewRows:
 
     def __init__(self, blueprint: Blueprint, table: Table, random: Reads) -> None:
         self._blueprint, self._factors = blueprint, () if random == "none" else blueprint.factors
-        self._fixed = blueprint.varying, blueprint.shared, blueprint.scale
-        used = blueprint.variables_of(*self._fixed, *(e for factor in self._factors for e, _ in factor.encodings))
+        used = blueprint.variables_of(*blueprint.encodings[: None if self._factors else 3])
         variables = {variable.name: variable.read(table) for variable in used}
         offsets = [] if blueprint.offset is None else [read_numbers(table, blueprint.offset)]
         names = [name for factor in self._factors for name in factor.members] if random == "groups" else []
@@ -42,11 +41,5 @@ class NewRows:
         ]
 
     def design(self, changes: Mapping[str, np.ndarray] | None = None) -> Design:
-        variables, n_rows = self._blueprint.variables, len(self.rows)
-        values = {name: variables[name].decode(own) for name, own in {**self.values, **(changes or {})}.items()}
-        groupings = [f.grouping(*groups, values) for f, groups in zip(self._factors, self._groups, strict=True)]
-        varying, shared, scale = (encoding.columns(values, n_rows) for encoding in self._fixed)
         offset = (changes or {}).get(self._blueprint.offset or "", self._offset)  # it may also be a variable
-        design = Design(n_rows, varying, shared, scale, offset, groupings)
-        self._blueprint.check_finite(design, self.table)
-        return design
+        return self._blueprint.design({**self.values, **(changes or {})}, offset, self._groups, self.table)

@@ -27,9 +27,14 @@ class Response:
 
     def codes(self, table: Table) -> np.ndarray:
         """The response of new rows, as codes into the seen levels."""
-        labels = _in_given_order(self.name, read_labels(table, self.name), self.levels[self.seen])
+        labels = read_labels(table, self.name)
         check_complete(f"The response {self.name!r}", labels, table)
-        return labels.codes
+        return self.matched(labels)
+
+    def matched(self, labels: Labels) -> np.ndarray:
+        labels, seen = labels.without_unseen(), self.levels[self.seen]
+        codes = positions(labels.levels, seen)
+        return (_in_given_order(self.name, labels, seen) if (codes < 0).any() else labels.recoded(codes, seen)).codes
 
     def cutpoint_names(self, ordered: bool) -> list[str]:
         labels = [label(level) for level in self.levels[self.seen].tolist()]

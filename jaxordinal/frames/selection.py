@@ -1,7 +1,8 @@
 """Which rows a fit uses: not the empty ones, nor those of weight 0, nor incomplete ones."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, replace
+from operator import add
 
 import numpy as np
 
@@ -22,13 +23,47 @@ class Tally:
     zero_weight: int
     incomplete: int
 
+    def __add__(self, other: "Tally") -> "Tally":
+        return Tally(*map(add, astuple(self), astuple(other)))
+
+    def check(self) -> None:
+        if not self.used:
+            raise DataError(
+                f"No rows are left to fit: of {sum(astuple(self)):,}, {self.zero_weight:,} have weight 0 and "
+                f"{self.empty + self.incomplete:,} are empty or incomplete."
+            )
+
 
 @dataclass(frozen=True)
 class Selection:
+    """The rows that count, and their columns."""
+
     table: Table
     columns: dict[Key, Column]
-    weights: np.ndarray | None
     tally: Tally
+
+    @property
+    def weights(self) -> np.ndarray | None:
+        return self._numbers("weights")
+
+    @property
+    def offset(self) -> np.ndarray | None:
+        return self._numbers("offset")
+
+    @property
+    def fractional(self) -> bool:
+        return self.weights is not None and bool((self.weights != np.rint(self.weights)).any())
+
+    def labels(self, role: str) -> dict[str, Labels]:
+        return {key[1]: column for key, column in self.columns.items() if key[0] == role and isinstance(column, Labels)}
+
+    def without_unseen(self) -> "Selection":
+        """Only the response keeps levels that no row has."""
+        labelled = {key: c for key, c in self.columns.items() if isinstance(c, Labels) and key[0] != "response"}
+        return replace(self, columns=self.columns | {key: column.without_unseen() for key, column in labelled.items()})
+
+    def _numbers(self, role: str) -> np.ndarray | None:
+        return next((column.array for key, column in self.columns.items() if key[0] == role), None)
 
 
 def select_rows(
@@ -37,7 +72,7 @@ def select_rows(
     """Read the columns, on the rows that count."""
     n_rows = table.n_rows
     if weights is not None:
-        table, readers = (_without_zero_weights(table, weights), {**readers, ("weights", weights): read_numbers})
+        table = _without_zero_weights(table, weights)
     n_weighted = table.n_rows
     columns = {key: read(table, key[1]) for key, read in readers.items()}
     gaps = {key: mask for key, column in columns.items() if (mask := column.missing()) is not None}
@@ -55,12 +90,7 @@ def select_rows(
         kept = np.flatnonzero(~np.logical_or.reduce([*gaps.values()]))
         table, columns = table.take(kept), {key: column.take(kept) for key, column in columns.items()}
     tally = Tally(table.n_rows, n_empty, n_rows - n_weighted, n_weighted - table.n_rows - n_empty)
-    if not table.n_rows:
-        raise DataError(
-            f"No rows are left to fit: of {n_rows:,}, {tally.zero_weight:,} have weight 0 and "
-            f"{tally.empty + tally.incomplete:,} are empty or incomplete."
-        )
-    return Selection(table, columns, None if weights is None else columns["weights", weights].array, tally)
+    return Selection(table, columns, tally)
 
 
 def read_weights(table: Table, name: str) -> np.ndarray:

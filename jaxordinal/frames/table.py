@@ -15,17 +15,16 @@ _COPY_ON_WRITE = int(pd.__version__.split(".")[0]) >= 3
 class Table:
     """A pandas, polars or pyarrow table, or a mapping of columns, and a choice of its rows."""
 
-    def __init__(self, data: Any, rows: np.ndarray | None = None) -> None:
+    def __init__(self, data: Any, rows: np.ndarray | None = None, first: int = 0) -> None:
+        """`first` numbers the first row of a table that has no index."""
         if isinstance(data, Mapping):
             try:
                 data = pd.DataFrame([data] if all(map(pd.api.types.is_scalar, data.values())) else data)
             except ValueError as error:
                 raise DataError(f"The columns do not make a table: {error}") from error
         elif not isinstance(data, pd.DataFrame):
-            data = nw.from_native(data, eager_only=True, pass_through=True)
-            if not isinstance(data, nw.DataFrame):
-                raise DataError(f"The data must be a pandas, polars or pyarrow table, not {type(data).__name__}.")
-        self._data, self._rows = data, rows
+            data = _as_narwhals(data)
+        self._data, self._rows, self._first = data, rows, first
         self.n_rows = len(data) if rows is None else len(rows)
         self.names = list(data.columns)
         self._positions: dict[str, list[int]] = {}
@@ -34,14 +33,21 @@ class Table:
 
     @property
     def index(self) -> pd.Index:
-        index = self._data.index if isinstance(self._data, pd.DataFrame) else pd.RangeIndex(len(self._data))
+        numbers = pd.RangeIndex(self._first, self._first + len(self._data))
+        index = self._data.index if isinstance(self._data, pd.DataFrame) else numbers
         return index if self._rows is None else index[self._rows]
 
     def __contains__(self, name: str) -> bool:
         return name.strip() in self._positions
 
     def __getitem__(self, name: str) -> pd.Series:
-        """The column of this name, whatever spaces surround it in the header."""
+        return self.at(self._position(name))
+
+    def header(self, name: str) -> Any:
+        """The table's own name for a column, whatever spaces surround it."""
+        return self.names[self._position(name)]
+
+    def _position(self, name: str) -> int:
         positions = self._positions.get(str(name).strip(), [])
         positions = [at for at in positions if self.names[at] == name] or positions
         if not positions:
@@ -51,7 +57,7 @@ class Table:
             raise DataError(f"The data has no column {name!r}.{hint}")
         if len(positions) > 1:
             raise DataError(f"The data has {len(positions)} columns named {name!r}. Rename or drop all but one.")
-        return self.at(positions[0])
+        return positions[0]
 
     def at(self, position: int) -> pd.Series:
         if not isinstance(self._data, pd.DataFrame):
@@ -61,11 +67,11 @@ class Table:
         else:
             column = self._data.iloc[:, position]
         if isinstance(column.dtype, pd.ArrowDtype) and str(column.dtype).startswith("dictionary"):
-            column = column.array.__arrow_array__().to_pandas()
+            column = _from_dictionary(self.names[position], column.array.__arrow_array__())
         return column if self._rows is None else column.iloc[self._rows]
 
     def take(self, rows: np.ndarray) -> "Table":
-        return Table(self._data, rows if self._rows is None else self._rows[rows])
+        return Table(self._data, rows if self._rows is None else self._rows[rows], self._first)
 
     def snapshot(self) -> "Table":
         """A table that the caller's later edits leave alone."""
@@ -79,10 +85,37 @@ class Table:
         return f"row{'s' * (len(rows) > 1)} {shown}{more}"
 
 
+def _as_narwhals(data: Any) -> nw.DataFrame:
+    try:
+        frame = nw.from_native(data, eager_only=True, pass_through=True)
+    except nw.exceptions.DuplicateError as error:
+        raise DataError(f"Columns share a name. Rename or drop all but one. {error}") from error
+    if not isinstance(frame, nw.DataFrame):
+        hint = " Call .collect() first." if hasattr(data, "collect") else ""
+        raise DataError(f"The data must be a pandas, polars or pyarrow table, not {type(data).__name__}.{hint}")
+    return frame
+
+
+def _from_dictionary(name: Any, column: Any) -> pd.Series:
+    """Each chunk of an Arrow column has its own levels, which are joined as they first appear."""
+    joined = column.to_pandas()
+    for chunk in column.chunks if column.type.ordered else ():
+        own = chunk.dictionary.to_pylist()
+        if own and own != list(joined.cat.categories):
+            raise DataError(
+                f"Column {name!r} is ordered, but its parts list different levels, such as {listing(own)} of "
+                f"{listing(joined.cat.categories)}. Give every part the same categories, or store it as text."
+            )
+    return joined
+
+
 def _to_pandas(column: nw.Series) -> pd.Series:
     """Without pyarrow, which polars' own conversion would need."""
-    if column.dtype in (nw.Categorical, nw.Enum) and nw.dependencies.is_pyarrow_chunked_array(column.to_native()):
-        return column.to_native().to_pandas()
+    if nw.dependencies.is_pyarrow_chunked_array(native := column.to_native()):
+        if column.dtype in (nw.Categorical, nw.Enum):
+            return _from_dictionary(column.name, native)
+        if column.dtype == nw.String:
+            return pd.Series(pd.arrays.ArrowExtensionArray(native.cast("large_string")))
     if isinstance(column.dtype, nw.Enum):
         return pd.Series(pd.Categorical(column.to_numpy(), column.dtype.categories, ordered=True))
     if column.dtype.is_integer() and column.null_count():  # as floats, long identifiers would merge

@@ -21,7 +21,7 @@ from jaxordinal.frames.table import Table
 class Variable:
     """A column that the formula uses: its levels, or its observed range if it has none.
 
-    Its values are held as codes into the levels, or as floats. `example` is the first row's.
+    Its values are held as codes into the levels, or as floats. `example` is the mean, or the first level.
     """
 
     name: str
@@ -34,12 +34,12 @@ class Variable:
     def of(cls, name: str, column: Numbers | Labels, computed: bool) -> "Variable":
         """`computed` says that Python code handles the column, and so expects the type that it had."""
         if isinstance(column, Numbers):
-            return cls(name, None, column.bounds, column.values[0])
+            return cls(name, None, column.bounds, float(np.clip(column.values.mean(), *column.bounds)))
         kind = column.levels.dtype.kind
         dtype: Any = {"b": bool, "i": np.int64, "u": np.int64, "f": column.levels.to_numpy().dtype}.get(kind, object)
         if column.declared or (dtype is object and not computed):
             dtype = pd.CategoricalDtype(column.levels, column.ordered)
-        return cls(name, column.levels, (0, len(column.levels) - 1), column.codes[0], dtype)
+        return cls(name, column.levels, (0, len(column.levels) - 1), 0, dtype)
 
     def decode(self, values: np.ndarray) -> Any:
         """The values as the formula sees them."""
@@ -54,9 +54,14 @@ class Variable:
 
     def read(self, table: Table) -> Numbers | Labels:
         """This variable in new data."""
-        if self.levels is None:
-            return read_numbers(table, self.name)
-        labels = read_labels(table, self.name).without_unseen()
+        return self.matched((read_numbers if self.levels is None else read_labels)(table, self.name), table)
+
+    def matched(self, column: Numbers | Labels, table: Table) -> Numbers | Labels:
+        """A column of new data, with its labels as codes into this variable's levels."""
+        if isinstance(column, Numbers):
+            return column
+        assert self.levels is not None
+        labels = column.without_unseen()
         codes = positions(labels.levels, self.levels)
         if (codes < 0).any():
             rows = np.flatnonzero(np.isin(labels.codes, np.flatnonzero(codes < 0)))

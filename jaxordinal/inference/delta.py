@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
+from jaxordinal.devices import in_float64
 from jaxordinal.errors import DataError
 from jaxordinal.estimation.curvature import Covariance
 from jaxordinal.estimation.scaling import Parameters
@@ -37,7 +38,7 @@ def weighted_sum(latent: Latent, weights: np.ndarray) -> tuple[np.ndarray, np.nd
             sums.append(_weighted_sum(latent.parameters, slab, padded, nodes, family=latent.family, link=latent.link))
         return jax.device_get(sums)
 
-    with jax.enable_x64(True), serial_blas():
+    with in_float64(), serial_blas():
         parts = [part for share in across_cores(work, len(slabs), device_work=True) for part in share]
     return np.sum([value for value, _ in parts], axis=0), np.sum([jacobian for _, jacobian in parts], axis=0)
 
@@ -45,7 +46,7 @@ def weighted_sum(latent: Latent, weights: np.ndarray) -> tuple[np.ndarray, np.nd
 def probability_changes(latent: Latent, root: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """For each slab, probabilities (rows, K), and their change (columns of `root`, rows, K)."""
     for rows, slab in latent.slabs((len(latent.parameters.thresholds) + 1) * root.shape[1]):
-        with jax.enable_x64(True):
+        with in_float64():
             found = _changes(
                 latent.parameters, slab, root, _nodes(latent, slab), family=latent.family, link=latent.link
             )
@@ -66,7 +67,7 @@ def log_odds_ratios(pair: Latent, covariance: Covariance) -> tuple[np.ndarray, n
     """eta of the second row less eta of the first, and its error: by cutpoint, or once if all agree."""
     parameters, ((_, slab),) = pair.parameters, pair.slabs()
     shown = len(parameters.thresholds) if parameters.varying.size or parameters.scale.size else 1
-    with jax.enable_x64(True):
+    with in_float64():
         estimate, jacobian = jax.device_get(_difference(parameters, slab, np.arange(shown)))
     return estimate, covariance.errors_of(jacobian)
 

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxordinal.devices import in_float64
 from jaxordinal.estimation.problem import Columns, Design
 from jaxordinal.estimation.scaling import Parameters
 from jaxordinal.kernels.probabilities import category_probs, jit_by_model
@@ -85,14 +86,14 @@ class Latent:
         """Signed, a slab at a time, so that a caller who summarises them never holds them all."""
         for rows, slab in self.slabs():
             eta, spread = slab.predictors(self.parameters)
-            with jax.enable_x64(True):
+            with in_float64():
                 probs = averaged(eta, spread, count_nodes(spread), family=self.family, link=self.link)
             yield rows, np.asarray(probs)[: rows.stop - rows.start]
 
     def draw(self, generator: np.random.Generator) -> np.ndarray:
         """A category code for each row, whose effects must all be known."""
         codes = np.zeros(self.design.n_rows, int)
-        with jax.enable_x64(True):
+        with in_float64():
             for rows, slab in self.slabs():
                 key, eta = jax.random.key(int(generator.integers(2**63))), slab.predictors(self.parameters)[0]
                 codes[rows] = np.asarray(sample(key, eta, family=self.family, link=self.link))[: len(codes[rows])]

@@ -5,6 +5,7 @@ from typing import Any
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxordinal.errors import DataError
@@ -26,8 +27,10 @@ def as_codes(y: Any, n_categories: int) -> tuple[Array, Array]:
     return jnp.where(in_range, codes, 0), in_range
 
 
-def matmul(a: Array, b: Array) -> Array:
-    """a @ b at full precision, which a GPU does not give float32 by default."""
+def matmul(a: Any, b: Any) -> Any:
+    """a @ b at full precision, which a GPU does not give float32 by default. NumPy arrays stay with NumPy."""
+    if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
+        return a @ b
     return jnp.matmul(a, b, precision=jax.lax.Precision.HIGHEST)
 
 

@@ -134,6 +134,8 @@ def _sharded(solver: Solver, mesh: Mesh, given: Observations, ridge: Ridge) -> A
     if spare := -len(given.x) % mesh.size:
         given = given._replace(weights=jnp.ones(len(given.x), int) if given.weights is None else given.weights)
         given = jax.tree.map(lambda array: jnp.pad(array, [(0, spare)] + [(0, 0)] * (array.ndim - 1)), given)
+        if mesh.explicit_axes:  # a derivative could not cut the padding off a sharded array
+            given = jax.device_put(given, NamedSharding(mesh, WHOLE))
     rows = PartitionSpec(mesh.axis_names)
     given = jax.device_put(given, NamedSharding(mesh, rows))
     return jax.shard_map(solver.solve, mesh=mesh, in_specs=(rows, WHOLE), out_specs=WHOLE, check_vma=False)(

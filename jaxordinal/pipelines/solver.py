@@ -77,8 +77,7 @@ class Solver:
         coefficients = layout.unpack(params)
         modes = tuple(matmul(root, u).T for root, u in zip(scaling.roots(coefficients), effects, strict=True))
         crossings = self._total((~(ordered_rows(layout, coefficients, rows) | absent)).sum())
-        with jax.default_matmul_precision("highest"):
-            outcome = _moving_if(converged, (scaling.to_user(coefficients), modes, -loss))
+        outcome = _moving_if(converged, (scaling.to_user(coefficients), modes, -loss))
         return Solution(*outcome, converged, jnp.isfinite(loss) & (crossings == 0), steps)
 
     def _total(self, sums: Any) -> Any:

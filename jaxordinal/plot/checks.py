@@ -57,7 +57,7 @@ def residuals(
         spread = x + generator.uniform(-0.2, 0.2, len(x))
     known = np.flatnonzero(~np.isnan(x))
     drawn = generator.permutation(known)[:_MOST_POINTS]
-    colours = shades(record.problem.n_categories)[record.problem.y[drawn]]
+    colours = shades(record.model.n_categories)[record.problem.y[drawn]]
     ax.scatter(spread[drawn], values.iloc[drawn], s=10, c=colours, alpha=0.6, lw=0)
 
     x, weights, own = x[known], weights[known], values.to_numpy()[known]

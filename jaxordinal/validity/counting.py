@@ -13,7 +13,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import PartitionSpec
 
+from jaxordinal.devices import AXIS, Devices, on_cpu
 from jaxordinal.validity.tiles import halves
 
 _CPU_TILE, _ACCELERATOR_TILE = (2**14, 2**11), (2**20, 2**13)
@@ -21,25 +23,25 @@ _TABLE_WORDS = 2**25
 
 
 def count_invalid(
-    tables: Sequence[np.ndarray], first: int, advance: Callable[[int], object]
+    tables: Sequence[np.ndarray], first: int, advance: Callable[[int], object], devices: Devices
 ) -> tuple[int, list[np.ndarray]]:
-    """The number of invalid points, and the indices of the `first` of them.
+    """Of this host's rows: the number of invalid points, and the indices of the `first` of them.
 
     Args:
         tables: for each axis, its finite share (pairs, length) of every gap.
     """
     outer, inner = halves([table.shape[1] for table in tables])
     leading, trailing = tables[: len(outer.shape)], tables[len(outer.shape) :]
-    height, width = _CPU_TILE if jax.default_backend() == "cpu" else _ACCELERATOR_TILE
+    height, width = _CPU_TILE if on_cpu() else _ACCELERATOR_TILE
     while len(tables[0]) * width**2 // 32 > _TABLE_WORDS:
         width //= 2
-    height, width = outer.tile_length(height), max(inner.tile_length(width), 32)
+    height, width = outer.tile_length(height, devices), max(inner.tile_length(width), 32)
 
     total, found = 0, list[np.ndarray]()
-    for rows, n_rows in outer.tiles(height):
+    for rows, n_rows in outer.tiles(height, devices):
         own = _shares(leading, rows, n_rows)
         with jax.enable_x64(True):
-            on_device, counts = jax.device_put((own, np.zeros(height, np.int64)))
+            on_device, counts = devices.put(own, PartitionSpec(None, AXIS)), devices.put(np.zeros(height, np.int64))
             for columns, n_columns in inner.tiles(width):
                 counts = _count_tile(counts, on_device, _shares(trailing, columns, n_columns))
                 advance(n_rows * n_columns)

@@ -4,13 +4,16 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import Mesh
 
+from jaxordinal.devices import Devices, digest, on_cpu
 from jaxordinal.errors import DataError, check_count
 from jaxordinal.kernels.arrays import as_floats, matmul
 from jaxordinal.progress import progress_bar
@@ -58,6 +61,7 @@ def sweep(
     first: int = 0,
     map_axes: Sequence[int] = (),
     progress: bool = True,
+    mesh: Mesh | None = None,
 ) -> Sweep:
     """Check every point of a `Grid` or of `Points`. It is driven from Python, so not for use under `jit`.
 
@@ -68,15 +72,21 @@ def sweep(
         first: how many invalid points to return.
         map_axes: two axes of a grid, over which to map the smallest gap.
         progress: whether a long scan shows a progress bar.
+        mesh: devices to shard the points over. If it spans hosts, each must make the same call.
 
     >>> result = sweep([-1.0, 1.0], [[1.0, -1.0]], Grid([-3, -2, -1, 0, 1]), first=5)
     >>> result.n_invalid, result.min_gap, result.invalid_points.tolist()
     (2, -4.0, [[-3.0], [-2.0]])
     """
     function = thresholds if callable(thresholds) else None
-    source = _Source(slopes if function and grid is None else grid, tuple(map_axes))
+    source = _Source(slopes if function and grid is None else grid, tuple(map_axes), Devices(mesh))
     check_count("first", first)
-    with progress_bar("sweep", "points", progress, total=source.size) as bar:
+    given = [*source.axes, *([] if function else [thresholds, slopes])]
+    with (
+        progress_bar("sweep", "points", progress, total=source.size // source.devices.n_hosts) as bar,
+        jax.set_mesh(None),
+    ):
+        source.devices.agree("sweeps", lambda: (first, source.map_axes, digest(given)), "Pass each the same arguments.")
         if function:
             result = _scan(jax.jit(partial(_tile, partial(_gaps_of, function))), source, first, bar.update)
         else:
@@ -86,9 +96,10 @@ def sweep(
 
 
 class _Source:
-    """A grid, or points as a grid of one axis whose values are rows."""
+    """A grid, or points as a grid of one axis whose values are rows, and the devices that share them."""
 
-    def __init__(self, domain: object, map_axes: tuple[int, ...]) -> None:
+    def __init__(self, domain: object, map_axes: tuple[int, ...], devices: Devices) -> None:
+        self.devices = devices
         if isinstance(domain, Grid):
             self.axes = domain.axes
         elif isinstance(domain, Points):
@@ -109,6 +120,10 @@ class _Source:
         parts = [axis[index] for axis, index in zip(self.axes[start:], indices, strict=False)]
         return np.column_stack([np.zeros((indices.shape[1], 0), self.dtype), *parts]).astype(self.dtype)
 
+    def earliest(self, found: Sequence[Sequence[np.ndarray]], count: int) -> np.ndarray:
+        """The first points in row-major order, among those that each host found."""
+        return self.points(sorted(chain(*found), key=tuple)[:count])
+
     def points(self, found: Sequence[np.ndarray]) -> np.ndarray:
         return self.coordinates(np.array(found, int).reshape(len(found), len(self.axes)).T)
 
@@ -124,7 +139,9 @@ def _sweep_affine(thresholds: Any, slopes: Any, source: _Source, first: int, adv
 
     tables = [-np.outer(row, axis) for row, axis in zip(tilt, source.axes, strict=True)]
     tables[0] += at_zero[:, None]
-    n_invalid, found = count_invalid(tables, first, advance)
+    counts, found = zip(
+        *source.devices.share(lambda: count_invalid(tables, first, advance, source.devices)), strict=True
+    )
     gaps = smallest_gaps(tables)
     pair = int(gaps.argmin())
     worst = source.points([np.array([table[pair].argmin() for table in tables])])[0]
@@ -133,22 +150,30 @@ def _sweep_affine(thresholds: Any, slopes: Any, source: _Source, first: int, adv
         down, across = (tables[axis] for axis in source.map_axes)
         rest = sum((t.min(1) for axis, t in enumerate(tables) if axis not in source.map_axes), np.zeros_like(gaps))
         gap_map = ((down + rest[:, None])[:, :, None] + across[:, None]).min(0)
-    return Sweep(float(gaps[pair]), worst, pair, source.size, n_invalid, source.points(found), gap_map)
+    return Sweep(float(gaps[pair]), worst, pair, source.size, sum(counts), source.earliest(found, first), gap_map)
 
 
 def _scan(kernel: Callable[..., Any], source: _Source, first: int, advance: Callable[[int], object]) -> Sweep:
-    """Evaluate every point, tile by tile. Only a summary of a tile leaves the device unless more is wanted."""
-    outer, inner = halves(source.shape)
-    budget = _CPU_TILE if jax.default_backend() == "cpu" else _ACCELERATOR_TILE
-    width = inner.tile_length(max(budget // outer.tile_length(2**8), 1))
-    height = outer.tile_length(budget // width)
+    hosts = source.devices.share(lambda: _scan_share(kernel, source, first, advance))
+    counts, found, worsts, maps = zip(*hosts, strict=True)
+    gap, place, pair = min(filter(None, worsts), key=lambda worst: np.nan_to_num(worst[0], nan=-np.inf))
+    gap_map = np.min(maps, axis=0) if source.map_axes else None
+    return Sweep(gap, source.points([place])[0], pair, source.size, sum(counts), source.earliest(found, first), gap_map)
+
+
+def _scan_share(kernel: Callable[..., Any], source: _Source, first: int, advance: Callable[[int], object]) -> Any:
+    """Evaluate this host's points, tile by tile. Only a summary of a tile leaves the device unless more is wanted."""
+    (outer, inner), devices = halves(source.shape), source.devices
+    budget = _CPU_TILE if on_cpu() else _ACCELERATOR_TILE
+    width = inner.tile_length(max(budget // outer.tile_length(2**8), 1), devices)
+    height = outer.tile_length(budget * devices.count // width)
     gap_map = np.full([source.shape[axis] for axis in source.map_axes], np.inf) if source.map_axes else None
     n_invalid, found, worst = 0, list[np.ndarray](), None
 
     for rows, n_rows in outer.tiles(height):
         leading, wanted, candidates = source.coordinates(rows), first - len(found), list[np.ndarray]()
-        for columns, n_columns in inner.tiles(width):
-            gaps, summary = kernel(leading, source.coordinates(columns, len(rows)), n_rows, n_columns)
+        for columns, n_columns in inner.tiles(width, devices):
+            gaps, summary = kernel(leading, devices.put(source.coordinates(columns, len(rows))), n_rows, n_columns)
             count, least, row, column, pair = jax.device_get(summary)
             n_invalid += int(count)
             if worst is None or (not least >= worst[0] and not np.isnan(worst[0])):
@@ -167,10 +192,7 @@ def _scan(kernel: Callable[..., Any], source: _Source, first: int, advance: Call
                     )
             advance(n_rows * n_columns)
         found += candidates
-    assert worst is not None
-    return Sweep(
-        worst[0], source.points([worst[1]])[0], worst[2], source.size, n_invalid, source.points(found), gap_map
-    )
+    return n_invalid, found, worst, gap_map
 
 
 def _tile(

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from jaxordinal.devices import Devices
+
 
 @dataclass(frozen=True)
 class Half:
@@ -20,16 +22,20 @@ class Half:
     def size(self) -> int:
         return math.prod(self.shape)
 
-    def tiles(self, length: int) -> Iterator[tuple[np.ndarray, int]]:
-        """Each tile's indices (axes, length), and how many are real. The rest repeat the last."""
-        for start in range(0, self.size, length):
+    def tiles(self, length: int, devices: Devices | None = None) -> Iterator[tuple[np.ndarray, int]]:
+        """Each tile's indices (axes, length), and how many are real. The rest repeat the last.
+
+        With `devices`, only this host's tiles.
+        """
+        for start in (devices or Devices()).mine(range(0, self.size, length)):
             positions = np.minimum(np.arange(start, start + length), self.size - 1)
             indices = np.unravel_index(positions, self.shape) if self.shape else np.zeros((0, length), int)
             yield np.asarray(indices), min(length, self.size - start)
 
-    def tile_length(self, most: int) -> int:
-        """A power of two, so that few programs are compiled."""
-        return min(most, 2 ** (self.size - 1).bit_length())
+    def tile_length(self, most: int, devices: Devices | None = None) -> int:
+        """A power of two for each of a host's devices, so that few programs are compiled."""
+        count, hosts = (devices.count, devices.n_hosts) if devices else (1, 1)
+        return count * min(most, 2 ** ((self.size - 1) // (count * hosts)).bit_length())
 
 
 def halves(shape: Sequence[int]) -> tuple[Half, Half]:

@@ -1,0 +1,112 @@
+"""What a formula and its options ask of a table, before any row is read."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from formulaic.parser.types import Term
+
+from jaxordinal.errors import DataError, listing, suggestion
+from jaxordinal.frames.columns import read_labels, read_numbers
+from jaxordinal.frames.formula import RandomTerm, expand_dot, named_terms, parse, parse_terms, without_intercept
+from jaxordinal.frames.selection import Column, Key, Selection, select_rows
+from jaxordinal.frames.table import Table
+from jaxordinal.frames.variables import Usage, find_usage
+
+
+@dataclass(frozen=True)
+class Request:
+    """The options of `fit` that concern the table."""
+
+    formula: str
+    levels: Sequence[Any] | None
+    nonparallel: bool | str | Sequence[str]
+    scale: str | Sequence[str]
+    weights: str | None
+    offset: str | None
+    cluster: str | None
+    robust: bool
+    missing: str
+
+
+@dataclass(frozen=True)
+class Terms:
+    """The parsed terms of a request. `varying` are those of `fixed` with cutpoint-specific slopes."""
+
+    fixed: tuple[Term, ...]
+    varying: tuple[Term, ...]
+    scale: tuple[Term, ...]
+    random: tuple[RandomTerm, ...]
+
+    @classmethod
+    def of(cls, request: Request, dot: Sequence[str], *, ordered: bool) -> "Terms":
+        """`dot` are the columns that '.' stands for. Nothing is evaluated."""
+        parsed = parse(request.formula)
+        fixed = without_intercept(parse_terms(expand_dot(parsed.fixed, dot)))
+        varying = _nonparallel_terms(fixed, request.nonparallel, ordered)
+        return cls(fixed, tuple(varying), named_terms("scale", request.scale), parsed.random)
+
+    @property
+    def all(self) -> list[Term]:
+        return [*self.fixed, *self.scale, *(effect for term in self.random for effect in term.effects)]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A request, matched to a table's column names.
+
+    Attributes:
+        ordered: False for a family that shares no slopes and needs no order.
+        dot: the columns that a '.' in the formula stands for.
+    """
+
+    request: Request
+    ordered: bool
+    dot: tuple[str, ...]
+    terms: Terms
+    usage: Usage
+
+    @classmethod
+    def of(cls, request: Request, table: Table, caller: Mapping[str, Any], *, ordered: bool) -> "Plan":
+        parsed = parse(request.formula)
+        roles = [parsed.response, request.weights, request.offset, request.cluster, *parsed.groups]
+        taken = {table.header(name) for name in roles if name is not None}
+        others = (str(name).strip() for name in table.names if name not in taken)
+        dot = tuple(name for name in others if not name.startswith("__index_level_")) if parsed.has_dot else ()
+        terms = Terms.of(request, dot, ordered=ordered)
+        usage = find_usage(terms.all, table, caller)
+        if table.header(parsed.response) in map(table.header, (*usage.columns, *parsed.groups)):
+            raise DataError(f"The response {parsed.response!r} cannot also be a predictor or a group.")
+        return cls(request, ordered, dot, terms, usage)
+
+    @property
+    def response(self) -> str:
+        return parse(self.request.formula).response
+
+    @property
+    def readers(self) -> dict[Key, Callable[[Table, str], Column]]:
+        request = self.request
+        readers: dict[Key, Callable[[Table, str], Column]] = {("response", self.response): read_labels}
+        readers |= {("variable", name): self.usage.read for name in self.usage.columns}
+        readers |= {("group", name): read_labels for name in parse(request.formula).groups}
+        readers |= {("offset", name): read_numbers for name in [request.offset] if name is not None}
+        readers |= {("cluster", name): read_labels for name in [request.cluster] if name is not None}
+        return readers | {("weights", name): read_numbers for name in [request.weights] if name is not None}
+
+    def select(self, table: Table) -> Selection:
+        return select_rows(table, self.readers, self.request.weights, self.request.missing)
+
+
+def _nonparallel_terms(fixed: Sequence[Term], nonparallel: bool | str | Sequence[str], ordered: bool) -> list[Term]:
+    if isinstance(nonparallel, bool | np.bool_):
+        chosen = tuple(fixed) if nonparallel else ()
+    else:
+        chosen = named_terms("nonparallel", nonparallel)
+    for term in chosen:
+        if term not in fixed:
+            hint = suggestion(term, map(str, fixed)) or f" Its terms are {listing(map(str, fixed), 12) or 'none'}."
+            raise DataError(f"nonparallel names {str(term)!r}, which is not a term of the formula.{hint}")
+    if not ordered and chosen and len(chosen) < len(fixed):
+        raise DataError("Every slope of the multinomial family is cutpoint-specific. Leave nonparallel out.")
+    return [term for term in fixed if term in chosen or not ordered]

@@ -1,0 +1,186 @@
+"""A fit that streams from files is the fit of the same rows in memory."""
+
+import os
+import pickle
+
+import numpy as np
+import optax
+import pandas as pd
+import pyarrow as pa
+import pyarrow.dataset as ds
+import pyarrow.parquet as pq
+import pytest
+from numpy.testing import assert_allclose
+from samples import B, C, assert_same_fit, rows, simulated
+
+import jaxordinal as jo
+from jaxordinal.frames import files, streaming
+
+
+@pytest.fixture(autouse=True)
+def small_batches(monkeypatch):
+    monkeypatch.setattr(streaming, "_BATCH_NUMBERS", 1)
+    monkeypatch.setattr(streaming, "_SAMPLE_NUMBERS", 3000)
+    monkeypatch.setattr(streaming, "_LEARNING_ROWS", 100)
+    monkeypatch.setattr(files, "_PIECE_ROWS", 1500)
+
+
+def written(frame, folder, parts=3, **options):
+    for number, part in enumerate(np.array_split(np.arange(len(frame)), parts)):
+        frame.iloc[part].to_parquet(folder / f"part-{number}.parquet", **{"row_group_size": 700, **options})
+    return folder
+
+
+@pytest.fixture
+def data():
+    """Sorted, so that no batch sees every level of the factor or the response, or the range of a number."""
+    frame = simulated(3, n=7001).sort_values(["arm", "y", "z"], ignore_index=True)
+    frame.loc[6990:, "arm"] = "rare"
+    frame.loc[6990:, "y"] = np.arange(11) % 4
+    return frame.assign(flag=frame.g > 4, site="s" + frame.g.astype(str))
+
+
+@pytest.mark.parametrize(
+    ("formula", "options"),
+    [
+        ("y ~ x * arm + flag + C(h)", {"weights": "w", "offset": "shift"}),
+        ("y ~ center(x) + I(center(x) ** 2) + bs(z, df=6) + scale(shift):flag", {}),
+        ("y ~ poly(z, 3) + cr(x, df=4, constraints='center') + bs(center(x * z), df=4)", {}),
+        (
+            "y ~ standardize(x, center=1) + bs(z, df=5, upper_bound=2.5, extrapolation='clip') + poly(h, 2, raw=True)",
+            {},
+        ),
+        ("y ~ x + z", {"nonparallel": "x", "valid_on": {"x": (-90, 90)}, "cluster": "site"}),
+        ("y ~ x + z + I(2 * z)", {"penalty": jo.Ridge(30.0), "weights": "w", "robust": True}),
+        ("y ~ x + I(z + 1e4) + I((z + 1e4) ** 2)", {"scale": "flag", "link": "cauchit"}),
+    ],
+)
+def test_the_same_optimum_and_errors(data, tmp_path, formula, options):
+    streamed, held = jo.fit(formula, written(data, tmp_path), **options), jo.fit(formula, data, **options)
+    assert_same_fit(streamed, held, 1e-6)
+    assert_allclose(streamed.predict(data), held.predict(data), atol=1e-7)
+
+
+def test_dropped_rows_do_not_shape_the_transforms(data, tmp_path):
+    data = data.astype({"y": float})
+    data.loc[:2500, "w"], data.loc[3000:3100, "z"], data.loc[4000, ["y", "arm"]] = 0, np.nan, [np.nan, "gone"]
+    arguments = {"formula": "y ~ center(x) + z + arm", "weights": "w", "missing": "drop"}
+    streamed = jo.fit(data=written(data, tmp_path), **arguments)
+    assert_same_fit(streamed, jo.fit(data=data, **arguments))
+    assert "102 with missing values, 2,501 of weight 0" in str(streamed.summary())
+    with pytest.raises(jo.DataError, match=r"part-1.parquet.*'z' is missing in rows 666, 667"):
+        jo.fit("w ~ z", tmp_path)
+
+
+def test_every_kind_of_source(data, tmp_path):
+    data["y"] = pd.Categorical.from_codes(data.y, ["none", "low", "high", "all", "unseen"], ordered=True)
+    expected = jo.fit("y ~ x + arm", data)
+    data.to_parquet(one := tmp_path / "one.parquet")
+    data.to_parquet(hive := tmp_path / "hive", partition_cols=["arm"])
+    for source in (one, str(one), [one], hive, ds.dataset(one), ds.dataset(pa.table(data))):
+        fit = jo.fit("y ~ x + arm", source)
+        assert_same_fit(fit, expected)
+        assert fit.levels == expected.levels
+    assert_same_fit(jo.fit("y ~ x", ds.dataset(one).filter(ds.field("z") > 2)), jo.fit("y ~ x", data[data.z > 2]))
+
+
+def test_files_whose_types_or_levels_differ(tmp_path):
+    frame = rows(B)
+    frame.astype({"x": int}).to_parquet(tmp_path / "a.parquet")
+    (other := frame.assign(x=frame.x + 0.5)).to_parquet(tmp_path / "b.parquet")
+    assert_same_fit(jo.fit("y ~ x", tmp_path), jo.fit("y ~ x", pd.concat([frame, other])))
+    words = frame.y.map({0: "low", 1: "mid", 2: "top"})
+    for name, order in {"a": ["low", "top"], "b": ["low", "mid", "top"]}.items():
+        part = frame.assign(y=words)[words.isin(order)].astype({"y": pd.CategoricalDtype(order, ordered=True)})
+        part.to_parquet(tmp_path / f"{name}.parquet")
+    with pytest.raises(jo.DataError, match="parts list different levels"):
+        jo.fit("y ~ x", tmp_path)
+
+
+def test_constraints_and_failures_are_those_in_memory(tmp_path):
+    assert_same_fit(*(jo.fit("y ~ x", own, nonparallel=True) for own in (written(rows(C), tmp_path), rows(C))))
+    with pytest.raises(jo.SeparationError, match="separated by 'x'"):
+        jo.fit("y ~ x", written(rows({0: (5, 5, 5), 1: (0, 0, 10)}), tmp_path))
+    with pytest.raises(jo.DataError, match="linear combination of 'x'"):
+        jo.fit("y ~ x + I(2 * x)", written(rows(B), tmp_path))
+
+
+def test_tools_stream_too_or_say_that_they_cannot(data, tmp_path):
+    streamed, held = pickle.loads(pickle.dumps(jo.fit("y ~ x + z", written(data, tmp_path)))), jo.fit("y ~ x + z", data)
+    for tool in (
+        jo.proportional_odds_test,
+        lambda fit: jo.term_tests(fit, "lr"),
+        lambda fit: fit.update(link="probit").params,
+        lambda fit: jo.marginal_effects(fit, data=data[:50])[["estimate", "se"]],
+    ):
+        assert_allclose(tool(streamed), tool(held), rtol=1e-6, atol=1e-12)
+    for tool in (jo.residuals, jo.bootstrap, jo.Fit.predict):
+        with pytest.raises(jo.DataError, match="streamed them from files"):
+            tool(streamed)
+
+
+@pytest.mark.parametrize(
+    ("formula", "options", "message"),
+    [
+        ("y ~ x + (1 | g)", {}, "Random effects cannot stream"),
+        ("y ~ x", {"optimizer": optax.adam(0.1)}, "cannot read files"),
+        ("y ~ I(x - x.mean())", {}, "depends on the other rows"),
+        ("y ~ lag(x)", {}, "cannot stream|depends on the other rows"),
+        ("y ~ C(x)", {}, "like an identifier"),
+        ("y ~ X", {}, "Did you mean 'x'"),
+    ],
+)
+def test_what_cannot_stream_is_refused(data, tmp_path, formula, options, message):
+    with pytest.raises(jo.DataError, match=message):
+        jo.fit(formula, written(data, tmp_path), **options)
+
+
+def truncate(path):
+    path.write_bytes(path.read_bytes()[:-100])
+
+
+def garble(path):
+    content = bytearray(path.read_bytes())
+    content[2000:2008] = b"garbled!"
+    path.write_bytes(content)
+
+
+def drop_column(path):
+    pq.write_table(pq.read_table(path).drop_columns("x"), path)
+
+
+@pytest.mark.parametrize("part", [0, 2])
+@pytest.mark.parametrize("damage", [truncate, garble, drop_column, os.remove])
+def test_a_damaged_or_missing_file_is_named(data, tmp_path, damage, part):
+    paths = sorted(written(data[["x", "y"]], tmp_path, write_page_checksum=True).iterdir())
+    damage(paths[part])
+    with pytest.raises(jo.DataError, match=f"part-{part}.parquet"):
+        jo.fit("y ~ x", paths, missing="drop")
+
+
+@pytest.mark.parametrize("damage", [truncate, os.remove])
+def test_a_file_that_changes_between_passes_is_named(data, tmp_path, damage):
+    calls = []
+
+    def watched(column):
+        calls.append(len(column))
+        if len(calls) == 12:
+            damage(tmp_path / "part-1.parquet")
+        return column
+
+    with pytest.raises(jo.DataError, match=r"part-1.parquet"):
+        jo.fit("y ~ watched(x)", written(data, tmp_path))
+
+
+def test_an_empty_folder_and_a_csv_file(tmp_path):
+    with pytest.raises(jo.DataError, match="no files"):
+        jo.fit("y ~ x", tmp_path)
+    rows(B).to_csv(tmp_path / "table.csv")
+    with pytest.raises(jo.DataError, match=r"table.csv.*Parquet"):
+        jo.fit("y ~ x", tmp_path / "table.csv")
+
+
+def test_a_long_pass_shows_its_progress(data, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("jaxordinal.progress._QUIET_SECONDS", 0)
+    jo.fit("y ~ x", written(data, tmp_path))
+    assert "reading" in capsys.readouterr().err
