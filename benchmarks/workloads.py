@@ -87,7 +87,9 @@ def write_parquet(workload, folder):
     import pandas as pd
 
     for number in range(workload.rows // FILE_ROWS):
-        pd.DataFrame(simulate(replace(workload, rows=FILE_ROWS), part=number)).to_parquet(f"{folder}/{number}.parquet")
+        pd.DataFrame(simulate(replace(workload, rows=FILE_ROWS, job="fit"), part=number)).to_parquet(
+            f"{folder}/{number}.parquet"
+        )
 
 
 def simulate(workload, seed=0, part=None):

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from jaxordinal.api.comparison import compare
     from jaxordinal.api.diagnostics import calibration, goodness_of_fit, residuals, scores
     from jaxordinal.api.effects import marginal_effects
-    from jaxordinal.api.fitting import fit
+    from jaxordinal.api.fitting import fit, load
     from jaxordinal.api.hypotheses import contrast_test, term_tests
     from jaxordinal.api.parallelism import proportional_odds_test
     from jaxordinal.api.resampling import Bootstrap, bootstrap
@@ -71,6 +71,7 @@ __all__ = [
     "estimate",
     "fit",
     "goodness_of_fit",
+    "load",
     "log_likelihood",
     "log_prob",
     "marginal_effects",
@@ -89,7 +90,7 @@ _LAZY_MODULES = {
     "api.comparison": ["compare"],
     "api.diagnostics": ["calibration", "goodness_of_fit", "residuals", "scores"],
     "api.effects": ["marginal_effects"],
-    "api.fitting": ["fit"],
+    "api.fitting": ["fit", "load"],
     "api.hypotheses": ["contrast_test", "term_tests"],
     "api.parallelism": ["proportional_odds_test"],
     "api.resampling": ["Bootstrap", "bootstrap"],
@@ -105,7 +106,7 @@ _LAZY = {name: module for module, names in _LAZY_MODULES.items() for name in nam
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("datasets", "plot"):
+    if name in ("datasets", "plot", "sklearn"):
         return import_module(f"{__name__}.{name}")
     if name in _LAZY:
         return getattr(import_module(f"{__name__}.{_LAZY[name]}"), name)

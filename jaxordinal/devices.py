@@ -36,6 +36,14 @@ def core_count() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def check_memory(subject: str, numbers: float, remedy: str) -> None:
+    """Refuse to allocate more float64 numbers than this machine could hold."""
+    if hasattr(os, "sysconf") and 8 * numbers > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
+        raise DataError(
+            f"{subject} would take {8e-9 * numbers:,.0f} GB, and this machine has {memory / 1e9:,.0f}. {remedy}"
+        )
+
+
 def check_mesh(mesh: Any) -> None:
     if not isinstance(mesh, Mesh) or mesh.empty:
         raise DataError(

@@ -7,6 +7,9 @@ from collections.abc import Collection, Iterable
 from numbers import Integral
 from typing import Any
 
+import jax
+import numpy as np
+
 
 class OrdinalError(Exception):
     """Base of every error that jaxordinal raises."""
@@ -58,6 +61,18 @@ def check_choice(option: str, value: object, choices: Collection[str]) -> None:
     """Refuse a value that is not one of an option's choices."""
     if not isinstance(value, str) or value not in choices:
         raise DataError(f"{option}={value!r} is not one of {listing(choices)}.{suggestion(value, choices)}")
+
+
+def seeded(seed: Any) -> np.random.Generator:
+    """From an integer, None, a NumPy generator or a JAX key."""
+    if isinstance(seed, jax.Array):
+        seed = np.asarray(jax.random.key_data(seed) if jax.dtypes.issubdtype(seed.dtype, jax.dtypes.prng_key) else seed)
+    try:
+        return np.random.default_rng(seed)
+    except (TypeError, ValueError) as error:
+        raise DataError(
+            f"seed={seed!r} must be an integer that is 0 or more, a NumPy generator or a JAX key."
+        ) from error
 
 
 def check_count(option: str, value: Any, least: int = 0) -> None:

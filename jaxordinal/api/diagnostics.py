@@ -11,7 +11,7 @@ from jaxordinal.api.prediction import read_all_rows, read_rows, sound_rows
 from jaxordinal.api.record import Record
 from jaxordinal.api.result import Fit, record_of
 from jaxordinal.devices import in_float64
-from jaxordinal.errors import ConvergenceError, DataError, check_choice, check_count
+from jaxordinal.errors import ConvergenceError, DataError, check_choice, check_count, seeded
 from jaxordinal.estimation.optimum import maximize
 from jaxordinal.estimation.problem import FitFailure
 from jaxordinal.frames.columns import check_complete, holds_numbers, read_labels, read_numbers
@@ -34,7 +34,7 @@ def residuals(fit: Fit, kind: str = "probability", *, random: str = "average", s
     row = assessment.row_fit(_fitted(record, random), record.problem.y)
     values = row.below - row.above
     if kind == "surrogate":
-        link, share = LINKS[record.model.link], np.random.default_rng(seed).uniform(size=len(values))
+        link, share = LINKS[record.model.link], seeded(seed).uniform(size=len(values))
         lower, upper = row.below + share * row.own, row.above + (1 - share) * row.own
         with in_float64():  # from the smaller tail, which rounding spares
             values = np.where(lower < upper, link.quantile(lower), -LINKS[link.mirror].quantile(upper))

@@ -4,12 +4,13 @@ import sys
 from collections import ChainMap
 from collections.abc import Mapping
 from copy import deepcopy
-from dataclasses import fields, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from jaxordinal.api.failures import explain
-from jaxordinal.api.record import Model, Record
+from jaxordinal.api.record import Model, Record, request_of
+from jaxordinal.api.regions import Withheld
 from jaxordinal.devices import Devices, digest
 from jaxordinal.errors import DataError, check_choice, check_count, suggestion, warn
 from jaxordinal.estimation.layout import THRESHOLDS
@@ -20,7 +21,7 @@ from jaxordinal.estimation.stream import Data
 from jaxordinal.estimation.task import Task
 from jaxordinal.frames.files import Files, names_files
 from jaxordinal.frames.learning import learn
-from jaxordinal.frames.plan import Plan, Request
+from jaxordinal.frames.plan import Plan
 from jaxordinal.frames.selection import Tally
 from jaxordinal.frames.streaming import learn_stream
 from jaxordinal.frames.table import Table
@@ -32,11 +33,11 @@ _ONE_FIT_ONLY = {"optimizer": None, "mesh": None}  # they change only the path, 
 
 def fit_record(data: Any, caller: Mapping[str, Any], options: dict[str, Any], *, quiet: bool = False) -> Record:
     """`options` holds every argument of `fit` but the data. `quiet` takes fractional weights as meant."""
-    options, devices = _checked(options), Devices(options["mesh"])
+    options, devices = checked_options(options), Devices(options["mesh"])
     shown = {name: value for name, value in options.items() if not isinstance(value, Table)}
     devices.agree("options", lambda: repr(shown | _ONE_FIT_ONLY | {"progress": None}), "Pass each the same.")
     source = _opened(data, devices, options["progress"])
-    request = Request(**{field.name: options[field.name] for field in fields(Request)})
+    request = request_of(options)
     header = source.header if isinstance(source, Files) else source
     plan = Plan.of(request, header, caller, ordered=resolve(options["family"], options["link"])[0].ordered)
     rows: Data
@@ -55,7 +56,7 @@ def fit_record(data: Any, caller: Mapping[str, Any], options: dict[str, Any], *,
             f"The weights {request.weights!r} are not whole numbers. They are treated as frequencies, not as survey "
             "weights, so the standard errors depend on their sum. For survey weights, pass cluster=."
         )
-    model = Model(request, blueprint, **{field.name: options[field.name] for field in fields(Model)[2:]})
+    model = Model.of(options, blueprint)
     if model.penalty.differences and not blueprint.varying.names:
         raise DataError("Ridge(differences=...) has nothing to shrink, as no slope is cutpoint-specific.")
 
@@ -71,6 +72,8 @@ def refit(record: Record, changes: Mapping[str, Any], caller: Mapping[str, Any] 
     options = record.model.options | _ONE_FIT_ONLY
     for name in changes.keys() - {*options, "data"}:
         raise TypeError(f"update() got an unknown option {name!r}.{suggestion(name, options)}")
+    if "formula" not in changes:
+        record.model.blueprint.check_unchanged()
     data = record.held_source if changes.get("data") is None else changes["data"]
     # A new formula means what the caller's names mean now, and an old one what they meant then.
     layers = [dict(record.model.blueprint.shared.context), dict(caller or {})]
@@ -97,7 +100,7 @@ def _opened(data: Any, devices: Devices, progress: bool) -> Table | Files:
     return Files(data, devices, progress) if names_files(data) else Table(data).snapshot()
 
 
-def _checked(options: dict[str, Any]) -> dict[str, Any]:
+def checked_options(options: dict[str, Any]) -> dict[str, Any]:
     """The options as a fit keeps them, safe from the caller's later edits."""
     check_choice("thresholds", options["thresholds"], THRESHOLDS)
     check_choice("missing", options["missing"], ("raise", "drop"))
@@ -115,8 +118,10 @@ def _checked(options: dict[str, Any]) -> dict[str, Any]:
         if not isinstance(value := options[option], kind):
             given = repr(value) if isinstance(value, int | float | str) else f"a {type(value).__name__}"
             raise DataError(f"{option} must be {wanted}, not {given}.")
-    copies = {name: deepcopy(value) for name, value in options.items() if isinstance(value, list | dict)}
-    if not isinstance(options["valid_on"], Mapping | None):
+    copies: dict[str, Any] = {
+        name: deepcopy(value) for name, value in options.items() if isinstance(value, list | dict)
+    }
+    if not isinstance(options["valid_on"], Mapping | Withheld | None):
         domain = options["valid_on"]
         copies["valid_on"] = domain if isinstance(domain, Table) else Table(domain).snapshot()
     return options | copies | {"penalty": (options["penalty"] or Ridge()).checked()}

@@ -1,10 +1,12 @@
-"""`fit`: from a formula and a table to a `Fit`."""
+"""The two ways to a `Fit`: from a formula and a table, or from a file."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jax.sharding import Mesh
 
+from jaxordinal.api import saving
 from jaxordinal.api.fitter import caller_names, fit_record
 from jaxordinal.api.result import Fit
 from jaxordinal.estimation.penalty import Ridge
@@ -75,3 +77,17 @@ def fit(
     """
     options = {name: value for name, value in locals().items() if name != "data"}
     return Fit(fit_record(data, caller_names(), options))
+
+
+def load(path: str | os.PathLike[str], data: Any = None, *, functions: Mapping[str, Any] | None = None) -> Fit:
+    """Open a file that `Fit.save` wrote. No code from the file is run.
+
+    Args:
+        data: the rows that were fitted, for the tools that need them. They are fitted again, to check that.
+        functions: the caller's own objects that the formula names, such as {"dose_curve": f, "pd.cut": pd.cut}.
+
+    Raises:
+        DataError: the file is damaged, altered or from a newer version, or it needs a function.
+    """
+    record = saving.load(path, functions or {})
+    return Fit(record if data is None else saving.with_rows(record, data))

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from jaxordinal.api.record import Model, Record
+from jaxordinal.devices import check_memory
 from jaxordinal.errors import CrossingError, DataError, check_choice, listing
 from jaxordinal.frames.columns import as_numbers
 from jaxordinal.frames.new_rows import NewRows, Reads
@@ -26,6 +27,9 @@ def predict(
     check_choice("kind", kind, _KINDS)
     check_choice("on_crossing", on_crossing, ("raise", "nan"))
     response, table = record.model.blueprint.response, record.table(data)
+    if kind in ("probability", "cumulative"):
+        size = f"{table.n_rows:,} rows of {len(response.levels):,} levels"
+        check_memory(size, 2 * table.n_rows * len(response.levels), "Ask for a mean or a quantile, or for fewer rows.")
     summarize, new = _summarizer(response, kind, q), read_rows(record, table, random)
     latent = record.latent(new.design())
     sound = sound_rows(record.model, latent, new.table, on_crossing)

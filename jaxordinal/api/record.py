@@ -1,5 +1,6 @@
 """What a fit consists of, and the names of its parameters."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any
@@ -26,9 +27,13 @@ from jaxordinal.inference.prediction import Latent
 from jaxordinal.kernels.families import FAMILIES, resolve
 
 _NOT_HELD = (
-    "This needs the rows that were fitted, which a saved fit does not hold. Pass them, as in "
-    "jo.load(path, data=table), or as data= where a function takes it."
+    "This needs the rows that were fitted, which this fit does not hold. Pass them as data=, to this function "
+    "if it takes that, or else to jo.load."
 )
+
+
+def request_of(options: Mapping[str, Any]) -> Request:
+    return Request(**{field.name: options[field.name] for field in fields(Request)})
 
 
 @dataclass(frozen=True)
@@ -45,6 +50,10 @@ class Model:
     quadrature: Quadrature
     max_steps: int
     progress: bool
+
+    @classmethod
+    def of(cls, options: Mapping[str, Any], blueprint: Blueprint) -> "Model":
+        return cls(request_of(options), blueprint, **{field.name: options[field.name] for field in fields(cls)[2:]})
 
     @property
     def options(self) -> dict[str, Any]:

@@ -13,10 +13,19 @@ from jaxordinal.kernels.families import Family
 _LONGEST_STRETCH = 1e7
 
 
+class Withheld:
+    """Stands for a table that was given as `valid_on`, in a fit that was saved without it."""
+
+
 def compile_domain(domain: Any, blueprint: Blueprint, family: Family) -> tuple[Region | None, Any]:
     """The region and its rays. It is read even where nothing can cross, so that a mistake in it shows."""
     if domain is None:
         return None, None
+    if isinstance(domain, Withheld):
+        raise DataError(
+            "valid_on was a table, whose rows a saved fit does not hold. Pass both tables again, as in "
+            "jo.load(path).update(data=..., valid_on=...)."
+        )
     if not family.can_cross:
         raise DataError(f"The {family.name} family gives valid probabilities everywhere. Leave valid_on out.")
     if not isinstance(domain, Mapping):

@@ -9,7 +9,7 @@ import pandas as pd
 
 from jaxordinal.api.record import Record
 from jaxordinal.api.result import Fit, record_of
-from jaxordinal.errors import DataError, check_choice, check_count, warn
+from jaxordinal.errors import DataError, check_choice, check_count, seeded, warn
 from jaxordinal.estimation.problem import Problem, outermost_groups
 from jaxordinal.inference import resampling, wald
 from jaxordinal.progress import progress_bar
@@ -53,7 +53,7 @@ def bootstrap(
     Args:
         method: "rows", "clusters" (those of `cluster=`, or the outermost groups) or "parametric".
             The default is the first of these that respects the fit's groups and clusters.
-        seed: anything that `numpy.random.default_rng` takes.
+        seed: an integer, a NumPy generator or a JAX key.
 
     >>> import jaxordinal as jo
     >>> jo.bootstrap(jo.fit("sat ~ infl", jo.datasets.housing(), weights="freq"), 50).draws.shape
@@ -67,7 +67,7 @@ def bootstrap(
         holders = np.bincount(np.unique(_clusters(record) * problem.n_categories + problem.y) % problem.n_categories)
     if np.prod(-np.expm1(-holders)) < 0.5:
         raise DataError("The response's levels are so sparse that most replicates would lack one. Merge levels.")
-    generator, model = np.random.default_rng(seed), record.model
+    generator, model = seeded(seed), record.model
     with progress_bar("bootstrap", "fits", progress, replicates) as bar:
         drawn = (draw(generator) for _ in range(replicates))
         outcomes = resampling.refit_all(replace(record.task(), data=problem), record.optimum, drawn, bar.update)

@@ -1,15 +1,17 @@
 """`Fit`: a fitted model with the user's names."""
 
+import os
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from jaxordinal.api import likelihood, odds, prediction, tables
+from jaxordinal.api import likelihood, odds, prediction, saving, tables
 from jaxordinal.api.fitter import caller_names, refit
 from jaxordinal.api.record import Record
 from jaxordinal.api.summary import Summary, summarize
+from jaxordinal.devices import check_memory
 from jaxordinal.errors import DataError, check_choice
 
 
@@ -39,6 +41,7 @@ class Fit:
     def cov(self) -> pd.DataFrame:
         """The covariance of `params`, formed on each request."""
         names = self.params.index
+        check_memory(f"The covariance of {len(names):,} parameters", 3 * len(names) ** 2, "Use se or contrast_test.")
         return pd.DataFrame(self._record.optimum.covariance.between(self._record.model.reported), names, names)
 
     @property
@@ -114,6 +117,14 @@ class Fit:
     def update(self, **options: Any) -> "Fit":
         """A new fit, with some arguments of `fit` changed. `optimizer` and a table's `mesh` are not carried over."""
         return Fit(refit(self._record, options, caller_names()))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the fit as plain data, for `load`. The file holds no training rows, and appears whole or not at all.
+
+        Raises:
+            DataError: the formula runs code that `load` would refuse.
+        """
+        saving.save(self._record, path)
 
     def variance_components(self, level: float = 0.95) -> pd.DataFrame:
         """The random effects' standard deviations and correlations, with Wald intervals.

@@ -7,7 +7,7 @@ import pandas as pd
 
 from jaxordinal.api.prediction import as_levels, read_rows, sound_rows
 from jaxordinal.api.result import Fit, record_of
-from jaxordinal.errors import check_choice, check_count
+from jaxordinal.errors import check_choice, check_count, seeded
 
 
 def simulate(fit: Fit, data: Any = None, *, draws: int | None = None, random: str = "new", seed: Any = None) -> Any:
@@ -19,7 +19,7 @@ def simulate(fit: Fit, data: Any = None, *, draws: int | None = None, random: st
         draws: None gives a Series; a number gives a DataFrame with that many columns.
         random: "new" draws fresh effects for every group, which its rows share; "fitted" keeps
             the modes of known groups; "zero" leaves the effects out.
-        seed: anything that `numpy.random.default_rng` takes.
+        seed: an integer, a NumPy generator or a JAX key.
 
     >>> import jaxordinal as jo
     >>> jo.simulate(jo.fit("rating ~ temp", jo.datasets.wine()), draws=3, seed=0).shape
@@ -27,7 +27,7 @@ def simulate(fit: Fit, data: Any = None, *, draws: int | None = None, random: st
     """
     check_choice("random", random, ("new", "fitted", "zero"))
     check_count("draws", 1 if draws is None else draws, 1)
-    record, generator = record_of(fit), np.random.default_rng(seed)
+    record, generator = record_of(fit), seeded(seed)
     table = record.table(data)
     new = read_rows(record, table, "zero" if random == "zero" else "fitted")
     latent = record.latent(new.design())

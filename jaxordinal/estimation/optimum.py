@@ -122,7 +122,7 @@ def _in_user_units(search: Search, peak: Peak, n_params: int) -> Optimum:
     internal = internal._replace(roots=tuple(np.where(np.abs(root) < _ZERO_ROOT, 0, root) for root in internal.roots))
     parameters = search.scaling.to_user(internal)
     if search.regions:
-        reach = search.data.reduce(_reach, np.maximum)
+        reach = search.data.reduce(_reach, lambda first, second: np.maximum(first, second))
         parameters = clear_rounding(parameters, search.regions, reach)
     penalty = quadratic(search.objective.penalty, minimum.params).value
     robust, covariance = search.sample.robust, peak.curvature.covariance()

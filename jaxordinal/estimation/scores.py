@@ -38,7 +38,7 @@ def meat(search: Search, params: np.ndarray) -> np.ndarray:
     def merged(*sums: tuple[np.ndarray, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
         return _by_cluster(*map(np.concatenate, zip(*sums, strict=True)))
 
-    total = search.objective.chunks.reduce(of_part, add if n_clusters is None else merged, search.layout)
+    total: Any = search.objective.chunks.reduce(of_part, add if n_clusters is None else merged, search.layout)
     return total if n_clusters is None else total[1].T @ total[1]
 
 

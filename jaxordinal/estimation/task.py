@@ -1,5 +1,6 @@
 """Everything that defines a fit, and the setting in which it is worked on."""
 
+import gc
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -54,3 +55,4 @@ class Task:
         large_factors = len(layout.random) > 1 or layout.size - layout.banded * layout.cutpoints > _LARGE_FACTOR
         with in_float64(), nullcontext() if large_factors else serial_blas():
             yield Search(layout, self.data, self.options, scaling)
+        gc.collect(0)  # JAX lets go of the NumPy arrays that it read only during a collection

@@ -1,12 +1,13 @@
 """What a fit knows about its table: enough to build the same columns from any rows."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 from formulaic.parser.types import Term
 
-from jaxordinal.errors import DataError
+from jaxordinal.errors import DataError, listing
 from jaxordinal.estimation.problem import Design
 from jaxordinal.frames.encoding import Encoding
 from jaxordinal.frames.formula import expression, names_in
@@ -14,6 +15,8 @@ from jaxordinal.frames.groups import GroupFactor
 from jaxordinal.frames.response import Response
 from jaxordinal.frames.table import Table
 from jaxordinal.frames.variables import Variable
+
+_PROBES = np.array([0, 0.11, 0.29, 0.43, 0.57, 0.71, 0.89, 1])  # saved fits hold the columns at these shares of a range
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,7 @@ class Blueprint:
         varying, shared, scale: the encodings of the three kinds of slope.
         factors: in the order of elimination.
         dot: the columns that a '.' in the formula stood for.
+        probed: what `probe` gave when the fit was made, if the formula uses objects of the caller's.
     """
 
     response: Response
@@ -36,6 +40,7 @@ class Blueprint:
     offset: str | None
     factors: tuple[GroupFactor, ...]
     dot: tuple[str, ...]
+    probed: np.ndarray | None = None
 
     @property
     def encodings(self) -> list[Encoding]:
@@ -79,6 +84,26 @@ class Blueprint:
         design = Design(table.n_rows, varying, shared, scale, offset, groupings)
         self.check_finite(design, table)
         return design
+
+    def probe(self) -> np.ndarray:
+        """Every column at a few made-up rows, from which a change of a term's meaning shows."""
+        values = {name: variable.decode(variable.spread(_PROBES)) for name, variable in self.variables.items()}
+        columns = [np.zeros(0)]
+        for encoding in self.encodings:
+            with suppress(DataError):  # a term need not be defined there
+                columns += encoding.columns(values, len(_PROBES))
+        return np.concatenate(columns)
+
+    def check_unchanged(self) -> None:
+        if self.probed is None:
+            return
+        now = self.probe()
+        if now.shape != self.probed.shape or not np.allclose(now, self.probed, 1e-9, 1e-12, equal_nan=True):
+            own = listing(self.shared.context)
+            raise DataError(
+                "The formula's terms no longer give the values that were fitted."
+                + (f" Restore {own}, and any global that it reads, or fit again." if own else "")
+            )
 
     def check_finite(self, design: Design, table: Table) -> None:
         for name, column in zip(self.column_names, design.columns, strict=False):

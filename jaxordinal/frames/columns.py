@@ -1,6 +1,7 @@
 """One column as numbers or as labels, with the checks that catch a misread table."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
@@ -74,7 +75,7 @@ def label(value: Any) -> str:
     """A level as text. A whole number reads the same whether it arrived as an integer or a float."""
     if isinstance(value, float | np.floating) and value.is_integer() and abs(float(value)) < 1e16:
         return str(int(value))
-    return str(value).strip()
+    return unicodedata.normalize("NFC", str(value)).strip()
 
 
 def rounded(value: float) -> str:
@@ -122,6 +123,7 @@ def read_labels(table: Table, name: str) -> Labels:
         except TypeError as error:
             raise DataError(f"Column {name!r} must hold single values: {error}.") from error
         labels = Labels(codes, pd.Index(levels).infer_objects())
+    labels = replace(labels, levels=_plain(labels.levels))
     if labels.levels.inferred_type in ("string", "mixed", "mixed-integer"):
         codes, levels = pd.factorize(np.array([label(level) or None for level in labels.levels], object))
         labels = labels.recoded(codes, pd.Index(levels, dtype=object))
@@ -129,6 +131,13 @@ def read_labels(table: Table, name: str) -> Labels:
         return labels
     order = labels.levels.argsort()
     return labels.recoded(np.argsort(order), labels.levels[order])
+
+
+def _plain(levels: pd.Index) -> pd.Index:
+    """Nullable and Arrow types as NumPy's or Python's, so that every library gives the same levels."""
+    if not hasattr(levels.dtype, "numpy_dtype"):
+        return levels
+    return levels.astype(levels.dtype.numpy_dtype) if levels.dtype.kind in "biuf" else pd.Index(levels.tolist())
 
 
 def check_complete(subject: str, column: Numbers | Labels, table: Table) -> None:

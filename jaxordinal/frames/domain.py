@@ -20,6 +20,7 @@ Extents = dict[str, Extent]
 def read_extents(blueprint: Blueprint, domain: Mapping[str, Any]) -> Extents:
     """Every variable's extent. One that the domain leaves out keeps its observed range or levels."""
     check_names(blueprint, domain, "domain")
+    blueprint.check_unchanged()
     variables = blueprint.variables
     extents = {name: _extent(v, domain[name]) if name in domain else _observed(v) for name, v in variables.items()}
     # Shared terms cannot move a gap, but a spline among them may end before the domain does.
@@ -46,6 +47,7 @@ def read_patterns(blueprint: Blueprint, table: Table) -> np.ndarray:
     """The cutpoint-specific columns (q, n) of a table of covariate patterns."""
     if not table.n_rows:
         raise DataError("The domain has no rows.")
+    blueprint.check_unchanged()
     values = {}
     for variable in blueprint.variables_of(blueprint.varying):
         column = variable.read(table)

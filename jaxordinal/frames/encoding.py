@@ -19,7 +19,17 @@ from jaxordinal.errors import DataError, listing
 from jaxordinal.frames.formula import expression, functions_in, names_in, parse_terms, without_intercept
 
 Values = Mapping[str, Any]  # decoded variables, all of one length
-BUILT_IN = {"exp10": partial(np.power, 10.0)}  # formulaic's own raises x to the tenth power
+MAX_FACTOR_LEVELS = 5000
+
+
+def _categorical(data: Any, *arguments: Any, **options: Any) -> Any:
+    """formulaic's C, which would make a column for each value of a computed number."""
+    if len(data) > MAX_FACTOR_LEVELS and (count := len(pd.unique(pd.Series(data)))) > MAX_FACTOR_LEVELS:
+        raise ValueError(f"it has {count:,} levels, and a factor may have up to {MAX_FACTOR_LEVELS:,}")
+    return TRANSFORMS["C"](data, *arguments, **options)
+
+
+BUILT_IN = {"C": _categorical, "exp10": partial(np.power, 10.0)}  # formulaic's exp10 is the tenth power
 
 
 @dataclass(frozen=True)
@@ -29,7 +39,7 @@ class Scope:
     Attributes:
         context: the caller's own objects.
         state: formulaic's state of each transform that is not to be learned from the rows.
-        categories: likewise, the levels of each factor that code computes.
+        categories: likewise, the levels of each categorical factor.
     """
 
     context: dict[str, Any]
@@ -83,7 +93,7 @@ class Encoding:
         elif rest:
             columns[rest[0]], names[rest[0]] = [np.broadcast_to(1.0, n_rows)], ["Intercept"]
         encoding = cls({term: names[term] for term in terms}, spec, context)
-        if spec is not None:
+        if spec is not None and n_rows:
             encoding._check_row_by_row(values, columns)
         return encoding, columns
 
@@ -104,6 +114,15 @@ class Encoding:
         """Of all the splines."""
         states = self.spec.transform_state.values() if self.spec else ()
         return np.unique([knot for state in states for knot in state.get("knots", ())])
+
+    @property
+    def scope(self) -> Scope:
+        """What would make the same encoding without any rows."""
+        if self.spec is None:
+            return Scope(self.context)
+        states = {code: state for code, (_, state) in self.spec.encoder_state.items()}
+        categories = {code: list(state["categories"]) for code, state in states.items() if "categories" in state}
+        return Scope(self.context, self.spec.transform_state, categories)
 
     def columns(self, values: Values, n_rows: int) -> list[np.ndarray]:
         encoded = _materialize(self.spec, values, n_rows, self.context)[1] if self.spec else {}
@@ -135,7 +154,9 @@ class Encoding:
 def _acts_on_rows(node: ast.expr, context: dict[str, Any]) -> bool:
     """Whether only operators and formulaic's own transforms are used, which need no trial."""
     opaque = any(isinstance(part, ast.Attribute | ast.Subscript) for part in ast.walk(node))
-    return not opaque and functions_in(node) <= TRANSFORMS.keys() - {"lag", *context}
+    # formulaic gives its state to only one of two equal calls.
+    calls = [ast.dump(part) for part in ast.walk(node) if isinstance(part, ast.Call)]
+    return not opaque and len(set(calls)) == len(calls) and functions_in(node) <= TRANSFORMS.keys() - {"lag", *context}
 
 
 def with_intercept(terms: Sequence[Term]) -> list[Term]:

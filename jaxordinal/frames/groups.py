@@ -64,18 +64,28 @@ class GroupFactor:
 def learn_groups(
     terms: Sequence[RandomTerm], columns: Mapping[str, Labels], values: Values, y: np.ndarray, scope: Scope
 ) -> list[tuple[GroupFactor, Grouping]]:
-    by_group: dict[frozenset[str], list[RandomTerm]] = {}
-    for term in terms:
-        by_group.setdefault(frozenset(term.group), []).append(term)
     found = []
-    for own in by_group.values():
+    for own in by_group(terms).values():
         labels = {name: columns[name].without_unseen() for name in own[0].group}
         index, keys = _combine([column.codes for column in labels.values()], sort=True)
-        encodings = tuple((Encoding.learn(t.effects, values, len(y), scope)[0], t.independent) for t in own)
-        factor = GroupFactor({name: column.levels for name, column in labels.items()}, keys, encodings)
+        members = {name: column.levels for name, column in labels.items()}
+        factor = GroupFactor(members, keys, encode_effects(own, values, len(y), scope))
         _check_identified(factor, index, y)
         found.append((factor, factor.grouping(index, len(keys), values)))
     return found
+
+
+def by_group(terms: Sequence[RandomTerm]) -> dict[frozenset[str], list[RandomTerm]]:
+    grouped: dict[frozenset[str], list[RandomTerm]] = {}
+    for term in terms:
+        grouped.setdefault(frozenset(term.group), []).append(term)
+    return grouped
+
+
+def encode_effects(
+    terms: Sequence[RandomTerm], values: Values, n_rows: int, scope: Scope
+) -> tuple[tuple[Encoding, bool], ...]:
+    return tuple((Encoding.learn(term.effects, values, n_rows, scope)[0], term.independent) for term in terms)
 
 
 def _combine(codes: Sequence[np.ndarray], *, sort: bool) -> tuple[np.ndarray, np.ndarray]:

@@ -1,22 +1,24 @@
 """From the rows of a table to a problem of arrays, and the blueprint that repeats it on new rows."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
+from jaxordinal.devices import check_memory
 from jaxordinal.errors import DataError, listing
+from jaxordinal.estimation.layout import MAX_DENSE_PARAMETERS
 from jaxordinal.estimation.problem import Design, Grouping, Problem, elimination_order, lies_within
 from jaxordinal.frames.blueprint import Blueprint
 from jaxordinal.frames.columns import Labels, check_not_numbers, check_spelling
-from jaxordinal.frames.encoding import Encoding, Scope, Values, with_intercept
+from jaxordinal.frames.encoding import MAX_FACTOR_LEVELS, Encoding, Scope, Values, with_intercept
+from jaxordinal.frames.formula import expression, names_in
 from jaxordinal.frames.groups import GroupFactor, learn_groups
 from jaxordinal.frames.plan import Plan, Request
 from jaxordinal.frames.response import Response, read_response
 from jaxordinal.frames.selection import Selection
 from jaxordinal.frames.variables import Usage, Variable
-
-MAX_FACTOR_LEVELS = 5000
 
 
 def learn(plan: Plan, selection: Selection, scope: Scope | None = None) -> tuple[Blueprint, Problem]:
@@ -27,6 +29,7 @@ def learn(plan: Plan, selection: Selection, scope: Scope | None = None) -> tuple
     labels = selection.labels("response")[plan.response]
     response, y = read_response(plan.response, labels, request.levels, selection.weights, ordered=plan.ordered)
     variables = learn_variables(plan, selection)
+    _check_size(plan, variables, len(y))
     values = {name: variable.decode(selection.columns["variable", name].array) for name, variable in variables.items()}
     groups = learn_groups(plan.terms.random, selection.labels("group"), values, y, scope)
     groups = [groups[at] for at in elimination_order([grouping for _, grouping in groups])]
@@ -34,6 +37,8 @@ def learn(plan: Plan, selection: Selection, scope: Scope | None = None) -> tuple
     blueprint = replace(blueprint, factors=tuple(factor for factor, _ in groups))
     design = replace(design, offset=selection.offset, groupings=[grouping for _, grouping in groups])
     blueprint.check_finite(design, selection.table)
+    if scope.context:
+        blueprint = replace(blueprint, probed=blueprint.probe())
 
     robust, clusters = request.robust or request.cluster is not None, _clusters(request, selection, groups)
     if robust and clusters is None and selection.fractional:
@@ -72,6 +77,27 @@ def check_level_count(name: str, count: int, n_rows: int) -> None:
             f"Column {name!r} has {count:,} levels in {n_rows:,} rows, like an identifier; a factor may "
             f"have up to {MAX_FACTOR_LEVELS:,}, and fewer than the rows. Remove it, or use (1 | {name})."
         )
+
+
+def _check_size(plan: Plan, variables: Mapping[str, Variable], n_rows: int) -> None:
+    """Factors and their interactions can ask for any number of columns, so count those before any is made."""
+    contrasts = {
+        name: len(variable.levels) - 1
+        for name, variable in variables.items()
+        if variable.levels is not None and name not in plan.usage.computed
+    }
+    widths = {
+        term: math.prod(contrasts.get(name, 1) for factor in term.factors for name in names_in(expression(factor)))
+        for term in plan.terms.all
+    }
+    if (width := sum(widths.values())) > MAX_DENSE_PARAMETERS:
+        widest = max(widths, key=widths.__getitem__)
+        raise DataError(
+            f"The formula makes {width:,} columns or more, {widths[widest]:,} of them for {widest}; the limit is "
+            f"{MAX_DENSE_PARAMETERS:,}. Merge levels, or make that term a random effect."
+        )
+    remedy = "Make a large factor a random effect, or stream the rows from Parquet."
+    check_memory(f"{n_rows:,} rows of {width:,} columns", 2 * n_rows * width, remedy)
 
 
 def _clusters(

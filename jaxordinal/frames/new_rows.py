@@ -23,6 +23,7 @@ class NewRows:
 
     def __init__(self, blueprint: Blueprint, table: Table, random: Reads) -> None:
         self._blueprint, self._factors = blueprint, () if random == "none" else blueprint.factors
+        blueprint.check_unchanged()
         used = blueprint.variables_of(*blueprint.encodings[: None if self._factors else 3])
         variables = {variable.name: variable.read(table) for variable in used}
         offsets = [] if blueprint.offset is None else [read_numbers(table, blueprint.offset)]

@@ -36,6 +36,10 @@ class Response:
         codes = positions(labels.levels, seen)
         return (_in_given_order(self.name, labels, seen) if (codes < 0).any() else labels.recoded(codes, seen)).codes
 
+    def places(self, values: np.ndarray) -> np.ndarray:
+        """Where each of some distinct values is among the declared levels."""
+        return _in_given_order(self.name, Labels(np.arange(len(values)), pd.Index(values)), self.levels).codes
+
     def cutpoint_names(self, ordered: bool) -> list[str]:
         labels = [label(level) for level in self.levels[self.seen].tolist()]
         return [f"{low if ordered else labels[0]}|{high}" for low, high in pairwise(labels)]

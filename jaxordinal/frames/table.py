@@ -1,5 +1,6 @@
 """Any supported data frame, read one column at a time and never changed."""
 
+import unicodedata
 from collections.abc import Mapping
 from typing import Any
 
@@ -29,7 +30,7 @@ class Table:
         self.names = list(data.columns)
         self._positions: dict[str, list[int]] = {}
         for position, name in enumerate(self.names):
-            self._positions.setdefault(str(name).strip(), []).append(position)
+            self._positions.setdefault(_key(name), []).append(position)
 
     @property
     def index(self) -> pd.Index:
@@ -38,7 +39,7 @@ class Table:
         return index if self._rows is None else index[self._rows]
 
     def __contains__(self, name: str) -> bool:
-        return name.strip() in self._positions
+        return _key(name) in self._positions
 
     def __getitem__(self, name: str) -> pd.Series:
         return self.at(self._position(name))
@@ -48,10 +49,12 @@ class Table:
         return self.names[self._position(name)]
 
     def _position(self, name: str) -> int:
-        positions = self._positions.get(str(name).strip(), [])
+        positions = self._positions.get(_key(name), [])
         positions = [at for at in positions if self.names[at] == name] or positions
         if not positions:
             hint = suggestion(name, self.names) or f" It has {listing(self.names, 12)}."
+            if dotted := [own for own in self.names if str(own).startswith(f"{name}.")]:
+                hint = f" Put a name with a dot between backticks, as in `{dotted[0]}`."
             if len(self.names) == 1 and str(name) in str(self.names[0]):
                 hint = f" Its only column is {self.names[0]!r}: read the file with the right sep=."
             raise DataError(f"The data has no column {name!r}.{hint}")
@@ -83,6 +86,11 @@ class Table:
         shown = listing(self.index[rows[:5]])
         more = f" and {len(rows) - 5:,} more" if len(rows) > 5 else ""
         return f"row{'s' * (len(rows) > 1)} {shown}{more}"
+
+
+def _key(name: Any) -> str:
+    """Python itself reads names in this normal form, in which an accent has one spelling."""
+    return unicodedata.normalize("NFKC", str(name)).strip()
 
 
 def _as_narwhals(data: Any) -> nw.DataFrame:

@@ -2,8 +2,12 @@
 
 import ast
 import builtins
+import re
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field
+from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -35,11 +39,13 @@ class Variable:
         """`computed` says that Python code handles the column, and so expects the type that it had."""
         if isinstance(column, Numbers):
             return cls(name, None, column.bounds, float(np.clip(column.values.mean(), *column.bounds)))
-        kind = column.levels.dtype.kind
-        dtype: Any = {"b": bool, "i": np.int64, "u": np.int64, "f": column.levels.to_numpy().dtype}.get(kind, object)
-        if column.declared or (dtype is object and not computed):
-            dtype = pd.CategoricalDtype(column.levels, column.ordered)
-        return cls(name, column.levels, (0, len(column.levels) - 1), 0, dtype)
+        categorical = column.declared or (column.levels.dtype.kind not in "biuf" and not computed)
+        return cls.of_levels(name, column.levels, categorical, column.ordered)
+
+    @classmethod
+    def of_levels(cls, name: str, levels: pd.Index, categorical: bool, ordered: bool) -> "Variable":
+        own = {"b": bool, "i": np.int64, "u": np.int64, "f": levels.dtype}.get(levels.dtype.kind, object)
+        return cls(name, levels, (0, len(levels) - 1), 0, pd.CategoricalDtype(levels, ordered) if categorical else own)
 
     def decode(self, values: np.ndarray) -> Any:
         """The values as the formula sees them."""
@@ -48,6 +54,12 @@ class Variable:
         if isinstance(self.dtype, pd.CategoricalDtype):
             return pd.Categorical.from_codes(values, dtype=self.dtype)
         return self.levels.to_numpy(self.dtype)[values]
+
+    def spread(self, shares: np.ndarray) -> np.ndarray:
+        """Codes or numbers at these shares of the way from the lowest to the highest."""
+        lower, upper = self.bounds
+        values = np.clip(lower + shares * (upper - lower), lower, upper)
+        return values if self.levels is None else np.rint(values).astype(int)
 
     def display(self, value: Any) -> Any:
         return float(value) if self.levels is None else self.levels[int(value) : int(value) + 1].tolist()[0]
@@ -72,6 +84,18 @@ class Variable:
         return labels.recoded(codes, self.levels)
 
 
+class Context(dict[str, Any]):
+    """The caller's objects that a formula names. A module is pickled by its name."""
+
+    def __reduce__(self) -> Any:
+        modules = {name: own.__name__ for name, own in self.items() if isinstance(own, ModuleType)}
+        return _restored, ({name: own for name, own in self.items() if name not in modules}, modules)
+
+
+def _restored(objects: dict[str, Any], modules: dict[str, str]) -> Context:
+    return Context(objects | {name: import_module(module) for name, module in modules.items()})
+
+
 @dataclass
 class Usage:
     """The columns that some terms use, those inside C() or other code, and the caller's objects they name."""
@@ -79,7 +103,7 @@ class Usage:
     columns: list[str] = field(default_factory=list)
     wrapped: set[str] = field(default_factory=set)
     computed: set[str] = field(default_factory=set)
-    context: dict[str, Any] = field(default_factory=dict)
+    context: dict[str, Any] = field(default_factory=Context)
 
     def read(self, table: Table, name: str) -> Numbers | Labels:
         column = table[name]
@@ -118,7 +142,20 @@ def find_usage(terms: Sequence[Term], table: Table, caller: Mapping[str, Any]) -
     called = {name for term in terms for factor in term.factors for name in functions_in(expression(factor))}
     if clashes := called.intersection(usage.columns):
         raise DataError(f"{listing(clashes)} is both a column and a function of the formula. Rename the column.")
+    _check_distinct(usage, table)
     return usage
+
+
+def _check_distinct(usage: Usage, table: Table) -> None:
+    """formulaic keeps a transform's state under a name in which all punctuation reads alike."""
+    seen: dict[str, str] = {}
+    for name in usage.columns:
+        alias = re.sub(r"\W", "_", str(table.header(name)).strip())
+        other = seen.setdefault(alias, name)
+        if other != name and ({name, other} & usage.computed or table.header(name) == table.header(other)):
+            raise DataError(
+                f"Inside a formula's code, {other!r} and {name!r} cannot be told apart. Use a plainer name."
+            )
 
 
 def _replaces(name: str, value: Any, functions: set[str]) -> bool:
@@ -129,4 +166,4 @@ def _replaces(name: str, value: Any, functions: set[str]) -> bool:
 def _caller_object(name: str, value: Any, table: Table) -> Any:
     if isinstance(value, np.ndarray | pd.Series | pd.DataFrame) and value.shape[:1] == (table.n_rows,):
         raise DataError(f"{name!r} is an array outside the data, which new rows would lack. Make it a column.")
-    return value
+    return deepcopy(value) if isinstance(value, list | dict | set | np.ndarray) else value

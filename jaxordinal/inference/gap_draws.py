@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from jaxordinal.errors import seeded
 from jaxordinal.estimation.curvature import Covariance
 from jaxordinal.estimation.scaling import Parameters
 
@@ -24,7 +25,7 @@ def smallest_gap_draws(
     """
     estimate = np.vstack([parameters.thresholds, parameters.varying])
     root = covariance.dense_root()[: estimate.size]
-    generator, step = np.random.default_rng(seed), max(batch // estimate.shape[1], 1)
+    generator, step = seeded(seed), max(batch // estimate.shape[1], 1)
     gaps = []
     for start in range(0, draws, step):
         noise = generator.normal(size=(min(step, draws - start), root.shape[1])) @ root.T

@@ -76,4 +76,4 @@ def minimize(
         status = int(state.status)  # without constraints, all that leaves the device before the end
         if status != Status.RUNNING or steps >= max_steps:
             end = state.anchor if status == Status.STALLED else params
-            return Minimum(*jax.device_get((end, state, evaluation)), steps)
+            return jax.device_get(Minimum(end, state, evaluation, steps))

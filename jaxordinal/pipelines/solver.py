@@ -77,8 +77,8 @@ class Solver:
         coefficients = layout.unpack(params)
         modes = tuple(matmul(root, u).T for root, u in zip(scaling.roots(coefficients), effects, strict=True))
         crossings = self._total((~(ordered_rows(layout, coefficients, rows) | absent)).sum())
-        outcome = _moving_if(converged, (scaling.to_user(coefficients), modes, -loss))
-        return Solution(*outcome, converged, jnp.isfinite(loss) & (crossings == 0), steps)
+        user, modes, loglik = _moving_if(converged, (scaling.to_user(coefficients), modes, -loss))
+        return Solution(user, modes, loglik, converged, jnp.isfinite(loss) & (crossings == 0), steps)
 
     def _total(self, sums: Any) -> Any:
         return jax.lax.psum(sums, self.axes) if self.axes else sums

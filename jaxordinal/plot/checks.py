@@ -6,6 +6,7 @@ import numpy as np
 
 from jaxordinal.api import diagnostics
 from jaxordinal.api.result import Fit, record_of
+from jaxordinal.errors import seeded
 from jaxordinal.frames.columns import holds_numbers, read_labels, read_numbers
 from jaxordinal.inference.assessment import equal_bins
 from jaxordinal.plot.style import GUIDE, axes, few, places, shades, text
@@ -46,7 +47,7 @@ def residuals(
     ax: "Axes | None" = None,
 ) -> "Axes":
     """Residuals against any column, coloured by response, with a running mean that should stay flat."""
-    record, generator = record_of(fit), np.random.default_rng(seed)
+    record, generator = record_of(fit), seeded(seed)
     values, weights = diagnostics.residuals(fit, kind, random=random, seed=seed), record.problem.frequencies
     ax = axes(ax)
     if holds_numbers(record.rows[against]):

@@ -1,0 +1,83 @@
+"""The file of a fit: JSON with a format version and a checksum, written atomically."""
+
+import hashlib
+import json
+import os
+import uuid
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxordinal.api import plain
+from jaxordinal.api.document import described, needed_functions, rebuilt
+from jaxordinal.api.fitter import refit
+from jaxordinal.api.record import Record
+from jaxordinal.errors import DataError
+
+FORMAT, VERSION = "jaxordinal fit", 1
+
+
+def save(record: Record, path: str | os.PathLike[str]) -> None:
+    record.model.blueprint.check_unchanged()
+    body = plain.encoded(described(record))
+    rebuilt(plain.decoded(body), needed_functions(record))  # now, while the fit still exists, not on loading
+    text = json.dumps({"format": FORMAT, "version": VERSION, "sha256": checksum(body), "fit": body}, indent=1)
+    target = Path(path).resolve()
+    draft = target.with_name(f".{uuid.uuid4().hex}.draft")
+    try:
+        with draft.open("x", encoding="ascii") as file:
+            if target.exists():
+                draft.chmod(target.stat().st_mode)
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(target)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from error
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def load(path: str | os.PathLike[str], functions: Mapping[str, Any]) -> Record:
+    content, name = Path(path).read_bytes(), repr(os.fspath(path))
+    try:
+        document = json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise DataError(f"{name} is cut short, damaged, or not a file that Fit.save wrote: {error}") from error
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise DataError(f"{name} is not a file that Fit.save wrote.")
+    if (version := document.get("version")) != VERSION:
+        cause = "Upgrade jaxordinal" if isinstance(version, int) and version > VERSION else "It is damaged"
+        raise DataError(f"{name} has format version {version!r}, but this jaxordinal reads up to {VERSION}. {cause}.")
+    if document.get("sha256") != checksum(document.get("fit")):
+        raise DataError(f"{name} was altered or damaged after it was saved: its checksum does not match.")
+    try:
+        return rebuilt(plain.decoded(document["fit"]), functions)
+    except DataError as error:
+        raise DataError(f"{name} cannot be loaded. {error}") from error
+    except Exception as error:  # anyone can forge a checksum, and then any part may be anything
+        raise DataError(f"{name} does not describe a fit: {error!r}") from error
+
+
+def with_rows(record: Record, data: Any) -> Record:
+    """The saved estimates, with all that a refit of the same rows knows."""
+    again = refit(record, {"data": data, "quadrature": record.optimum.nodes})
+    saved, found = record.optimum, again.optimum
+    same = again.model.flat_names == record.model.flat_names and again.tally.used == record.tally.used
+    if not (
+        same and np.isclose(found.loglik, saved.loglik, rtol=1e-10, atol=1e-6) and found.clusters == saved.clusters
+    ):
+        raise DataError(
+            f"These are not the rows that were fitted: {again.tally.used:,} rows with log-likelihood "
+            f"{found.loglik:.6f}, against {record.tally.used:,} with {saved.loglik:.6f}. To fit other rows, "
+            "use update(data=...)."
+        )
+    optimum = replace(saved, scaling=found.scaling, internal=found.internal, effects=found.effects)
+    return replace(again, model=replace(again.model, quadrature=record.model.quadrature), optimum=optimum)
+
+
+def checksum(body: Any) -> str:
+    return hashlib.sha256(json.dumps(body, separators=(",", ":")).encode()).hexdigest()

@@ -1,0 +1,157 @@
+"""A scikit-learn classifier. It needs the `sklearn` extra."""
+
+import inspect
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.utils import check_array, check_consistent_length
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from jaxordinal.api.fitter import fit_record
+from jaxordinal.api.fitting import fit
+from jaxordinal.api.result import Fit
+from jaxordinal.errors import DataError, listing, warn
+from jaxordinal.estimation.penalty import Ridge
+from jaxordinal.frames.columns import as_numbers, positions
+
+_DEFAULTS = {name: own.default for name, own in inspect.signature(fit).parameters.items() if name != "data"}
+
+
+class OrdinalRegression(ClassifierMixin, BaseEstimator):
+    """Ordinal regression on numeric features, for pipelines and searches.
+
+    Args:
+        alpha: the ridge penalty on slopes per standard deviation, so features need no scaling. As in
+            scikit-learn's logistic regression there is some by default; 0 gives maximum likelihood.
+        alpha_differences: the penalty that shrinks cutpoint-specific slopes towards each other.
+        levels: the classes, lowest first. Needed unless they are numbers or an ordered categorical.
+        nonparallel: True, or the features with cutpoint-specific slopes, by name or position.
+        family, link, thresholds, valid_on: as in `jo.fit`.
+
+    Attributes:
+        classes_: sorted, as scikit-learn's metrics expect. The columns of `predict_proba` follow it.
+        levels_: the classes in the model's order.
+        thresholds_: (K - 1,).
+        coef_: (p,), or (p, K - 1) if any slope is cutpoint-specific.
+        fit_: the `Fit`, without its rows, for `summary` and `check_validity`.
+
+    >>> OrdinalRegression().fit([[0], [1], [2], [3], [4], [5]], [1, 1, 2, 2, 3, 3]).predict([[0], [5]]).tolist()
+    [1, 3]
+    """
+
+    def __init__(
+        self,
+        alpha: float = 1.0,
+        *,
+        alpha_differences: float = 0.0,
+        levels: Sequence[Any] | None = None,
+        nonparallel: bool | Sequence[int | str] = False,
+        family: str = "cumulative",
+        link: str = "logit",
+        thresholds: str = "flexible",
+        valid_on: Any = None,
+    ) -> None:
+        self.alpha, self.alpha_differences, self.levels = alpha, alpha_differences, levels
+        self.nonparallel, self.family, self.link = nonparallel, family, link
+        self.thresholds, self.valid_on = thresholds, valid_on
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> "OrdinalRegression":
+        """`sample_weight` holds frequencies, and a row of weight 0 is absent."""
+        levels = self.levels
+        if levels is None and getattr(getattr(y, "dtype", None), "ordered", False):
+            levels = list(y.dtype.categories)
+        X, y = validate_data(self, X, y, dtype=np.float64, order="F")
+        if levels is None:
+            check_classification_targets(y)
+        self.classes_ = np.unique(y)
+        table = self._table(X)
+        names, response, weights = list(table.columns), _unused("y", table), _unused("weight", table)
+        table[response], table[weights] = y, _weights(sample_weight, y)
+        if table[response][table[weights] != 0].nunique() < 2:
+            raise DataError("The rows of non-zero weight hold only one class, or none, but a model needs two.")
+
+        options = {name: getattr(self, name) for name in ("family", "link", "thresholds", "valid_on")}
+        options |= {"nonparallel": self._varying(names), "penalty": Ridge(self.alpha, self.alpha_differences)}
+        if levels is None and np.isnan(as_numbers(pd.Index(self.classes_))).any():
+            levels = self.classes_.tolist()
+            options |= self._without_order()
+        options |= {"formula": f"{response} ~ .", "levels": levels, "weights": weights, "progress": False}
+        record = fit_record(table, {}, _DEFAULTS | options, quiet=True)
+
+        self.fit_ = Fit(replace(record, data=None, used=None, source=None))
+        self.levels_, blueprint, found = np.array(self.fit_.levels), record.model.blueprint, record.optimum.parameters
+        self.thresholds_, self.coef_ = found.thresholds.copy(), found.shared.copy()
+        if len(found.varying):
+            slopes = np.vstack([found.varying, np.outer(found.shared, np.ones_like(found.thresholds))])
+            self.coef_ = slopes[positions(pd.Index(names), blueprint.column_names)]
+        self._columns = blueprint.response.places(self.classes_)
+        return self
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """(n, classes). It raises `CrossingError` at a row where cutpoint-specific slopes make curves cross."""
+        check_is_fitted(self)
+        X = validate_data(self, X, dtype=np.float64, order="F", reset=False)
+        return self.fit_.predict(self._table(X)).to_numpy()[:, self._columns]
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The most probable class."""
+        best = self.predict_proba(X).argmax(1)
+        return self.classes_[best]
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.poor_score = True  # on classes that have no order
+        return tags
+
+    def _table(self, X: np.ndarray) -> pd.DataFrame:
+        """Features keep their names if a formula can hold them."""
+        names = list(getattr(self, "feature_names_in_", ()))
+        if not names or len(set(names)) < len(names) or not all(map(_is_usable, names)):
+            names = [f"x{position}" for position in range(X.shape[1])]
+        return pd.DataFrame(X, columns=names, copy=False)
+
+    def _varying(self, names: list[str]) -> Any:
+        if isinstance(self.nonparallel, bool | np.bool_):
+            return self.nonparallel
+        known = dict(zip(getattr(self, "feature_names_in_", names), names, strict=True)) | dict(enumerate(names))
+        chosen = [self.nonparallel] if np.isscalar(self.nonparallel) else list(self.nonparallel)
+        if odd := [feature for feature in chosen if isinstance(feature, bool | np.bool_) or feature not in known]:
+            raise DataError(f"nonparallel names {listing(odd)}, which is not the name or the position of a feature.")
+        return [f"`{known[feature]}`" for feature in chosen]
+
+    def _without_order(self) -> dict[str, Any]:
+        """scikit-learn requires a classifier to take any words, and their alphabetical order would mean nothing."""
+        if len(self.classes_) == 2 or self.family == "multinomial":
+            return {}
+        warn(
+            f"The order of the classes {listing(self.classes_.tolist())} is unknown, so the multinomial model, which "
+            "needs none, is fitted. For an ordinal model pass levels=[lowest, ..., highest]."
+        )
+        return {name: _DEFAULTS[name] for name in ("link", "thresholds", "valid_on")} | {
+            "family": "multinomial",
+            "nonparallel": True,
+            "penalty": Ridge(self.alpha),
+        }
+
+
+def _is_usable(name: str) -> bool:
+    return name == name.strip() and name.isprintable() and not {"`", "\\"} & set(name) and any(map(str.isalpha, name))
+
+
+def _unused(name: str, table: pd.DataFrame) -> str:
+    return _unused(f"{name}_", table) if name in table else name
+
+
+def _weights(sample_weight: Any, y: np.ndarray) -> np.ndarray:
+    if sample_weight is None or np.isscalar(sample_weight):
+        return np.full(len(y), 1.0 if sample_weight is None else sample_weight, float)
+    weights = check_array(sample_weight, dtype=np.float64, ensure_2d=False, input_name="sample_weight")
+    if weights.ndim != 1:
+        raise DataError(f"sample_weight must have one number for each row, not shape {weights.shape}.")
+    check_consistent_length(weights, y)
+    return weights

@@ -1,0 +1,254 @@
+"""Saved fits: the same answers, no training rows, no code, and a clear error for any other file."""
+
+import base64
+import copy
+import datetime
+import decimal
+import json
+import math
+import os
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+from pandas.testing import assert_frame_equal
+from samples import simulated
+from scipy.special import expit
+
+import jaxordinal as jo
+from jaxordinal.api.saving import VERSION, checksum
+
+SAVED = Path(__file__).with_name("saved")
+
+
+@pytest.fixture
+def data():
+    frame = simulated(1, n=400, deviation=1)
+    return frame.assign(**{"dose (mg)": frame.z**2, "flag": frame.h > 2, "band": pd.cut(frame.z, 3)})
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "fit.json"
+
+
+def reloaded(fit, path, **options):
+    fit.save(path)
+    return jo.load(path, **options)
+
+
+def forge(path, change):
+    document = json.loads(path.read_text())
+    change(document["fit"])
+    path.write_text(json.dumps(document | {"sha256": checksum(document["fit"])}))
+
+
+@pytest.mark.parametrize(
+    ("formula", "options"),
+    [
+        ("y ~ 1", {"levels": range(5)}),
+        ("y ~ . - band - flag - g - h", {"weights": "w", "offset": "shift", "robust": True}),
+        ("y ~ bs(`dose (mg)`, df=4) + poly(x, 2) * flag + C(arm, Treatment('b')) + C(x > 1)", {"cluster": "g"}),
+        ("y ~ cr(z, df=3, constraints='center') + C(band, contr.sum) + C(h) + x.clip(0, 1)", {"scale": "scale(x)"}),
+        ("y ~ x + np.log(z) + arm", {"nonparallel": ["x", "arm"], "valid_on": {"x": (-np.inf, 9), "arm": {"a", "b"}}}),
+        ("y ~ x + z", {"family": "multinomial", "penalty": jo.Ridge(1, 2)}),
+        ("y ~ x + (1 + center(x) || g) + (1 | h:arm)", {"link": "probit"}),
+        ("shift ~ x + arm", {}),
+    ],
+)
+def test_a_loaded_fit_answers_exactly_as_the_original(data, path, formula, options):
+    fit = jo.fit(formula, data, **options)
+    for twin in (reloaded(fit, path), pickle.loads(pickle.dumps(fit)), copy.deepcopy(fit)):
+        assert_frame_equal(twin.predict(data), fit.predict(data), check_exact=True)
+        assert_frame_equal(twin.cov, fit.cov, check_exact=True)
+        assert str(twin.summary()) == str(fit.summary())
+        assert str(jo.check_validity(twin, draws=5)) == str(jo.check_validity(fit, draws=5))
+        assert all(twin.modes[group].equals(modes) for group, modes in fit.modes.items())
+    text = path.read_text()
+    jo.load(path).save(path)
+    assert path.read_text() == text
+
+
+@pytest.mark.parametrize(
+    "relabel",
+    [
+        lambda g: pd.Timestamp("2020-03-01", tz="Europe/Oslo") + pd.to_timedelta(5 * g, "D"),
+        lambda g: g.map(lambda day: datetime.date(2020, 1, day + 1)),
+        lambda g: g.map(lambda month: pd.Period("2020-01", "M") + month),
+        lambda g: pd.to_timedelta(g, "h"),
+        lambda g: g.map(lambda number: decimal.Decimal(number) / 4),
+        lambda g: (g / 10).astype("float32"),
+        lambda g: (g + 2**60).astype("int64[pyarrow]"),
+        lambda g: "é$\n" + g.astype(str),
+    ],
+)
+def test_labels_of_any_kind_come_back(data, path, relabel):
+    data["g"] = relabel(data.g)
+    fit = jo.fit("y ~ x + (1 | g)", data, quadrature=1)
+    loaded = reloaded(fit, path)
+    assert loaded.modes["g"].index.tolist() == fit.modes["g"].index.tolist()
+    assert_frame_equal(loaded.predict(data), fit.predict(data), check_exact=True)
+    fit = jo.fit("y ~ x + C(g)", data)
+    assert_frame_equal(reloaded(fit, path).predict(data), fit.predict(data), check_exact=True)
+
+
+def test_the_file_holds_no_row_and_tools_ask_for_them(data, path):
+    fit = jo.fit("y ~ x + z", data, nonparallel="x", valid_on=data[:5])
+    loaded, text = reloaded(fit, path), path.read_text()
+    inner = data.x[data.x.between(data.x.min(), data.x.max(), inclusive="neither")]
+    assert not any(repr(value) in text for value in inner)
+    assert not any(base64.b64encode(inner.to_numpy()[at:].tobytes()[:6]).decode() in text for at in range(9))
+    assert len(text) < 5000
+    for tool in (jo.Fit.predict, jo.Fit.update, jo.residuals, jo.bootstrap, jo.proportional_odds_test):
+        with pytest.raises(jo.DataError, match="needs the rows"):
+            tool(loaded)
+    assert_frame_equal(jo.marginal_effects(loaded, data=data), jo.marginal_effects(fit))
+    with pytest.raises(jo.DataError, match="valid_on was a table"):
+        loaded.update(data=data)
+
+
+def test_the_rows_can_be_given_back(data, path):
+    fit = jo.fit("y ~ x + arm", data)
+    loaded = reloaded(fit, path, data=data)
+    assert_frame_equal(jo.proportional_odds_test(loaded), jo.proportional_odds_test(fit))
+    assert_frame_equal(loaded.predict(), fit.predict())
+    with pytest.raises(jo.DataError, match="not the rows that were fitted"):
+        jo.load(path, data.assign(x=data.x[::-1].to_numpy()))
+
+
+def test_the_callers_objects_must_be_passed_and_be_the_same(data, path):
+    knots, bend = [1.5, 2.5], np.tanh  # noqa: F841
+    fit = jo.fit("y ~ bend(x * math.e) + bs(z, knots=knots)", data)
+    with pytest.raises(jo.DataError, match=r"functions=\{'bend': bend, 'math.e': math.e\}"):
+        reloaded(fit, path)
+    for twin in (jo.load(path, functions={"bend": np.tanh, "math.e": math.e}), pickle.loads(pickle.dumps(fit))):
+        assert_frame_equal(twin.predict(data), fit.predict(data))
+    with pytest.raises(jo.DataError, match="no longer give the values"):
+        jo.load(path, functions={"bend": np.sin, "math.e": math.e})
+
+
+def test_a_formula_that_could_not_be_loaded_is_not_saved(data, path):
+    with pytest.raises(jo.DataError, match=r"uses arm.str.upper"):
+        jo.fit("y ~ arm.str.upper()", data).save(path)
+    assert not list(path.parent.iterdir())
+
+
+@pytest.mark.parametrize(
+    "term",
+    [
+        "I(open(MARK, 'w'))",
+        "I(__import__('os').mkdir(MARK))",
+        "{np.save(MARK, x)}",
+        "x.to_csv(MARK)",
+        "I(x.clip(0).to_csv(MARK))",
+        "I(np.log.__class__)",
+        "I([open(MARK, 'w') for _ in [1]])",
+        "I((lambda: open(MARK, 'w'))())",
+        "I(f'{open(MARK, chr(119))}')",
+        "I(`open`(MARK, 'w'))",
+        "I(\N{FULLWIDTH LATIN SMALL LETTER O}pen(MARK, 'w'))",
+        "I(['`', open(MARK, 'w'), '`'])",
+        "center(x, '\"+str(open(chr(109),chr(119)))+\"')",
+        "I(x * 9 ** 9 ** 9)",
+        "I([0] * 10 ** 12)",
+        "bend(open, MARK)",
+        "I(bend.__globals__)",
+        "(open(MARK, 'w') | g)",
+    ],
+)
+@pytest.mark.parametrize("place", ["formula", "scale", "dot"])
+def test_loading_runs_no_code(data, path, monkeypatch, term, place):
+    monkeypatch.chdir(path.parent)
+    jo.fit("y ~ .", data[["y", "x"]]).save(path)
+    term = term.replace("MARK", "'m'")
+
+    def change(fit):
+        fit["functions"] = ["bend", "open", "np"][: 1 + ("np.save" in term) * 2]
+        if place == "dot":
+            fit["dot"] = [f"x` + {term} + `x"]
+        else:
+            fit["options"][place] = f"y ~ x + {term}" if place == "formula" else term
+
+    forge(path, change)
+    with pytest.raises(jo.DataError, match=r"may not|If you trust|cannot be parsed|stray"):
+        jo.load(path, functions={"bend": lambda function, name: function(name, "w")})
+    assert os.listdir() == ["fit.json"]
+
+
+def test_truncated_altered_foreign_and_newer_files(wine, path):
+    jo.fit("rating ~ temp", wine).save(path)
+    text = path.read_text()
+    for content, message in {
+        text[:-20]: "cut short",
+        "": "cut short",
+        "[" * 100_000: "cut short",
+        "[1]": "not a file that Fit.save wrote",
+        text.replace('"logit"', '"probit"'): "altered",
+        text.replace(f'"version": {VERSION}', f'"version": {VERSION + 1}'): "Upgrade jaxordinal",
+    }.items():
+        path.write_text(content)
+        with pytest.raises(jo.DataError, match=message):
+            jo.load(path)
+
+
+def test_a_failed_save_leaves_the_old_file(wine, path, monkeypatch):
+    path.write_text("old")
+
+    def full_disk(_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full_disk)
+    with pytest.raises(OSError, match=r"No space.*fit.json"):
+        jo.fit("rating ~ temp", wine).save(path)
+    assert [(own.name, own.read_text()) for own in path.parent.iterdir()] == [("fit.json", "old")]
+
+
+def places(node):
+    for key, child in list(node.items() if isinstance(node, dict) else enumerate(node)):
+        yield node, key
+        if isinstance(child, dict | list):
+            yield from places(child)
+
+
+def test_forged_files_load_and_work_or_raise_a_data_error(path):
+    """Each mutation keeps a true checksum, so it reaches the parser. Set FUZZ for a longer run."""
+    rng, new = np.random.default_rng(0), pd.DataFrame({"x": [0.0], "z": 2.0, "arm": "a", "g": 1, "shift": 0.0})
+    for _ in range(int(os.environ.get("FUZZ", 150))):
+        path.write_bytes((SAVED / "version-1.json").read_bytes())
+
+        def mutate(fit):
+            everywhere = list(places(fit))
+            (node, key), (other, at) = (everywhere[at] for at in rng.integers(len(everywhere), size=2))
+            choices = [None, True, -1, 0, 7, 0.5, "", "x", [], {}, [[]], {"$float": ["nan"]}, copy.deepcopy(other[at])]
+            if (choice := rng.integers(len(choices) + 6)) == len(choices):
+                del node[key]
+            else:
+                node[key] = choices[min(choice, len(choices) - 1)]
+
+        forge(path, mutate)
+        try:
+            fit = jo.load(path)
+            assert_allclose(fit.predict(new).sum(axis=1), 1)
+            assert "Formula" in str(fit.summary())
+        except jo.OrdinalError:
+            continue
+
+
+def test_the_file_of_each_format_version_still_opens():
+    """The expected probabilities come from the definition, with the estimates that the file states."""
+    assert sorted(own.name for own in SAVED.glob("*.json")) == [f"version-{n}.json" for n in range(1, VERSION + 1)]
+    for file in SAVED.glob("*.json"):
+        fit, data = jo.load(file), simulated(1, n=400, deviation=1)
+        p, new = fit.params, data[:20]
+        shared = p["center(z)"] * (new.z - data.z.mean()) + new.arm.map(
+            {"a": 0, "b": p["arm[T.b]"], "c": p["arm[T.c]"]}
+        )
+        location = (shared + new["shift"] + fit.modes["g"].Intercept[new.g].to_numpy()).to_numpy()
+        eta = np.array([p[cut] - p[f"x@{cut}"] * new.x - location for cut in ("0|1", "1|2", "2|3")]).T
+        assert_allclose(fit.predict(new), np.diff(expit(eta), prepend=0, append=1), atol=1e-12)
+        assert jo.check_validity(fit, {"x": (-5, 5)}).valid
+        assert "sandwich over 12 clusters" in str(fit.summary())
+        assert_allclose(fit.se, jo.load(file, data).update().se, rtol=1e-5)
