@@ -3,8 +3,7 @@
 import hashlib
 import os
 import pickle
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
@@ -23,13 +22,6 @@ SPLIT, WHOLE = PartitionSpec(AXIS), PartitionSpec()
 
 def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
-
-
-@contextmanager
-def in_float64() -> Iterator[None]:
-    """The setting of work that Python drives. It places its own arrays, so it leaves the caller's mesh."""
-    with jax.enable_x64(True), jax.set_mesh(None):
-        yield
 
 
 def core_count() -> int:

@@ -40,3 +40,8 @@ def test_the_examples(example, expected, capsys, monkeypatch):
     plt.close("all")
     output = capsys.readouterr().out
     assert [part for part in expected if part not in output] == []
+
+
+def test_the_api_reference_is_that_of_the_docstrings():
+    page = runpy.run_path(str(ROOT / "docs" / "build_api.py"))["page"]()
+    assert (ROOT / "docs" / "api.md").read_text(encoding="utf-8") == page, "Run python docs/build_api.py"

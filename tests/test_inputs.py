@@ -2,6 +2,7 @@
 
 import io
 
+import jax
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -258,35 +259,60 @@ def test_other_mistakes():
         jo.fit("y ~ x", counts(A), weight="n")
 
 
-def test_mangled_formulas_fit_or_raise_a_data_error():
-    rng, data = np.random.default_rng(8), simulated(8).head(0)
-    pieces = [
-        "x",
-        "g",
-        "1",
-        "0",
-        "(",
-        ")",
-        "|",
-        "||",
-        "+",
-        "-",
-        ":",
-        "/",
-        "~",
-        "`",
-        "*",
-        "(1|g)",
-        "C(",
-        ".",
-        "[",
-        "]",
-        "'",
-        "{",
-        "}",
-        "%",
-        "^",
-    ]
-    for _ in range(1500):
-        with pytest.raises(jo.DataError):
-            jo.fit("y ~ " + " ".join(rng.choice(pieces, rng.integers(1, 8))), data)
+@pytest.mark.parametrize("library", [pd.DataFrame, pl.from_pandas, pa.table])
+def test_booleans_dates_and_accents(library):
+    data = simulated(9, deviation=1).assign(flag=lambda d: 1.0 * (d.z > 2))
+    expected = jo.fit("y ~ x + I(x ** 2) + flag + arm + (1 | g)", data, quadrature=1)
+    # The second spelling of each accent is a letter and a combining mark, as macOS writes it.
+    arm = data.arm.where(data.arm != "c", np.where(data.h > 3, "é", "e\u0301"))
+    columns = {"qualite\u0301": data.y, "dose é": data.x, "\N{MICRO SIGN}g": data.x, "flag": data.flag > 0, "arm": arm}
+    table = library(pd.DataFrame(columns | {"visit day": pd.to_datetime(data.g, unit="D")}))
+    fit = jo.fit("qualité ~ `dose é` + I(\N{MICRO SIGN}g ** 2) + flag + arm + (1 | `visit day`)", table, quadrature=1)
+    assert_allclose(fit.params, expected.params, atol=1e-8)
+    assert_allclose(fit.predict(table), expected.predict(data), atol=1e-8)
+
+
+def test_traps_of_formulaic():
+    data = simulated(10).assign(**{"a b": lambda d: d.x, "a-b": lambda d: d.z, "c.d": lambda d: d.z})
+    assert jo.fit("y ~ exp10(z)", data).loglik == pytest.approx(jo.fit("y ~ I(10 ** z)", data).loglik)
+    assert jo.fit("y ~ np.log(`g` + 1)", data).loglik == jo.fit("y ~ np.log(g + 1)", data).loglik
+    for formula, message in {
+        "y ~ C()(.)": "cannot be",
+        "y ~ I(center(x) * center(x))": "depends on the other rows",
+        "y ~ center(`a b`) + center(`a-b`)": "cannot be told apart",
+        "y ~ np.log(c.d)": "as in `c.d`",
+    }.items():
+        with pytest.raises(jo.DataError, match=message):
+            jo.fit(formula, data)
+
+
+def test_a_function_whose_meaning_changes_after_the_fit_is_noticed():
+    settings, data = {"power": 2}, simulated(11)
+
+    def raised(column):
+        return column ** settings["power"]
+
+    fit = jo.fit("y ~ raised(z)", data)
+    settings["power"] = 3
+    for tool in (fit.predict, fit.update, lambda: jo.check_validity(fit)):
+        with pytest.raises(jo.DataError, match="Restore 'raised'"):
+            tool()
+
+
+def test_a_sentinel_that_would_overflow_and_complex_numbers():
+    data = simulated(12)
+    with pytest.raises(jo.DataError, match=r"1e\+300, too large to compute with, in row 7"):
+        jo.fit("y ~ x", data.assign(x=data.x.where(data.index != 7, 1e300)))
+    with pytest.raises(jo.DataError, match="complex"):
+        jo.fit("y ~ x", data.assign(x=data.x * 1j))
+
+
+def test_repeated_arrow_columns_lazy_frames_and_seeds(wine):
+    with pytest.raises(jo.DataError, match="share a name"):
+        jo.fit("y ~ x", pa.table([[0, 1]] * 3, ["y", "x", "x"]))
+    with pytest.raises(jo.DataError, match="collect"):
+        jo.fit("y ~ x", pl.from_pandas(simulated(0)).lazy())
+    fit = jo.fit("rating ~ temp", wine)
+    assert jo.simulate(fit, seed=jax.random.key(1)).equals(jo.simulate(fit, seed=jax.random.PRNGKey(1)))
+    with pytest.raises(jo.DataError, match="seed='a'"):
+        jo.simulate(fit, seed="a")

@@ -150,3 +150,25 @@ def test_the_plots_of_estimates_and_checks_show_the_fit(wine):
     assert len(jo.plot.residuals(fit, "temp", ax=residuals).collections[0].get_offsets()) == 72
     figure.canvas.draw()
     plt.close(figure)
+
+
+def test_names_stay_text_in_every_plot():
+    """Read as mathematics, none of these could be drawn. A legend would drop the one that starts with _."""
+    x, y, g, levels = r"$\x_$", r"$\y^$", r"$g^$", ["_low", r"$\mid$ <", r"$\top_$", "all"]
+    data = simulated(0, deviation=1).assign(y=lambda d: np.array(levels)[d.y], arm=lambda d: "$_" + d.arm + "_$")
+    data = data.assign(g="$^" + data.g.astype(str) + "^$").rename(columns={"x": x, "y": y, "g": g})
+    fit = jo.fit(f"`{y}` ~ `{x}` + arm + (1 | `{g}`)", data, levels=levels, quadrature=1)
+    crossing = fit.update(formula=f"`{y}` ~ `{x}` + arm", nonparallel=True)
+    figure, grid = plt.subplots(3, 3)
+    ax = iter(grid.flat)
+    legend = jo.plot.probabilities(fit, x, ax=next(ax)).get_legend()
+    assert len(legend.get_texts()) == 4
+    jo.plot.cumulative(crossing, "arm", ax=next(ax))
+    jo.plot.validity(jo.check_validity(crossing, grid=3, map_axes=[x, "arm"]), ax=next(ax))
+    jo.plot.slopes(crossing, x, ax=next(ax))
+    for plot in (jo.plot.odds_ratios, jo.plot.modes):
+        plot(fit, ax=next(ax))
+    for plot in (jo.plot.calibration, jo.plot.residuals):
+        plot(fit, "arm", ax=next(ax))
+    figure.canvas.draw()
+    plt.close(figure)

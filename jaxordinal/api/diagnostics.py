@@ -10,7 +10,6 @@ from jaxordinal.api.likelihood import joint_tests, ratio_test
 from jaxordinal.api.prediction import read_all_rows, read_rows, sound_rows
 from jaxordinal.api.record import Record
 from jaxordinal.api.result import Fit, record_of
-from jaxordinal.devices import in_float64
 from jaxordinal.errors import ConvergenceError, DataError, check_choice, check_count, seeded
 from jaxordinal.estimation.optimum import maximize
 from jaxordinal.estimation.problem import FitFailure
@@ -19,6 +18,7 @@ from jaxordinal.inference import assessment
 from jaxordinal.inference.nesting import spans
 from jaxordinal.inference.prediction import Latent
 from jaxordinal.kernels.links import LINKS
+from jaxordinal.programs import in_float64
 
 
 def residuals(fit: Fit, kind: str = "probability", *, random: str = "average", seed: Any = 0) -> pd.Series:

@@ -12,7 +12,6 @@ from jax.sharding import Mesh
 from jaxordinal.api.record import Record
 from jaxordinal.api.result import Fit, record_of
 from jaxordinal.api.validity_report import ValidityReport
-from jaxordinal.devices import in_float64
 from jaxordinal.errors import DataError, check_count, listing
 from jaxordinal.frames.domain import Extents, read_extents, read_patterns
 from jaxordinal.frames.gaps import GapDomain, tabulate
@@ -21,6 +20,7 @@ from jaxordinal.frames.table import Table
 from jaxordinal.inference.gap_draws import smallest_gap_draws
 from jaxordinal.inference.wald import check_level
 from jaxordinal.kernels.families import FAMILIES
+from jaxordinal.programs import in_float64
 from jaxordinal.validity.additive import MAX_CELLS
 from jaxordinal.validity.domains import Grid, Points
 from jaxordinal.validity.sweeps import Sweep, sweep

@@ -10,13 +10,14 @@ from jaxordinal.errors import DataError
 from jaxordinal.estimation.layout import Layout
 from jaxordinal.estimation.scaling import Scaling
 from jaxordinal.optim.information import Band, Information, band_inverse_diagonal, factorize
+from jaxordinal.programs import compiled
 
 _FLAT = 1e-11
 _SOFTEST = 1e-6  # of the largest diagonal entry: below it, an entry is not scaled up
 _TINY = 1e-100
 _COMPLEX_STEP = 1e-30
 
-_factorize = jax.jit(factorize)
+_factorize = compiled(factorize)
 
 
 @dataclass(frozen=True)

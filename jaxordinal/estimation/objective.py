@@ -22,8 +22,10 @@ from jaxordinal.estimation.stream import Stream
 from jaxordinal.estimation.sums import Chunk, add_chunk, quadratic
 from jaxordinal.estimation.threads import across_cores
 from jaxordinal.optim.information import Evaluation
+from jaxordinal.programs import compiled
 
 T = TypeVar("T")
+_add_chunk = compiled(add_chunk, static_argnums=0)
 _added = partial(jax.tree.map, add)
 
 
@@ -57,7 +59,7 @@ class Resident:
         devices, alone = self._devices, self._devices.n_hosts == 1
 
         def sum_share(numbers: Iterable[int]) -> Any:
-            total, advance = nothing, partial(add_chunk, layout)
+            total, advance = nothing, partial(_add_chunk, layout)
             if devices.local is not None:
                 total = devices.put(_round([nothing], devices.count))
                 advance = partial(_add_round, layout, devices.local)
@@ -153,7 +155,7 @@ def _round(trees: Sequence[Any], count: int) -> Any:
     return jax.tree.map(lambda *own: np.stack([*own, *[np.zeros_like(own[0])] * (count - len(own))]), *trees)
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+@partial(compiled, static_argnums=(0, 1))
 def _add_round(layout: Layout, mesh: Mesh, totals: Any, params: Array, chunks: Chunk) -> Any:
     def on_device(totals: Any, params: Array, chunks: Chunk) -> Any:
         total, chunk = jax.tree.map(itemgetter(0), (totals, chunks))
@@ -163,12 +165,12 @@ def _add_round(layout: Layout, mesh: Mesh, totals: Any, params: Array, chunks: C
     return jax.shard_map(on_device, mesh=mesh, in_specs=specs, out_specs=SPLIT, check_vma=False)(totals, params, chunks)
 
 
-@jax.jit
+@compiled
 def _over_devices(totals: Any) -> Any:
     return jax.tree.map(lambda total: total.sum(0), totals)
 
 
-@jax.jit
+@compiled
 def _with_penalty(matrix: Array, params: Array, sums: list[Any]) -> Any:
     penalty = quadratic(matrix, params)
     return reduce(_added, sums, penalty if isinstance(sums[0], Evaluation) else penalty[:2])

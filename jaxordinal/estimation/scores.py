@@ -17,6 +17,7 @@ from jaxordinal.estimation.problem import Problem
 from jaxordinal.estimation.rows import losses
 from jaxordinal.estimation.search import Search
 from jaxordinal.estimation.sums import Chunk
+from jaxordinal.programs import compiled
 
 
 def meat(search: Search, params: np.ndarray) -> np.ndarray:
@@ -48,7 +49,7 @@ def _by_cluster(clusters: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, n
     return present, sparse.csr_array((np.ones(len(local)), (local, np.arange(len(local))))) @ scores
 
 
-@partial(jax.jit, static_argnames="layout")
+@partial(compiled, static_argnames="layout")
 def _weighted_scores(layout: Layout, params: Array, chunk: Chunk) -> Array:
     """(size, n). The parameters act only through each row's inputs, so the gradient splits by row.
 

@@ -9,7 +9,6 @@ from dataclasses import replace
 import jax.numpy as jnp
 import numpy as np
 from scipy import sparse
-from scipy.optimize import linprog
 
 from jaxordinal.estimation.layout import Layout
 from jaxordinal.estimation.problem import Problem
@@ -66,6 +65,8 @@ class _Program:
 
     def best_direction(self, is_slope: np.ndarray, held: np.ndarray) -> np.ndarray | None:
         """Among directions whose slopes have absolute sum at most 1. None if no row can gain."""
+        from scipy.optimize import linprog  # slow to import, and seldom needed
+
         size = len(held)
         upper = np.tile(np.where(held, 0, 1 + self._reach), 2)
         for _ in range(_MAX_ROUNDS):

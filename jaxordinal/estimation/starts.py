@@ -3,7 +3,6 @@
 from dataclasses import replace
 from functools import partial
 
-import jax
 import numpy as np
 from jax import Array
 
@@ -18,6 +17,7 @@ from jaxordinal.optim.first_order import descend
 from jaxordinal.optim.information import Information
 from jaxordinal.optim.loops import Minimum
 from jaxordinal.optim.newton import Status
+from jaxordinal.programs import compiled
 
 _FEWEST_IN_LEVEL = 10
 _COSTLY_HESSIAN = 100  # columns
@@ -44,7 +44,7 @@ def by_reused_hessian(search: Search, start: np.ndarray, information: Informatio
     return minimum.params if minimum.converged else np.asarray(minimum.state.anchor)
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+@partial(compiled, static_argnums=(0, 1))
 def _null_thresholds(family: Family, link: Link, counts: Array) -> Array:
     return family.null_thresholds(link, counts)
 

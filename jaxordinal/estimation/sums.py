@@ -1,6 +1,5 @@
 """One chunk's term of the objective, and the sum of such terms as a JAX function."""
 
-from functools import partial
 from operator import add, itemgetter
 from typing import Any, NamedTuple
 
@@ -49,7 +48,6 @@ def scan_chunks(layout: Layout, params: Array, chunks: Chunk, penalty: Array) ->
     return jax.lax.scan(advance, (start, jax.tree.map(jnp.zeros_like, start)), chunks)[0][0]
 
 
-@partial(jax.jit, static_argnames="layout")
 def add_chunk(layout: Layout, total: Any, params: Array, chunk: Chunk) -> tuple[Any, Modes | None]:
     """`total` is an `Evaluation`, or only its value and gradient."""
     whole = isinstance(total, Evaluation)

@@ -6,7 +6,6 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from jaxordinal.devices import in_float64
 from jaxordinal.estimation.layout import Layout
 from jaxordinal.estimation.packing import SMALL_DATA
 from jaxordinal.estimation.problem import Problem
@@ -16,6 +15,7 @@ from jaxordinal.estimation.stream import Data
 from jaxordinal.estimation.threads import serial_blas
 from jaxordinal.kernels.families import Family
 from jaxordinal.kernels.links import Link
+from jaxordinal.programs import in_float64
 
 Quadrature = int | Literal["auto"]
 _LARGE_FACTOR = 1000

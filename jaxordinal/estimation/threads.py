@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from functools import cache
 from itertools import takewhile
@@ -37,8 +37,10 @@ def across_cores(work: Callable[[Iterable[int]], T], count: int, *, device_work:
     with ThreadPoolExecutor(workers) as pool:
         try:
             futures = [pool.submit(run, worker) for worker in range(workers)]
-            for future in as_completed(futures):
-                future.result()
+            # In short waits: on Windows, or once polars is imported, Ctrl-C does not end a long one.
+            while not all(future.done() for future in futures):
+                for future in wait(futures, 0.05, FIRST_EXCEPTION).done:
+                    future.result()
         finally:
             stop.set()
     return [future.result() for future in futures]

@@ -16,6 +16,7 @@ from jaxordinal.frames.table import Table
 _NUMBER_LIKE = re.compile(
     r"[<>~]?\s*[-+\N{MINUS SIGN}(]?[$€£]?\s*[-+]?(\d[\d\s.,'_]*|[.,]\d+)([eE][-+]?\d+)?\s*[%$€£)]?"
 )
+_HUGE = 1e100  # squares of sums of squares must not overflow
 _NUMERIC_OBJECTS = {"integer", "floating", "mixed-integer-float", "decimal", "boolean", "empty"}
 
 
@@ -107,8 +108,9 @@ def read_numbers(table: Table, name: str) -> Numbers:
             )
         values = np.append(parsed, np.nan)[labels.codes]
     numbers = Numbers.of(values)
-    if not np.isfinite(numbers.bounds).all() and (infinite := np.flatnonzero(np.isinf(values))).size:
-        raise DataError(f"Column {name!r} is infinite in {table.describe(infinite)}. Correct or remove them.")
+    if not np.abs(numbers.bounds).max() < _HUGE and (rows := np.flatnonzero(np.abs(values) >= _HUGE)).size:
+        size = "infinite" if np.isinf(values[rows[0]]) else f"{values[rows[0]]:g}, too large to compute with,"
+        raise DataError(f"Column {name!r} is {size} in {table.describe(rows)}. Correct or remove them.")
     return numbers
 
 
@@ -124,6 +126,8 @@ def read_labels(table: Table, name: str) -> Labels:
             raise DataError(f"Column {name!r} must hold single values: {error}.") from error
         labels = Labels(codes, pd.Index(levels).infer_objects())
     labels = replace(labels, levels=_plain(labels.levels))
+    if labels.levels.dtype.kind == "c":
+        raise DataError(f"Column {name!r} holds complex numbers. Take their real part or their size.")
     if labels.levels.inferred_type in ("string", "mixed", "mixed-integer"):
         codes, levels = pd.factorize(np.array([label(level) or None for level in labels.levels], object))
         labels = labels.recoded(codes, pd.Index(levels, dtype=object))

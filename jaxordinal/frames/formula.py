@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from keyword import iskeyword
 
 from formulaic import Formula
 from formulaic.errors import FormulaicError
@@ -86,7 +87,11 @@ def parse_terms(text: str) -> tuple[Term, ...]:
         if token.kind is Token.Kind.PYTHON and (habit := _R_HABITS.get(token.token.split("(")[0])):
             raise DataError(f"{token.token} is R's spelling; {habit}.")
     try:
-        return tuple(Formula(text))
+        # Inside code, formulaic would put a plain name's backticks around every occurrence of its letters.
+        terms = tuple(Formula(re.sub("`([^`]*)`", _unquoted, text)))
+        for factor in (factor for term in terms for factor in term.factors):
+            expression(factor)
+        return terms
     except (FormulaicError, SyntaxError, ValueError, KeyError, AttributeError, TypeError, IndexError) as error:
         raise DataError(f"The terms {text.strip()!r} cannot be parsed: {_first_line(error)}") from error
 
@@ -144,6 +149,11 @@ def _tokens(text: str) -> list[Token]:
         return list(tokenize(text))
     except FormulaicError as error:
         raise DataError(f"The formula {text!r} cannot be parsed: {_first_line(error)}") from error
+
+
+def _unquoted(quoted: re.Match[str]) -> str:
+    name = quoted[1]
+    return f" {name} " if name.isascii() and name.isidentifier() and not iskeyword(name) else quoted[0]
 
 
 def _dots(text: str) -> list[Token]:

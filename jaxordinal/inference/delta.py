@@ -8,13 +8,12 @@ import numpy as np
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-from jaxordinal.devices import in_float64
 from jaxordinal.errors import DataError
 from jaxordinal.estimation.curvature import Covariance
 from jaxordinal.estimation.scaling import Parameters
 from jaxordinal.estimation.threads import across_cores, serial_blas
-from jaxordinal.inference.prediction import Latent, Slab, averaged, count_nodes
-from jaxordinal.kernels.probabilities import jit_by_model
+from jaxordinal.inference.prediction import Latent, Slab, averaged, compiled_by_model, count_nodes
+from jaxordinal.programs import compiled, in_float64
 
 MAX_LEVELS = 200
 
@@ -76,7 +75,7 @@ def _nodes(latent: Latent, slab: Slab) -> int | None:
     return count_nodes(slab.predictors(latent.parameters)[1]) if slab.unknown else None
 
 
-@jax.jit
+@compiled
 def _difference(parameters: Parameters, slab: Slab, cuts: Array) -> tuple[Array, Array]:
     flat, split = ravel_pytree(parameters)
 
@@ -87,14 +86,14 @@ def _difference(parameters: Parameters, slab: Slab, cuts: Array) -> tuple[Array,
     return difference(flat), jax.jacrev(difference)(flat)
 
 
-@jit_by_model
+@compiled_by_model
 def _changes(parameters: Parameters, slab: Slab, root: Array, nodes: Array | None, **model: str) -> tuple[Array, Array]:
     flat, split = ravel_pytree(parameters)
     probs, change = jax.linearize(lambda flat: averaged(*slab.predictors(split(flat)), nodes, **model), flat)
     return probs, jax.vmap(change)(root.T)
 
 
-@jit_by_model
+@compiled_by_model
 def _weighted_sum(
     parameters: Parameters, slab: Slab, weights: Array, nodes: Array | None, **model: str
 ) -> tuple[Array, Array]:

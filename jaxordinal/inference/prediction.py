@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -10,12 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxordinal.devices import in_float64
 from jaxordinal.estimation.problem import Columns, Design
 from jaxordinal.estimation.scaling import Parameters
-from jaxordinal.kernels.probabilities import category_probs, jit_by_model
+from jaxordinal.kernels.probabilities import category_probs
 from jaxordinal.kernels.sampling import sample
+from jaxordinal.programs import compiled, in_float64
 
+compiled_by_model = partial(compiled, static_argnames=("family", "link"))
 _SLAB_NUMBERS = 2**16
 _REACH = 9.0  # standard deviations of a random effect
 _SPACING = 0.35  # of the trapezoid rule, whose error falls exponentially for these smooth integrands
@@ -87,7 +89,7 @@ class Latent:
         for rows, slab in self.slabs():
             eta, spread = slab.predictors(self.parameters)
             with in_float64():
-                probs = averaged(eta, spread, count_nodes(spread), family=self.family, link=self.link)
+                probs = _averaged(eta, spread, count_nodes(spread), family=self.family, link=self.link)
             yield rows, np.asarray(probs)[: rows.stop - rows.start]
 
     def draw(self, generator: np.random.Generator) -> np.ndarray:
@@ -96,7 +98,7 @@ class Latent:
         with in_float64():
             for rows, slab in self.slabs():
                 key, eta = jax.random.key(int(generator.integers(2**63))), slab.predictors(self.parameters)[0]
-                codes[rows] = np.asarray(sample(key, eta, family=self.family, link=self.link))[: len(codes[rows])]
+                codes[rows] = np.asarray(_sample(key, eta, family=self.family, link=self.link))[: len(codes[rows])]
         return codes
 
     def with_new_effects(self, generator: np.random.Generator, *, keep: bool = False) -> "Latent":
@@ -132,7 +134,6 @@ def count_nodes(spread: np.ndarray) -> int | None:
     return math.ceil(_REACH * max(spread.max(), 0.5) / _SPACING) if spread.any() else None
 
 
-@jit_by_model
 def averaged(eta: Array, spread: Array, nodes: Array | None, *, family: str, link: str) -> Array:
     """The mean of the probabilities over a normal shift of the location."""
     if nodes is None:
@@ -146,3 +147,6 @@ def averaged(eta: Array, spread: Array, nodes: Array | None, *, family: str, lin
     zeros = jnp.zeros((len(eta), eta.shape[1] + 1), eta.dtype), jnp.zeros((), eta.dtype)
     total, weight = jax.lax.fori_loop(-nodes, nodes + 1, add, zeros)
     return total / weight
+
+
+_averaged, _sample = compiled_by_model(averaged), compiled_by_model(sample)

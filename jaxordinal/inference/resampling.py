@@ -21,6 +21,7 @@ from jaxordinal.estimation.threads import across_cores
 from jaxordinal.inference.prediction import Latent
 from jaxordinal.optim.loops import minimize_traced
 from jaxordinal.optim.newton import Status
+from jaxordinal.programs import compiled
 
 Outcome = np.ndarray | str  # `Parameters.flat()`, or why there is none
 _MAX_REPEATED_ROWS = 20_000_000
@@ -126,7 +127,7 @@ def _refit_batches(
     return [estimate if ok else None for estimate, ok in zip(flat, sound, strict=False)]
 
 
-@partial(jax.jit, static_argnames="layout")
+@partial(compiled, static_argnames="layout")
 def _fit_batch(
     layout: Layout, start: Array, chunks: Chunk, penalty: Array, y: Array, weights: Array
 ) -> tuple[Array, Array]:

@@ -7,7 +7,6 @@ are at their best, so the point lies exactly on the profile.
 from functools import cache
 
 import numpy as np
-from scipy.optimize import brentq
 
 from jaxordinal.errors import ConvergenceError, DataError
 from jaxordinal.estimation.curvature import user_jacobian
@@ -43,6 +42,8 @@ class Restricted:
 
     def interval(self, position: int, reach: float, *, variance: bool) -> tuple[float, float]:
         """Where the signed root of the deviance is -reach and +reach. An end that is never reached is infinite."""
+        from scipy.optimize import brentq  # slow to import, and seldom needed
+
         flat, layout = self._optimum.parameters.flat(), self._search.layout
         error = np.sqrt(self._optimum.covariance.variances()[position])
         if variance:  # on the boundary its error is 0, so a tenth of a unit effect's variance stands in

@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy.linalg import block_diag, orth, solve_triangular
-from scipy.optimize import nnls
 
 from jaxordinal.errors import ConvergenceError
 from jaxordinal.optim.information import Evaluation, Information, damped_factor
@@ -131,6 +130,8 @@ def _project(
     Where the Hessian is the identity, the step ends at the projection of Newton's target on the
     cone, and by Moreau's decomposition the multipliers solve a non-negative least-squares problem.
     """
+    from scipy.optimize import nnls  # slow to import, and seldom needed
+
     normals = solve_triangular(lower, program.rows.T, lower=True)
     lengths = np.linalg.norm(normals, axis=0)
     stretch = np.where(program.links < 0, lengths[:, None], 0).max(0) / _PROXIMITY

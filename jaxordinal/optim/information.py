@@ -3,12 +3,15 @@
 The bordered form makes a model with thousands of thresholds cost their number, not its square.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.scipy.linalg import cho_solve
+
+from jaxordinal.programs import compiled
 
 _EXACT = jax.lax.Precision.HIGHEST
 
@@ -89,7 +92,7 @@ def factorize(information: Information) -> Factor:
     return Factor(lower, band, jnp.where(jnp.isnan(shares), -1, shares).min())
 
 
-@jax.jit
+@partial(compiled, nested=True)
 def damped_factor(information: Information) -> tuple[Factor, Array]:
     """The factor of the information, with its diagonal raised if need be, and the share it rose by."""
     sizes = jnp.abs(information.diagonal())
@@ -112,7 +115,7 @@ def damped_factor(information: Information) -> tuple[Factor, Array]:
     return factor, damping
 
 
-@jax.jit
+@compiled
 def band_inverse_diagonal(band: Band) -> Array:
     """The diagonal of the inverse of the tridiagonal block, from its pivots in both directions."""
     forward = _pivots(band.diagonal, band.off_diagonal)

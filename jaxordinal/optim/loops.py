@@ -11,6 +11,7 @@ from jax import Array
 
 from jaxordinal.optim.information import Evaluation
 from jaxordinal.optim.newton import Curvature, NewtonState, Status, newton
+from jaxordinal.programs import compiled
 
 Point = tuple[Array, Array, Curvature]  # a value, its gradient and its Hessian
 Constrain = Callable[[NewtonState, Evaluation], Evaluation | None]
@@ -36,7 +37,7 @@ def step(params: Any, state: NewtonState, point: Point, tolerance: float | None)
     return optax.apply_updates(params, updates), state
 
 
-_compiled_step = jax.jit(step, static_argnames="tolerance")
+_compiled_step = compiled(step, static_argnames="tolerance")
 
 
 def minimize_traced(

@@ -18,6 +18,7 @@ from jaxordinal.estimation.penalty import Ridge
 from jaxordinal.kernels.families import resolve
 from jaxordinal.pipelines.observations import Observations
 from jaxordinal.pipelines.solver import Solver
+from jaxordinal.programs import compiled, trim
 
 
 class Estimate(NamedTuple):
@@ -101,6 +102,7 @@ def estimate(
         check_mesh(mesh)
         if groups is not None:
             raise DataError("estimate cannot shard groups, as a device must hold whole ones. jo.fit(mesh=...) can.")
+    trim()
     solver = Solver(layout, int(num_groups or 0), int(max_steps), () if mesh is None else mesh.axis_names)
     return _estimate(solver, varying, mesh, given, penalty or Ridge())
 
@@ -113,7 +115,7 @@ def _varying_columns(nonparallel: bool | Sequence[int], n_columns: int) -> tuple
         raise DataError(f"nonparallel={nonparallel!r} does not pick from the {n_columns} columns of x.") from error
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2))
+@partial(compiled, nested=True, static_argnums=(0, 1, 2))
 def _estimate(
     solver: Solver, varying: tuple[int, ...], mesh: Mesh | None, given: Observations, ridge: Ridge
 ) -> Estimate:

@@ -1,5 +1,6 @@
 """What the plots share: axes, colours in the levels' order, and names that stay text."""
 
+import re
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -32,8 +33,8 @@ def few(count: int) -> np.ndarray:
 
 
 def text(name: Any) -> str:
-    """matplotlib reads a pair of dollar signs as mathematics."""
-    return label(name).replace("$", r"\$")
+    """matplotlib reads a pair of dollar signs as mathematics, and leaves a label that starts with _ out of a legend."""
+    return re.sub("^_", " _", label(name).replace("$", r"\$"))
 
 
 def places(ax: "Axes", values: Any) -> np.ndarray:

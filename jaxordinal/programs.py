@@ -1,0 +1,51 @@
+"""The compiled programs that Python drives, and a bound on how many of them a process keeps."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import wraps
+from typing import Any
+
+import jax
+
+# Each program holds megabytes and dozens of memory maps, of which a process may have only some 65,000.
+_MOST_TRACES = 160
+# JAX 0.10 still has XLA's older code generator for CPUs, which compiles in half the time.
+_QUICK = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else None
+
+
+class _Programs:
+    def __init__(self) -> None:
+        self._lock, self._traces = threading.Lock(), 0
+        self._all: list[Any] = []
+
+    def compiled(self, function: Callable[..., Any], *, nested: bool = False, **options: Any) -> Any:
+        """`jax.jit`. Only a `nested` program may be called inside another."""
+
+        @wraps(function)
+        def counted(*arguments: Any, **words: Any) -> Any:
+            self._traces += 1
+            return function(*arguments, **words)
+
+        self._all.append(jax.jit(counted, compiler_options=None if nested else _QUICK, **options))
+        return self._all[-1]
+
+    def trim(self) -> None:
+        """Start afresh once there are too many. What is still in use is compiled again."""
+        with self._lock:
+            if self._traces > _MOST_TRACES:
+                self._traces = 0
+                for program in self._all:
+                    program.clear_cache()
+
+
+_programs = _Programs()
+compiled, trim = _programs.compiled, _programs.trim
+
+
+@contextmanager
+def in_float64() -> Iterator[None]:
+    """The setting of work that Python drives. It places its own arrays, so it leaves the caller's mesh."""
+    trim()
+    with jax.enable_x64(True), jax.set_mesh(None):
+        yield

@@ -1,0 +1,93 @@
+"""Limits, interruption, and what a long-lived process keeps."""
+
+import gc
+import signal
+import threading
+import time
+import weakref
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+from samples import simulated
+
+import jaxordinal as jo
+from jaxordinal import programs
+from jaxordinal.estimation import objective, threads
+
+
+@pytest.mark.parametrize(
+    ("formula", "options", "message"),
+    [
+        ("y ~ C(id)", {}, "like an identifier"),
+        ("y ~ C(id + 0.5)", {}, "20,000 levels"),
+        ("y ~ C(np.round(x * 1e5))", {}, "a factor may have up to 5,000"),
+        ("y ~ a:b", {}, "columns or more, 3,996,001 of them for a:b"),
+        ("many ~ x", {"nonparallel": True}, "5,000 levels"),
+    ],
+)
+def test_what_would_exhaust_the_machine_is_refused(formula, options, message):
+    number = np.arange(20_000)
+    data = simulated(0, n=20_000).assign(id=number, many=number % 5000, a=pd.Categorical(number % 2000))
+    with pytest.raises(jo.DataError, match=message):
+        jo.fit(formula, data.assign(b=pd.Categorical(number // 10)), **options)
+
+
+def test_memory_is_worked_out_before_it_is_allocated(monkeypatch):
+    data = simulated(0, n=20_000, groups=200)
+    fit = jo.fit("z ~ x", data[:2000])
+    monkeypatch.setattr("os.sysconf", lambda name: 4096, raising=False)  # a machine of 17 MB
+    for job in (lambda: jo.fit("y ~ C(g)", data), fit.predict, lambda: fit.cov):
+        with pytest.raises(jo.DataError, match="would take"):
+            job()
+
+
+def test_ctrl_c_stops_every_thread_at_its_next_chunk(monkeypatch):
+    calls, add_chunk, main = [], objective._add_chunk, threading.main_thread()
+
+    def watched(*given):
+        if threading.current_thread() is not main:
+            calls.append(None)
+            if len(calls) == 3:
+                signal.pthread_kill(main.ident, signal.SIGINT)
+            time.sleep(0.05)
+        return add_chunk(*given)
+
+    monkeypatch.setattr(threads, "core_count", lambda: 2)
+    monkeypatch.setattr(threads, "on_cpu", lambda: True)
+    monkeypatch.setattr(objective, "_add_chunk", watched)
+    monkeypatch.setattr("jaxordinal.estimation.search.chunk_rows", lambda *_: 1024)
+    with pytest.raises(KeyboardInterrupt):
+        jo.fit("y ~ x", simulated(0, n=1_000_000))
+    assert len(calls) < 30  # a pass over even the starting sample has 61 chunks
+
+
+def test_ctrl_c_stops_a_sweep_that_would_take_days():
+    timer = threading.Timer(0.5, signal.pthread_kill, (threading.main_thread().ident, signal.SIGINT))
+    timer.start()
+    with pytest.raises(KeyboardInterrupt):
+        jo.sweep([0.0, 1.0], np.ones((16, 2)), jo.Grid(*[np.arange(10)] * 16), progress=False)
+
+
+def test_compiled_programs_do_not_pile_up(monkeypatch):
+    monkeypatch.setattr(programs, "_MOST_TRACES", 8)
+    live = []
+    for levels in range(9, 17):
+        jo.fit("y ~ x", simulated(0, levels=levels)).predict()
+        gc.collect()
+        live.append(len(jax.devices()[0].client.live_executables()))
+    assert max(live[4:]) <= max(live[:4]) < min(live) + 15
+
+
+def test_a_dropped_fit_frees_its_rows_at_once(monkeypatch):
+    stores, pack = [], objective.pack
+
+    def watched(*given, **options):
+        chunks, members = pack(*given, **options)
+        stores.append(weakref.ref(chunks[0].rows.weights.base))
+        return chunks, members
+
+    monkeypatch.setattr(objective, "pack", watched)
+    jo.fit("y ~ x", simulated(0))
+    assert [store() for store in stores] == [None]
