@@ -63,7 +63,7 @@ AWKWARD = [
     lambda c, rng: _some(c, rng, [np.inf, -1, 1e300, 1e-300, pd.NaT, pd.NA, True, b"a"][rng.integers(8)]),
     lambda c, rng: _some(c, rng, None).convert_dtypes(),
     lambda c, rng: c.astype("category"),
-    lambda c, rng: pd.Series(pd.Categorical(c, c.dropna().unique()[1:], ordered=True)),
+    lambda c, rng: c.astype("category").cat.set_categories(c.dropna().unique()[1:], ordered=True),
     lambda c, rng: c.map(lambda _: c.iloc[0]),
     lambda c, rng: c.map(lambda _: np.nan),
     lambda c, rng: c.map(lambda value: [value]),

@@ -152,7 +152,9 @@ class Layout:
     def with_nodes(self, quadrature: Any) -> "Layout":
         """The layout under a number of nodes that a user asked for."""
         if isinstance(quadrature, bool) or not isinstance(quadrature, int | np.integer) or quadrature < 1:
-            raise DataError(f"quadrature={quadrature!r} must be 1 for Laplace, a number of nodes, or in jo.fit 'auto'.")
+            raise DataError(
+                f"quadrature={quadrature!r} must be 'auto' (in jo.fit), 1 for Laplace, or a number of nodes."
+            )
         if quadrature > 1 == self.most_nodes:
             raise DataError(
                 f"quadrature={quadrature} needs exactly one grouping factor, with at most three effects a group. "
