@@ -5,6 +5,7 @@ the contenders must agree on: the log-likelihood, a sweep's number of invalid po
 effects' mean |z|, or the bootstrap's mean error.
 """
 
+import importlib
 import json
 import resource
 import sys
@@ -21,20 +22,59 @@ def matrix(workload, data, order="C"):
     return np.array([data[f"x{i + 1}"] for i in range(workload.columns)]).T.copy(order)
 
 
-def fit(workload, data):
+def table(workload, data):
     import pandas as pd
 
+    frame = pd.DataFrame(data | ({"f": np.char.add("level ", data["f"].astype(str))} if "f" in data else {}))
+    data.clear()
+    return frame if workload.library == "pandas" else importlib.import_module(workload.library).DataFrame(frame)
+
+
+def fit(workload, data):
     import jaxordinal as jo
 
-    frame, run_fit = pd.DataFrame(data), jo.fit
-    data.clear()
+    frame, run_fit = table(workload, data), jo.fit
 
     def call(rows=None):
-        result = run_fit(workload.formula, frame.iloc[:rows], progress=False, **workload.options)
+        result = run_fit(workload.formula, frame[:rows] if rows else frame, progress=False, **workload.options)
         assert np.isfinite(result.se).all()
         return result.loglik
 
     return call
+
+
+def sklearn(workload, data):
+    from jaxordinal.sklearn import OrdinalRegression
+
+    x, y = matrix(workload, data), data["y"]
+    data.clear()
+    return lambda: OrdinalRegression(0).fit(x, y).fit_.loglik
+
+
+def arrays(workload, data):
+    import jax
+
+    import jaxordinal as jo
+
+    jax.config.update("jax_enable_x64", True)
+    x, y = jax.device_put((matrix(workload, data), data["y"] - 1))
+    data.clear()
+    return lambda: total_loglik(jo.estimate(x, y, workload.levels))
+
+
+def gram(workload, data):
+    """The machine's limit for one pass over the data."""
+    x = matrix(workload, data)
+    return lambda: float((x.T @ x)[0, 0])
+
+
+def predict(workload, data):
+    """One row of a small table, or all of a large one."""
+    import jaxordinal as jo
+
+    frame = table(workload, data)
+    result, new = jo.fit(workload.formula, frame, progress=False), frame if len(frame) > 1000 else frame[:1]
+    return lambda: float(result.predict(new).to_numpy()[:, 0].mean())
 
 
 def stream(workload, data):
@@ -66,11 +106,9 @@ def value_and_gradient(function, workload, data):
 
 
 def fitted(workload, data):
-    import pandas as pd
-
     import jaxordinal as jo
 
-    return jo, jo.fit(workload.formula, pd.DataFrame(data), progress=False, **workload.options)
+    return jo, jo.fit(workload.formula, table(workload, data), progress=False, **workload.options)
 
 
 def score_test(workload, data):

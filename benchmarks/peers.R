@@ -6,9 +6,10 @@ files <- list.files(arguments$folder, "\\.f64$", full.names = TRUE)
 d <- as.data.frame(lapply(files, function(path) readBin(path, "double", file.size(path) / 8)))
 names(d) <- sub("\\.f64$", "", basename(files))
 predictors <- grep("^x", names(d), value = TRUE)
-for (group in intersect(c("g", "h"), names(d))) d[[group]] <- factor(d[[group]])
+for (group in intersect(c("f", "g", "h"), names(d))) d[[group]] <- factor(d[[group]])
 codes <- d$y
 d$y <- factor(codes, ordered = TRUE)
+bs <- splines::bs
 model <- as.formula(arguments$formula)
 
 vglm_family <- function() {
@@ -36,6 +37,16 @@ peers <- list(
   clm_loop = function() function() {
     draws <- replicate(1000, coef(ordinal::clm(model, data = d[sample(nrow(d), replace = TRUE), ])))
     mean(apply(draws, 1, sd))
+  },
+  clm_predict = function() {
+    fit <- ordinal::clm(model, data = d)
+    new <- d[if (nrow(d) > 1000) TRUE else 1, names(d) != "y"]
+    function() mean(predict(fit, new)$fit[, 1])
+  },
+  orm_formula = function() function() {
+    fit <- rms::orm.fit(model.matrix(model, d)[, -1], codes, compstats = FALSE)
+    rms::infoMxop(fit$info.matrix, i = "x")
+    -tail(fit$deviance, 1) / 2
   },
   marginaleffects = function() {
     fit <- ordinal::clm(model, data = d)
@@ -66,8 +77,9 @@ peers <- list(
   }
 )
 
-package <- c(clm = "ordinal", clm_loop = "ordinal", marginaleffects = "marginaleffects",
-             clmm = "ordinal", orm = "rms", vglm = "VGAM", glmmTMB = "glmmTMB")[[arguments$peer]]
+package <- c(clm = "ordinal", clm_loop = "ordinal", clm_predict = "ordinal", orm_formula = "rms",
+             marginaleffects = "marginaleffects", clmm = "ordinal", orm = "rms",
+             vglm = "VGAM", glmmTMB = "glmmTMB")[[arguments$peer]]
 if (!suppressMessages(requireNamespace(package, quietly = TRUE))) stop("No module named ", package)
 call <- peers[[arguments$peer]]()
 times <- c()

@@ -16,10 +16,16 @@ import numpy as np
 from workloads import WORKLOADS, simulate, write_parquet
 
 HERE = Path(__file__).resolve().parent
-R_PEERS = {"clm", "clm_loop", "marginaleffects", "clmm", "orm", "vglm", "glmmTMB"}
+R_PEERS = {"clm", "clm_loop", "clm_predict", "orm_formula", "marginaleffects", "clmm", "orm", "vglm", "glmmTMB"}
 OTHER_MODELS = {"glmmTMB": "binary glmmTMB", "edi_mixed": "edi (20 fixed nodes)"}  # their optima cannot be compared
 AGREEMENT = 0.01  # of log-likelihoods
-CLOSENESS = {"sweep": 0, "log_prob": 1e-4, "effects": 1e-3, "bootstrap": 0.1}  # of other answers, relative
+CLOSENESS = {
+    "sweep": 0,
+    "predict": 1e-5,
+    "log_prob": 1e-4,
+    "effects": 1e-3,
+    "bootstrap": 0.1,
+}  # of other answers, relative
 
 
 def measure(contender, name, folder, settings):
@@ -68,7 +74,7 @@ def compare(name, ours, peers, earlier):
             print(f"{name}: {peer} stopped {lead:.3g} short of the maximum", file=sys.stderr)
     if workload.baseline in earlier:
         return (
-            f"{ours['best'] / earlier[workload.baseline]['best']:.1f} x the time of `{workload.baseline}`",
+            f"{ours['best'] / earlier[workload.baseline]['best']:.3g} x the time of `{workload.baseline}`",
             "",
             agreed,
         )
@@ -118,7 +124,8 @@ def main():
             ours.get("recompiled", ""),
         ]
         print(f"| `{name}` | {' | '.join(map(str, cells))} | {times} | {ratio} |", flush=True)
-    print(f"\n{ours['device']}, {os.cpu_count()} cores")
+    devices = {result["device"] for result in results.values() if "device" in result}
+    print(f"\n{', '.join(devices)}, {os.cpu_count()} cores")
     sys.exit(not all_agreed)
 
 

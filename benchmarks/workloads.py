@@ -14,6 +14,9 @@ class Workload:
     Attributes:
         job: the function of `contenders.py` that runs it with jaxordinal.
         random: the formula's random terms. Groups are `g`, and `h` is crossed with it.
+        terms: further terms. `f` is a column of text with `factor` levels.
+        skew: of the groups' sizes, as the inverse of a gamma shape.
+        library: of the table.
         baseline: another workload whose time it is stated against, where no peer can run it.
         optional: run only when asked for by name.
     """
@@ -26,12 +29,18 @@ class Workload:
     options: dict = field(default_factory=dict)
     random: str = ""
     groups: tuple[int, ...] = ()
+    terms: str = ""
+    factor: int = 0
+    skew: float = 0.5
+    library: str = "pandas"
     baseline: str = ""
     optional: bool = False
 
     @property
     def formula(self):
-        return "y ~ " + " + ".join([*(f"x{i + 1}" for i in range(self.columns)), *filter(None, [self.random])])
+        return "y ~ " + " + ".join(
+            [*(f"x{i + 1}" for i in range(self.columns)), *filter(None, [self.terms, self.random])]
+        )
 
 
 _LAPLACE = {"quadrature": 1}
@@ -49,6 +58,20 @@ WORKLOADS = {
     "nonparallel": Workload(200_000, 10, ("clm",), options={"nonparallel": True}),
     "small": Workload(1000, 5, ("clm",)),
     "batch": Workload(1000 * 1000, 5, ("edi_batch",), job="batch"),
+    "tall_polars": Workload(1_000_000, 20, library="polars", baseline="tall"),
+    "tall_sklearn": Workload(1_000_000, 20, job="sklearn", baseline="tall"),
+    "tall_arrays": Workload(1_000_000, 20, job="arrays", baseline="tall"),
+    "tall_gram": Workload(1_000_000, 20, job="gram", baseline="tall"),
+    "tall_10m": Workload(10_000_000, 20, baseline="tall"),
+    "factor": Workload(100_000, 3, ("clm", "orm_formula"), terms="f", factor=200),
+    "factor_polars": Workload(100_000, 3, terms="f", factor=200, library="polars", baseline="factor"),
+    "splines": Workload(300_000, 3, ("clm", "orm_formula"), terms="f * bs(s, df=6)", factor=3),
+    "small_factor": Workload(500, 2, ("clm",), terms="f", factor=4),
+    "small_splines": Workload(500, 2, ("clm",), terms="f + bs(s, df=4)", factor=4),
+    "binary": Workload(500_000, 12, ("edi", "orm"), levels=2),
+    "eleven": Workload(500_000, 12, ("edi", "orm"), levels=11),
+    "predict_one": Workload(500, 2, ("clm_predict",), job="predict", terms="f", factor=4),
+    "predict_many": Workload(500_000, 12, ("clm_predict",), job="predict", terms="f", factor=4),
     **{
         link: Workload(200_000, 10, ("vglm",), options={"link": link})
         for link in ("probit", "cloglog", "loglog", "cauchit")
@@ -62,6 +85,7 @@ WORKLOADS = {
     "intercept": _INTERCEPT,
     "intercept_auto": replace(_INTERCEPT, options={}),
     "intercept_million": replace(_INTERCEPT, rows=1_000_000, groups=(50_000,), peers=(), baseline="intercept"),
+    "uneven": replace(_INTERCEPT, rows=150_000, columns=3, groups=(20_000,), skew=30, peers=("glmmTMB",)),
     "slope": _SLOPE,
     "slope_small": replace(_SLOPE, rows=10_000, groups=(500,), peers=("clmm",)),
     "crossed": _CROSSED,
@@ -115,11 +139,17 @@ def simulate(workload, seed=0, part=None):
     latent += rng.logistic(size=n)
     deviations = (1.0,) if len(workload.groups) == 1 else (0.35, 0.5)
     for name, count, deviation in zip("gh", workload.groups, deviations, strict=False):
-        shares = rng.gamma(2, size=count)
+        shares = rng.gamma(1 / workload.skew, size=count)
         group = rng.permutation(np.append(np.arange(count), rng.choice(count, n - count, p=shares / shares.sum())))
         data[name] = group + 1
         latent += deviation * rng.normal(size=count)[group]
         if "x1 |" in workload.random:
             latent += 0.5 * rng.normal(size=count)[group] * data["x1"]
+    if workload.factor:
+        data["f"] = rng.integers(workload.factor, size=n)
+        latent += 0.5 * rng.normal(size=workload.factor)[data["f"]]
+    if "bs(s" in workload.terms:
+        data["s"] = rng.uniform(0, 6, n)
+        latent += np.sin(data["s"])
     data["y"] = 1 + np.searchsorted(np.quantile(latent, np.arange(1, workload.levels) / workload.levels), latent)
     return data

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import narwhals as nw
 import numpy as np
 import pandas as pd
 from sklearn.base import BaseEstimator, ClassifierMixin
@@ -17,7 +18,8 @@ from jaxordinal.api.fitting import fit
 from jaxordinal.api.result import Fit
 from jaxordinal.errors import DataError, listing, warn
 from jaxordinal.estimation.penalty import Ridge
-from jaxordinal.frames.columns import as_numbers, positions
+from jaxordinal.frames.columns import Labels, as_numbers, check_spelling, positions, read_labels
+from jaxordinal.frames.table import Table
 
 _DEFAULTS = {name: own.default for name, own in inspect.signature(fit).parameters.items() if name != "data"}
 
@@ -62,9 +64,7 @@ class OrdinalRegression(ClassifierMixin, BaseEstimator):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> "OrdinalRegression":
         """`sample_weight` holds frequencies, and a row of weight 0 is absent."""
-        levels = self.levels
-        if levels is None and getattr(getattr(y, "dtype", None), "ordered", False):
-            levels = list(y.dtype.categories)
+        levels = _declared_order(y) if self.levels is None else self.levels
         X, y = validate_data(self, X, y, dtype=np.float64, order="F")
         if levels is None:
             check_classification_targets(y)
@@ -77,9 +77,12 @@ class OrdinalRegression(ClassifierMixin, BaseEstimator):
 
         options = {name: getattr(self, name) for name in ("family", "link", "thresholds", "valid_on")}
         options |= {"nonparallel": self._varying(names), "penalty": Ridge(self.alpha, self.alpha_differences)}
-        if levels is None and np.isnan(as_numbers(pd.Index(self.classes_))).any():
-            levels = self.classes_.tolist()
-            options |= self._without_order()
+        if levels is None:
+            check_spelling("y", Labels(np.arange(len(self.classes_)), pd.Index(self.classes_.tolist(), object)))
+            numbers = as_numbers(pd.Index(self.classes_))
+            has_order = not np.isnan(numbers).any()
+            levels = (self.classes_[np.argsort(numbers)] if has_order else self.classes_).tolist()
+            options |= {} if has_order else self._without_order()
         options |= {"formula": f"{response} ~ .", "levels": levels, "weights": weights, "progress": False}
         record = fit_record(table, {}, _DEFAULTS | options, quiet=True)
 
@@ -90,6 +93,10 @@ class OrdinalRegression(ClassifierMixin, BaseEstimator):
             slopes = np.vstack([found.varying, np.outer(found.shared, np.ones_like(found.thresholds))])
             self.coef_ = slopes[positions(pd.Index(names), blueprint.column_names)]
         self._columns = blueprint.response.places(self.classes_)
+        if (twins := pd.Index(self._columns).duplicated(keep=False)).any():
+            raise DataError(
+                f"The classes {listing(self.classes_[twins].tolist())} are spellings of one level. Unify them."
+            )
         return self
 
     def predict_proba(self, X: Any) -> np.ndarray:
@@ -137,6 +144,18 @@ class OrdinalRegression(ClassifierMixin, BaseEstimator):
             "nonparallel": True,
             "penalty": Ridge(self.alpha),
         }
+
+
+def _declared_order(y: Any) -> list[Any] | None:
+    """Of an ordered categorical of any library, which NumPy would forget."""
+    if nw.dependencies.is_pyarrow_chunked_array(y) or hasattr(y, "dictionary"):
+        y = y.to_pandas()
+    frame = pd.Series(y) if isinstance(y, pd.Categorical | pd.Index) else y
+    frame = frame.to_frame() if hasattr(frame, "to_frame") else frame
+    if not nw.dependencies.is_into_dataframe(frame) or len((table := Table(frame)).names) != 1:
+        return None
+    labels = read_labels(table, table.names[0])
+    return labels.levels.tolist() if labels.ordered else None
 
 
 def _is_usable(name: str) -> bool:

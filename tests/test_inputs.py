@@ -316,3 +316,38 @@ def test_repeated_arrow_columns_lazy_frames_and_seeds(wine):
     assert jo.simulate(fit, seed=jax.random.key(1)).equals(jo.simulate(fit, seed=jax.random.PRNGKey(1)))
     with pytest.raises(jo.DataError, match="seed='a'"):
         jo.simulate(fit, seed="a")
+
+
+def test_a_dot_takes_columns_named_0_and_1_but_no_stored_index():
+    data = simulated(13)[["y", "x", "z"]]
+    expected = jo.fit("y ~ x + z", data).loglik
+    for table in (data.set_axis(["y", 0, 1], axis=1), pa.table(data.set_axis(pd.Index(data.z**2, name="id")))):
+        assert jo.fit("y ~ .", table).loglik == pytest.approx(expected)
+
+
+def test_a_known_group_never_silently_becomes_a_new_one():
+    data = simulated(14, deviation=1)
+    days = pd.to_datetime(data.g, unit="D")
+    for own in (days.dt.tz_localize("Europe/Oslo"), days.dt.date):
+        fit = jo.fit("y ~ x + (1 | g)", data.assign(g=own), quadrature=1)
+        assert_allclose(fit.predict(pl.from_pandas(data.assign(g=own))), fit.predict())
+    for own, new in ((data.g.map("{:03}".format), data.g), ("Site " + data.g.astype(str), "site 1")):
+        with pytest.raises(jo.DataError, match="looks like the fitted group"):
+            jo.fit("y ~ x + (1 | g)", data.assign(g=own), quadrature=1).predict(data.assign(g=new))
+
+
+def test_slips_of_notation_in_labels():
+    data = simulated(15)
+    expected = jo.fit("y ~ arm + C(h)", data)
+    slipped = data.assign(h=1.0 * data.h, arm=data.arm.where(data.x < 1, data.arm + "\u200b"))
+    pd.testing.assert_series_equal(jo.fit("y ~ arm + C(h)", slipped).params, expected.params)
+    for column, message in (
+        (data.arm.where(data.x < 1, data.arm + "."), "notation"),
+        (data.arm.where(data.x < 1, "\N{FULLWIDTH LATIN SMALL LETTER A}"), "notation"),
+        (data.z.round(1).astype(str) + " mg", "numbers as text"),
+        (np.array(["0", "1", "?", ".", "?", ".", "?"])[data.h], "numbers as text"),
+    ):
+        with pytest.raises(jo.DataError, match=message):
+            jo.fit("y ~ arm", data.assign(arm=column))
+    with pytest.raises(jo.DataError, match="'g' is missing"):
+        jo.fit("y ~ x + (1 | g)", data.assign(g=pd.arrays.ArrowExtensionArray(pa.array([np.nan, *data.g[1:] / 2]))))

@@ -115,8 +115,34 @@ def test_the_rows_can_be_given_back(data, path):
     loaded = reloaded(fit, path, data=data)
     assert_frame_equal(jo.proportional_odds_test(loaded), jo.proportional_odds_test(fit))
     assert_frame_equal(loaded.predict(), fit.predict())
+    for x in (data.x[::-1].to_numpy(), 10 * data.x, data.x + 5):
+        with pytest.raises(jo.DataError, match="not the rows that were fitted"):
+            jo.load(path, data.assign(x=x))
+    jo.fit("y ~ x + (1 | g)", data, quadrature=1).save(path)
     with pytest.raises(jo.DataError, match="not the rows that were fitted"):
-        jo.load(path, data.assign(x=data.x[::-1].to_numpy()))
+        jo.load(path, data.assign(g=11 - data.g))
+
+
+def test_a_column_given_as_a_domain_is_saved_as_its_levels(data, path):
+    jo.fit("y ~ arm", data, nonparallel=True, valid_on={"arm": data.arm}).save(path)
+    assert json.loads(path.read_text())["fit"]["valid_on"] == {"arm": ["a", "b", "c"]}
+
+
+@pytest.mark.parametrize("term", ["exec.__call__(code)", "code.tofile('m')", "exec(code)"])
+@pytest.mark.parametrize("dotted", [{}, {"exec.__call__": 0, "code.tofile": 0}])
+def test_a_file_cannot_vouch_for_its_own_names(data, path, monkeypatch, term, dotted):
+    monkeypatch.chdir(path.parent)
+    jo.fit("y ~ x", data).save(path)
+    code = {"$array": ["<f8", [0], ""]} if "tofile" in term else "open('m', 'w')"
+
+    def change(fit):
+        fit.update(functions=["exec"], constants={"code": code, **dotted})
+        fit["options"]["formula"] = f"y ~ x + I({term})"
+
+    forge(path, change)
+    with pytest.raises(jo.DataError, match=r"caller's names|If you trust"):
+        jo.load(path)
+    assert os.listdir() == ["fit.json"]
 
 
 def test_the_callers_objects_must_be_passed_and_be_the_same(data, path):

@@ -4,6 +4,8 @@ import pickle
 
 import numpy as np
 import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pytest
 from numpy.testing import assert_allclose
 from samples import LN2, LN3, A, B, counts, simulated
@@ -50,6 +52,22 @@ def test_words_keep_their_order_and_metrics_get_theirs():
     with pytest.warns(jo.OrdinalWarning, match="multinomial"):
         model = OrdinalRegression(0).fit(x, words)
     assert model.fit_.loglik == pytest.approx(jo.fit("y ~ x + z", data, family="multinomial").loglik)
+
+
+@pytest.mark.parametrize("convert", [pd.DataFrame, pa.array, lambda y: pl.Series(y).cast(pl.Enum(["3", "1", "2"]))])
+@pytest.mark.filterwarnings("ignore:A column-vector")
+def test_the_order_that_any_library_declares(convert):
+    data = simulated(3, levels=3)
+    y = pd.Series(pd.Categorical.from_codes(data.y, ["3", "1", "2"], ordered=True))
+    assert OrdinalRegression().fit(data[["x"]], convert(y)).levels_.tolist() == ["3", "1", "2"]
+
+
+def test_classes_of_no_weight_and_classes_spelt_in_two_ways():
+    data = simulated(4)
+    probs = OrdinalRegression().fit(data[["x"]], data.y, data.y != 1).predict_proba(data[["x"]])
+    assert_allclose([probs[:, 1], probs.sum(1)], [[0] * 300, [1] * 300])
+    with pytest.raises(jo.DataError, match="spellings of one level"):
+        OrdinalRegression(levels=WORDS).fit(data[["x"]], ["Low", *WORDS[data.y[1:]]])
 
 
 def test_a_grid_search_over_a_pipeline():

@@ -46,7 +46,7 @@ def described(record: Record) -> dict[str, Any]:
     model, optimum, blueprint = record.model, record.optimum, record.model.blueprint
     options, domain = {name: _listed(model.options[name]) for name in _OPTIONS}, model.valid_on
     if isinstance(domain, Mapping):
-        domain = {name: _listed(extent) for name, extent in domain.items()}
+        domain = {name: _distinct(_listed(extent)) for name, extent in domain.items()}
     scopes, context = [encoding.scope for encoding in blueprint.encodings], blueprint.shared.context
     return {
         "options": options,
@@ -102,6 +102,11 @@ def rebuilt(saved: dict[str, Any], functions: Mapping[str, Any]) -> Record:
 def _listed(value: Any) -> Any:
     """Arrays, ranges and sets of levels, as lists."""
     return list(value) if pd.api.types.is_list_like(value) and not isinstance(value, tuple) else value
+
+
+def _distinct(extent: Any) -> Any:
+    """A list of levels may be a whole column of the table."""
+    return sorted(set(extent), key=str) if isinstance(extent, list) and len(extent) > 2 else extent
 
 
 def _describe_variable(variable: Variable) -> dict[str, Any]:
@@ -165,6 +170,8 @@ def _context(
     terms: Terms, variables: Mapping[str, Variable], constants: dict[str, Any], own: list[str], given: Mapping[str, Any]
 ) -> Context:
     """A name such as pd.cut gets a stand-in for `pd` that holds nothing else."""
+    # An attribute of a constant must be passed too, and no name may fall through to Python's builtins.
+    _require(all(name.isidentifier() for name in (*constants, *own)), "the caller's names")
     names = [name for name in needed_objects(terms.all, variables, {*constants, *own}) if name not in constants]
     if lacking := [name for name in names if name not in given]:
         example = ", ".join(f"{name!r}: {name}" for name in lacking)

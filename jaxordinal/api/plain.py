@@ -54,6 +54,8 @@ _KINDS = {
         pd.Index, _index_parts, lambda own, mixed: pd.Index(own, object if mixed else None, tupleize_cols=False)
     ),
     "tuple": _Kind(tuple, list, lambda *items: items),
+    "set": _Kind(set | frozenset, lambda items: sorted(items, key=repr), lambda *items: set(items)),
+    "range": _Kind(range, lambda span: [span.start, span.stop, span.step], range),
     "pairs": _Kind(dict, lambda mapping: [list(pair) for pair in mapping.items()], lambda *pairs: dict(pairs)),
     "instant": _Kind(datetime.datetime, _instant_parts, _instant),
     "date": _Kind(datetime.date, lambda day: [day.isoformat()], datetime.date.fromisoformat),
@@ -72,6 +74,8 @@ _KINDS = {
 def encoded(value: Any) -> Any:
     if isinstance(value, np.datetime64 | np.timedelta64):
         value = pd.Index([value])[0]
+    if isinstance(value, np.ndarray) and value.dtype.kind in "OU":
+        value = value.tolist()
     value = value.item() if isinstance(value, np.generic) else value
     if value is None or type(value) in (bool, int, str) or (type(value) is float and math.isfinite(value)):
         return value

@@ -16,6 +16,7 @@ from jaxordinal.api.document import described, needed_functions, rebuilt
 from jaxordinal.api.fitter import refit
 from jaxordinal.api.record import Record
 from jaxordinal.errors import DataError
+from jaxordinal.frames.columns import label
 
 FORMAT, VERSION = "jaxordinal fit", 1
 
@@ -66,17 +67,34 @@ def with_rows(record: Record, data: Any) -> Record:
     """The saved estimates, with all that a refit of the same rows knows."""
     again = refit(record, {"data": data, "quadrature": record.optimum.nodes})
     saved, found = record.optimum, again.optimum
-    same = again.model.flat_names == record.model.flat_names and again.tally.used == record.tally.used
-    if not (
-        same and np.isclose(found.loglik, saved.loglik, rtol=1e-10, atol=1e-6) and found.clusters == saved.clusters
-    ):
+    if not _same_fit(record, again):
         raise DataError(
-            f"These are not the rows that were fitted: {again.tally.used:,} rows with log-likelihood "
-            f"{found.loglik:.6f}, against {record.tally.used:,} with {saved.loglik:.6f}. To fit other rows, "
-            "use update(data=...)."
+            f"These are not the rows that were fitted: their fit, of {again.tally.used:,} rows with log-likelihood "
+            f"{found.loglik:.6f}, differs from the saved one, of {record.tally.used:,} with {saved.loglik:.6f}. "
+            "To fit other rows, use update(data=...)."
         )
-    optimum = replace(saved, scaling=found.scaling, internal=found.internal, effects=found.effects)
-    return replace(again, model=replace(again.model, quadrature=record.model.quadrature), optimum=optimum)
+    optimum = replace(saved, scaling=found.scaling, internal=found.internal)
+    return replace(again, model=record.model, optimum=optimum)
+
+
+def _same_fit(saved: Record, again: Record) -> bool:
+    """The likelihood alone would not notice other units or other labels."""
+
+    def labels(record: Record) -> list[Any]:
+        groups = [list(map(label, factor.levels)) for factor in record.model.blueprint.factors]
+        return [record.model.flat_names, record.tally.used, record.optimum.clusters, groups]
+
+    def numbers(record: Record) -> list[np.ndarray]:
+        optimum, modes = record.optimum, (effects.modes for effects in record.optimum.effects)
+        return [record.model.blueprint.probe(), optimum.parameters.flat(), optimum.covariance.variances(), *modes]
+
+    def close(first: np.ndarray, second: np.ndarray) -> bool:
+        slack = 1e-6 * np.abs(np.nan_to_num(first, posinf=0, neginf=0)).max(initial=1e-3)
+        return first.shape == second.shape and np.allclose(first, second, 1e-4, slack, equal_nan=True)
+
+    if labels(saved) != labels(again) or not np.isclose(saved.optimum.loglik, again.optimum.loglik, 1e-10, 1e-6):
+        return False
+    return all(map(close, numbers(saved), numbers(again)))
 
 
 def checksum(body: Any) -> str:

@@ -16,6 +16,10 @@ from jaxordinal.frames.table import Table
 _NUMBER_LIKE = re.compile(
     r"[<>~]?\s*[-+\N{MINUS SIGN}(]?[$€£]?\s*[-+]?(\d[\d\s.,'_]*|[.,]\d+)([eE][-+]?\d+)?\s*[%$€£)]?"
 )
+_PLAIN_NUMBER = re.compile(r"(?=.{,15}$)[-+]?\d+(\.\d+)?", re.ASCII)
+_WITH_UNIT = re.compile(r"[-+]?\d[\d.,]* ?[^\W\d_][\w/]{,7}")
+_GAP_MARKS = {".", "?", "-", "--", "na", "n/a", "nan", "null"}
+_INVISIBLE = "\0\u200b\u200e\u200f\u2060\ufeff"
 _HUGE = 1e100  # squares of sums of squares must not overflow
 _NUMERIC_OBJECTS = {"integer", "floating", "mixed-integer-float", "decimal", "boolean", "empty"}
 
@@ -76,7 +80,17 @@ def label(value: Any) -> str:
     """A level as text. A whole number reads the same whether it arrived as an integer or a float."""
     if isinstance(value, float | np.floating) and value.is_integer() and abs(float(value)) < 1e16:
         return str(int(value))
-    return unicodedata.normalize("NFC", str(value)).strip()
+    if isinstance(value, pd.Timestamp) and value.tz is None and value == value.normalize():
+        return str(value.date())
+    return unicodedata.normalize("NFC", str(value)).strip().strip(_INVISIBLE).strip()
+
+
+def likeness(level: Any) -> str:
+    """What is left of a label without the differences that are more often slips than meant."""
+    text = label(level.tz_localize(None) if isinstance(level, pd.Timestamp) else level)
+    text = " ".join((text if text.isascii() else unicodedata.normalize("NFKC", text)).casefold().split())
+    text = text.removesuffix(".") or text
+    return label(float(text)) if _PLAIN_NUMBER.fullmatch(text) else text
 
 
 def rounded(value: float) -> str:
@@ -126,6 +140,9 @@ def read_labels(table: Table, name: str) -> Labels:
             raise DataError(f"Column {name!r} must hold single values: {error}.") from error
         labels = Labels(codes, pd.Index(levels).infer_objects())
     labels = replace(labels, levels=_plain(labels.levels))
+    if labels.levels.hasnans:  # Arrow tells NaN from null
+        present = labels.levels.notna()
+        labels = labels.recoded(np.where(present, np.cumsum(present) - 1, -1), labels.levels[present])
     if labels.levels.dtype.kind == "c":
         raise DataError(f"Column {name!r} holds complex numbers. Take their real part or their size.")
     if labels.levels.inferred_type in ("string", "mixed", "mixed-integer"):
@@ -173,16 +190,16 @@ def _scalars(levels: pd.Index) -> Any:
 
 
 def check_spelling(name: str, labels: Labels) -> None:
-    """Levels that differ only in capitals or spacing are more often a typing slip than distinct."""
+    """Levels that look alike are more often a typing slip than distinct."""
     if labels.levels.dtype != object:
         return
     spellings: dict[str, list[str]] = {}
     for level in labels.levels[labels.seen()]:
-        spellings.setdefault(" ".join(str(level).casefold().split()), []).append(level)
+        spellings.setdefault(likeness(level), []).append(level)
     clashes = [level for variants in spellings.values() if len(variants) > 1 for level in variants]
     if not clashes:
         return
-    problem = f"Column {name!r} has levels that differ only in capitals or spacing: {listing(clashes)}."
+    problem = f"Column {name!r} has levels that differ only in capitals, spacing or notation: {listing(clashes)}."
     if not labels.declared:
         raise DataError(f"{problem} Unify them, as with .str.lower(), or make it categorical if they do differ.")
     warn(f"{problem} They are kept apart, as the categorical declares.")
@@ -199,7 +216,9 @@ def check_not_numbers(name: str, labels: Labels) -> None:
     levels = labels.levels[labels.seen()]
     numeric = np.array([isinstance(level, Real) or bool(_NUMBER_LIKE.fullmatch(str(level))) for level in levels])
     share_of_rows = np.isin(labels.codes, np.flatnonzero(labels.seen())[numeric]).mean() if numeric.any() else 0
-    if numeric.any() and (numeric.mean() > 0.5 or (numeric.sum() > 1 and share_of_rows > 0.5)):
+    only_gaps = all(likeness(level) in _GAP_MARKS for level in levels[~numeric])
+    measured = len(levels) > 20 and np.mean([bool(_WITH_UNIT.fullmatch(str(level))) for level in levels]) > 0.5
+    if measured or numeric.mean() > 0.5 or (numeric.sum() > 1 and (share_of_rows > 0.5 or only_gaps)):
         odd = levels[np.isnan(as_numbers(levels))]
         raise DataError(
             f"Column {name!r} holds numbers as text, such as {listing(odd if len(odd) else levels, 3)}. If it is "

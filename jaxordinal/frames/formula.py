@@ -86,6 +86,9 @@ def parse_terms(text: str) -> tuple[Term, ...]:
             raise DataError(f"In a formula, {before.token}{token.token}2 is not a power. Write I({before.token} ** 2).")
         if token.kind is Token.Kind.PYTHON and (habit := _R_HABITS.get(token.token.split("(")[0])):
             raise DataError(f"{token.token} is R's spelling; {habit}.")
+    for token in reversed(tokens):
+        if token.kind is Token.Kind.NAME and token.token in ("0", "1"):  # formulaic would take it for the intercept
+            text = f"{text[: _span(token)[0]]}Q({token.token!r}){text[_span(token)[1] + 1 :]}"
     try:
         # Inside code, formulaic would put a plain name's backticks around every occurrence of its letters.
         terms = tuple(Formula(re.sub("`([^`]*)`", _unquoted, text)))

@@ -8,7 +8,7 @@ import pandas as pd
 
 from jaxordinal.errors import DataError, listing
 from jaxordinal.estimation.problem import Grouping, lies_within
-from jaxordinal.frames.columns import Labels, label, positions
+from jaxordinal.frames.columns import Labels, label, likeness, positions
 from jaxordinal.frames.encoding import Encoding, Scope, Values
 from jaxordinal.frames.formula import RandomTerm
 
@@ -56,6 +56,7 @@ class GroupFactor:
         codes = []
         for name, levels in self.members.items():
             known = positions(columns[name].levels, levels)
+            _check_new(name, columns[name].levels[(known < 0) & columns[name].seen()], levels)
             codes.append(np.where(known < 0, len(levels) + np.arange(len(known)), known)[columns[name].codes])
         index, keys = _combine([np.concatenate(pair) for pair in zip(self.keys.T, codes, strict=True)], sort=False)
         return index[len(self.keys) :], len(keys)
@@ -86,6 +87,19 @@ def encode_effects(
     terms: Sequence[RandomTerm], values: Values, n_rows: int, scope: Scope
 ) -> tuple[tuple[Encoding, bool], ...]:
     return tuple((Encoding.learn(term.effects, values, n_rows, scope)[0], term.independent) for term in terms)
+
+
+def _check_new(name: str, new: pd.Index, known: pd.Index) -> None:
+    """A known group under another spelling would silently lose its effect."""
+    if not len(new) or (new.dtype.kind in "iu" and known.dtype.kind in "iu"):
+        return
+    spellings = {likeness(level): level for level in known.tolist()}
+    for level in new.tolist():
+        if (twin := spellings.get(likeness(level))) is not None:
+            raise DataError(
+                f"Column {name!r} has the group {level!r}, which looks like the fitted group {twin!r}. "
+                "Spell it as in the fit, or give a new group a name of its own."
+            )
 
 
 def _combine(codes: Sequence[np.ndarray], *, sort: bool) -> tuple[np.ndarray, np.ndarray]:

@@ -72,8 +72,10 @@ class Plan:
         parsed = parse(request.formula)
         roles = [parsed.response, request.weights, request.offset, request.cluster, *parsed.groups]
         taken = {table.header(name) for name in roles if name is not None}
-        others = (str(name).strip() for name in table.names if name not in taken)
-        dot = tuple(name for name in others if not name.startswith("__index_level_")) if parsed.has_dot else ()
+        dot: tuple[str, ...] = ()
+        if parsed.has_dot:
+            taken |= set(table.index_columns)
+            dot = tuple(str(name).strip() for name in table.names if name not in taken)
         terms = Terms.of(request, dot, ordered=ordered)
         usage = find_usage(terms.all, table, caller)
         if table.header(parsed.response) in map(table.header, (*usage.columns, *parsed.groups)):

@@ -38,6 +38,14 @@ class Table:
         index = self._data.index if isinstance(self._data, pd.DataFrame) else numbers
         return index if self._rows is None else index[self._rows]
 
+    @property
+    def index_columns(self) -> list[Any]:
+        """Those in which an Arrow table keeps what was pandas' index."""
+        schema = getattr(nw.to_native(self._data, pass_through=True), "schema", None)
+        arrow = not isinstance(self._data, pd.DataFrame) and getattr(schema, "pandas_metadata", None)
+        stored = arrow["index_columns"] if arrow else ()
+        return [name for name in self.names if name in stored or str(name).startswith("__index_level_")]
+
     def __contains__(self, name: str) -> bool:
         return _key(name) in self._positions
 
@@ -128,6 +136,9 @@ def _to_pandas(column: nw.Series) -> pd.Series:
         return pd.Series(pd.Categorical(column.to_numpy(), column.dtype.categories, ordered=True))
     if column.dtype.is_integer() and column.null_count():  # as floats, long identifiers would merge
         return pd.Series(pd.array(column.to_list()))
+    if zone := getattr(column.dtype, "time_zone", None):
+        instants = column.dt.convert_time_zone("UTC").dt.replace_time_zone(None).to_numpy()
+        return pd.Series(instants).dt.tz_localize("UTC").dt.tz_convert(zone)
     if column.dtype.is_nested():
         raise DataError(f"Column {column.name!r} must hold single values, not {column.dtype}.")
     return pd.Series(column.to_numpy(), copy=False)

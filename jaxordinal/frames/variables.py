@@ -39,8 +39,11 @@ class Variable:
         """`computed` says that Python code handles the column, and so expects the type that it had."""
         if isinstance(column, Numbers):
             return cls(name, None, column.bounds, float(np.clip(column.values.mean(), *column.bounds)))
+        levels = column.levels
+        if levels.dtype.kind == "f" and not computed and (np.abs(levels) < 2**53).all() and not (levels % 1).any():
+            levels = levels.astype(np.int64)  # one missing value makes pandas read whole numbers as floats
         categorical = column.declared or (column.levels.dtype.kind not in "biuf" and not computed)
-        return cls.of_levels(name, column.levels, categorical, column.ordered)
+        return cls.of_levels(name, levels, categorical, column.ordered)
 
     @classmethod
     def of_levels(cls, name: str, levels: pd.Index, categorical: bool, ordered: bool) -> "Variable":

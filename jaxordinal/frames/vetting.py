@@ -88,6 +88,8 @@ class _Vetting:
                 parts = [operand]
             case ast.Subscript(whole, key):
                 parts = [whole, key]
+            case ast.Slice(lower, upper, step):
+                parts = [*filter(None, (lower, upper, step))]
             case ast.Compare(left, _, others):
                 parts = [left, *others]
             case ast.List(items) | ast.Tuple(items):
