@@ -96,6 +96,24 @@ def estimates(mesh, folder):
             assert_allclose(ours, theirs, atol=1e-10)
 
 
+def compositions(mesh, folder):
+    """With the explicit axes that `jax.make_mesh` gives."""
+    jax.config.update("jax_enable_x64", True)
+    data, split = simulated(5, n=200), jax.NamedSharding(mesh, jax.P(mesh.axis_names))
+    x, y, head = data[["x", "z"]].to_numpy(), data.y.to_numpy(), jo.Head.init(np.ones(4), 2)
+
+    def slope(weights, mesh=None):
+        return jo.estimate(x[:199], y[:199], 4, weights, mesh=mesh).slopes[0]
+
+    weights = np.random.default_rng(0).poisson(1.0, (8, 199)) * 1.0
+    expected = jax.grad(slope)(weights[0]), jax.vmap(slope)(weights), jax.grad(jo.Head.loss)(head, x, y).slopes
+    assert_allclose(jax.jacfwd(slope)(weights[0], mesh), expected[0], atol=1e-10)
+    with jax.set_mesh(mesh):
+        assert_allclose(jax.grad(slope)(weights[0], mesh), expected[0], atol=1e-10)
+        assert_allclose(jax.vmap(slope)(jax.device_put(weights, split)), expected[1], atol=1e-10)
+        assert_allclose(jax.grad(jo.Head.loss)(head, *jax.device_put((x, y), split)).slopes, expected[2], atol=1e-10)
+
+
 if __name__ == "__main__":
     checks, folder, *cluster = sys.argv[1:]
     jax.config.update("jax_platforms", "cpu")

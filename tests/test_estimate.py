@@ -32,6 +32,12 @@ def test_exact_answers_in_the_dtype_of_the_input(dtype, tolerance):
     assert float(fit.loglik) == pytest.approx(-79.322767, rel=1e-6)
 
 
+def test_half_precision_is_widened_and_an_empty_batch_is_empty():
+    x, y, k, w = arrays(A)
+    assert_allclose(jo.estimate(jnp.asarray(x, jnp.bfloat16), y, k, w.astype(int)).slopes, LN3, rtol=1e-5)
+    assert jax.vmap(lambda w: jo.estimate(x, y, k, w))(np.ones((0, 6))).slopes.shape == (0, 1)
+
+
 def test_cutpoint_specific_slopes():
     assert_allclose(jo.estimate(*arrays(B), nonparallel=True).slopes, [[-LN2, LN2]])
 

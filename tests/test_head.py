@@ -68,6 +68,10 @@ def test_weights_padding_and_bad_labels():
     head, features = shaken(jo.Head.init(COUNTS, 2), 0.3), jnp.arange(6.0).reshape(3, 2)
     expected = head.loss(features[jnp.array([0, 0, 1])], jnp.array([2, 2, 3]))
     assert_allclose(head.loss(features, jnp.array([2, 3, -1]), jnp.array([2, 1, 0])), expected, rtol=1e-6)
+    padded = jax.grad(jo.Head.loss)(head, features.at[2].set(np.nan), jnp.array([2, 3, 1]), jnp.array([2, 1, 0]))
+    assert_allclose(
+        padded.slopes, jax.grad(jo.Head.loss)(head, features[:2], jnp.array([2, 3]), np.array([2, 1])).slopes
+    )
     assert np.isnan(head.loss(features, jnp.array([2, 3, 4])))
     with pytest.raises(jo.DataError, match="shape of the features"):
         head.loss(features, jnp.zeros((3, 1), int))

@@ -6,6 +6,7 @@ import pickle
 import numpy as np
 import optax
 import pandas as pd
+import polars as pl
 import pyarrow as pa
 import pyarrow.dataset as ds
 import pyarrow.parquet as pq
@@ -14,7 +15,7 @@ from numpy.testing import assert_allclose
 from samples import B, C, assert_same_fit, rows, simulated
 
 import jaxordinal as jo
-from jaxordinal.frames import files, streaming
+from jaxordinal.frames import parquet, streaming
 
 
 @pytest.fixture(autouse=True)
@@ -22,7 +23,7 @@ def small_batches(monkeypatch):
     monkeypatch.setattr(streaming, "_BATCH_NUMBERS", 1)
     monkeypatch.setattr(streaming, "_SAMPLE_NUMBERS", 3000)
     monkeypatch.setattr(streaming, "_LEARNING_ROWS", 100)
-    monkeypatch.setattr(files, "_PIECE_ROWS", 1500)
+    monkeypatch.setattr(parquet, "_PIECE_ROWS", 1500)
 
 
 def written(frame, folder, parts=3, **options):
@@ -81,7 +82,35 @@ def test_every_kind_of_source(data, tmp_path):
         fit = jo.fit("y ~ x + arm", source)
         assert_same_fit(fit, expected)
         assert fit.levels == expected.levels
-    assert_same_fit(jo.fit("y ~ x", ds.dataset(one).filter(ds.field("z") > 2)), jo.fit("y ~ x", data[data.z > 2]))
+    with pytest.raises(jo.DataError, match="a filter hides the files"):
+        jo.fit("y ~ x", ds.dataset(one).filter(ds.field("z") > 2))
+
+
+def test_partitions_as_each_library_writes_them(data, tmp_path):
+    data = data[["y", "x", "arm"]].assign(share=(data.h + 1) / 4)
+    expected = jo.fit("y ~ .", data)
+    pl.from_pandas(data).write_parquet(tmp_path / "polars", partition_by=["arm", "share"])
+    data.set_axis(pd.Index(data.x**2, name="id")).to_parquet(tmp_path / "run=1", partition_cols=["arm", "share"])
+    for source in (tmp_path / "polars", tmp_path / "run=1"):
+        assert_same_fit(jo.fit("y ~ .", source), expected)
+
+
+def test_harmless_differences_between_files(data, tmp_path):
+    data = data.sample(frac=1, random_state=0).assign(site=[f"s{row // 30}" for row in range(len(data))])
+    parts = data[:3000].astype({"arm": "category", "h": str}), data[3000:6000], data[6000:].assign(arm=np.nan)
+    for number, part in enumerate(parts):
+        part.astype({"site": "category"}).to_parquet(tmp_path / f"{number}.parquet")
+    assert_same_fit(*(jo.fit("y ~ arm", own, cluster="site", missing="drop") for own in (tmp_path, data[:6000])))
+
+
+def test_an_order_that_the_file_lost_and_a_link_that_leads_nowhere(tmp_path):
+    frame = rows(B).assign(y=lambda d: pd.Categorical.from_codes(d.y, ["low", "mid", "high"], ordered=True))
+    frame[::-1].to_parquet(tmp_path / "0.parquet", use_dictionary=False)
+    with pytest.raises(jo.DataError, match="order of the response 'y' is unknown"):
+        jo.fit("y ~ x", tmp_path)
+    (tmp_path / "1.parquet").symlink_to(tmp_path / "gone")
+    with pytest.raises(jo.DataError, match=r"1.parquet does not exist"):
+        jo.fit("y ~ x", tmp_path)
 
 
 def test_files_whose_types_or_levels_differ(tmp_path):

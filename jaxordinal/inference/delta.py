@@ -1,6 +1,8 @@
 """The delta method, by autodiff, for probabilities, their averages and contrasts of linear predictors."""
 
 from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -87,7 +89,7 @@ def _difference(parameters: Parameters, slab: Slab, cuts: Array) -> tuple[Array,
 
 
 @compiled_by_model
-def _changes(parameters: Parameters, slab: Slab, root: Array, nodes: Array | None, **model: str) -> tuple[Array, Array]:
+def _changes(parameters: Parameters, slab: Slab, root: Array, nodes: Array | None, **model: Any) -> tuple[Array, Array]:
     flat, split = ravel_pytree(parameters)
     probs, change = jax.linearize(lambda flat: averaged(*slab.predictors(split(flat)), nodes, **model), flat)
     return probs, jax.vmap(change)(root.T)
@@ -95,7 +97,7 @@ def _changes(parameters: Parameters, slab: Slab, root: Array, nodes: Array | Non
 
 @compiled_by_model
 def _weighted_sum(
-    parameters: Parameters, slab: Slab, weights: Array, nodes: Array | None, **model: str
+    parameters: Parameters, slab: Slab, weights: Array, nodes: Array | None, **model: Any
 ) -> tuple[Array, Array]:
     # Forward through each row's few predictors, then backward through the design, once for each level.
     flat, split = ravel_pytree(parameters)
@@ -103,7 +105,7 @@ def _weighted_sum(
 
     def along(unit: Array) -> tuple[Array, Array]:
         tangents = jnp.broadcast_to(unit[None, :-1], eta.shape), jnp.broadcast_to(unit[-1], spread.shape)
-        return jax.jvp(lambda *point: averaged(*point, nodes, **model), (eta, spread), tangents)
+        return jax.jvp(partial(averaged, nodes=nodes, **model), (eta, spread), tangents)
 
     probs, changes = jax.vmap(along, out_axes=(None, 0))(jnp.eye(eta.shape[1] + 1))
     jacobian = jax.vmap(lambda level: pull_back((level[:-1].T, level[-1]))[0], 2)(changes * weights[None, :, None])

@@ -1,5 +1,6 @@
 """Linear predictors, probabilities and log-likelihoods as pure functions of arrays."""
 
+from collections.abc import Callable
 from functools import partial
 
 import jax
@@ -137,9 +138,14 @@ def log_likelihood(
     def row_log_probs(x: Array, y: Array) -> Array:
         return log_prob(thresholds, _location(thresholds, slopes, x), y, family=family, link=link)
 
-    # A sound row stays in at weight 0, so that the derivative in its weight is right.
+    return weighted_total(row_log_probs, x, y, weights)
+
+
+def weighted_total(row_log_probs: Callable[[Array, Array], Array], x: Array, y: Array, weights: Array) -> Array:
+    """A row of weight 0 is blanked if it is unsound. A sound one stays, for the derivative in its weight."""
     absent = (weights == 0) & ~jnp.isfinite(row_log_probs(x, y))
     log_probs = row_log_probs(jnp.where(absent[..., None], 0, x), jnp.where(absent, jnp.zeros_like(y), y))
+    log_probs, weights = as_floats(log_probs, weights)
     return (jnp.where(weights < 0, jnp.nan, weights) * jnp.where(absent, 0, log_probs)).sum()
 
 

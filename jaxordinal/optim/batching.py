@@ -1,10 +1,12 @@
 """`vmap` for an iterative solver, in a way that suits the device."""
 
 from collections.abc import Callable
+from itertools import compress
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import PartitionSpec
 
 from jaxordinal.devices import core_count, on_cpu
 
@@ -15,12 +17,13 @@ def in_small_batches(function: Callable[..., Any], size: int) -> Callable[..., A
     A whole batch would overflow the cache at every step, and take as many steps as its slowest
     member. Each core gets a loop of its own, which XLA runs side by side.
     """
-    if not on_cpu():
-        return function
     mapped = jax.custom_batching.custom_vmap(function)
 
     @mapped.def_vmap
     def _(count: int, batched: Any, *arguments: Any) -> tuple[Any, Any]:
+        sharded = not all(jax.typeof(leaf).sharding.mesh.empty for leaf in jax.tree.leaves(arguments))
+        if sharded or not (count and on_cpu()):
+            return _all_batched(_in_place(function, tuple(batched), arguments))
         lanes = min(core_count(), 4, max(count // (4 * size), 1))
         rounds = max(-(-count // (lanes * size)), 1)
         width = -(-count // (lanes * rounds))
@@ -32,7 +35,23 @@ def in_small_batches(function: Callable[..., Any], size: int) -> Callable[..., A
         def joined(*parts: jax.Array) -> jax.Array:
             return jnp.concatenate(parts).reshape(members.size, *parts[0].shape[2:])[:count]
 
-        results = jax.tree.map(joined, *(jax.lax.map(jax.vmap(one), lane) for lane in members))
-        return results, jax.tree.map(lambda _: True, results)
+        return _all_batched(jax.tree.map(joined, *(jax.lax.map(jax.vmap(one), lane) for lane in members)))
 
     return mapped
+
+
+def _in_place(function: Callable[..., Any], batched: Any, arguments: Any) -> Any:
+    """Plain `vmap`. JAX cannot batch a loop along an explicitly sharded axis, so there each device maps its own."""
+    mapped = jax.vmap(function, jax.tree.map(lambda own: 0 if own else None, batched))
+    leaves = compress(jax.tree.leaves(arguments), jax.tree.leaves(batched))
+    sharding = next((own for leaf in leaves if (own := jax.typeof(leaf).sharding).spec[0]), None)
+    if sharding is None:
+        return mapped(*arguments)
+    split = PartitionSpec(sharding.spec[0])
+    specs = jax.tree.map(lambda own: split if own else PartitionSpec(), batched)
+    with jax.sharding.use_abstract_mesh(sharding.mesh):
+        return jax.shard_map(mapped, in_specs=specs, out_specs=split, check_vma=False)(*jax.reshard(arguments, specs))
+
+
+def _all_batched(results: Any) -> tuple[Any, Any]:
+    return results, jax.tree.map(lambda _: True, results)

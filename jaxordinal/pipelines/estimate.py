@@ -92,6 +92,8 @@ def estimate(
     check_count("max_steps", max_steps, 1)
     if not isinstance(penalty, Ridge | None):
         raise DataError(f"penalty must be a jo.Ridge, not a {type(penalty).__name__}.")
+    if any(np.ndim(strength) for strength in jax.tree.leaves(penalty)):
+        raise DataError("A Ridge holds one number for all slopes. Use jax.vmap for a batch of penalties.")
     given = Observations.checked(x, y, weights, offset, groups, z, num_groups=num_groups)
     width = given.x.shape[1]
     varying = _varying_columns(nonparallel if model.ordered else True, width)
@@ -133,13 +135,15 @@ def _estimate(
 
 def _sharded(solver: Solver, mesh: Mesh, given: Observations, ridge: Ridge) -> Any:
     """Each device runs the whole solver on its own rows, and only sums pass between them."""
+    if jax.sharding.get_abstract_mesh().empty and all(
+        jax.typeof(a).sharding.mesh.empty for a in jax.tree.leaves(given)
+    ):
+        mesh = Mesh(mesh.devices, mesh.axis_names)  # explicit axes would need the caller to have set the mesh
     if spare := -len(given.x) % mesh.size:
         given = given._replace(weights=jnp.ones(len(given.x), int) if given.weights is None else given.weights)
         given = jax.tree.map(lambda array: jnp.pad(array, [(0, spare)] + [(0, 0)] * (array.ndim - 1)), given)
-        if mesh.explicit_axes:  # a derivative could not cut the padding off a sharded array
-            given = jax.device_put(given, NamedSharding(mesh, WHOLE))
     rows = PartitionSpec(mesh.axis_names)
-    given = jax.device_put(given, NamedSharding(mesh, rows))
+    given = (jax.reshard if mesh.explicit_axes else jax.device_put)(given, NamedSharding(mesh, rows))
     return jax.shard_map(solver.solve, mesh=mesh, in_specs=(rows, WHOLE), out_specs=WHOLE, check_vma=False)(
         given, ridge
     )

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from jaxordinal.errors import DataError, check_count
 from jaxordinal.kernels.arrays import as_codes, as_floats, check_shape, matmul
 from jaxordinal.kernels.families import Predictors, resolve
-from jaxordinal.kernels.probabilities import category_probs, log_prob
+from jaxordinal.kernels.probabilities import category_probs, log_prob, weighted_total
 from jaxordinal.kernels.tails import log1mexp, log_sigmoid
 
 _LOG_SLIVER = -36.0  # below this a gap's mass is proportional to it, and softplus is exp, to 16 digits
@@ -107,23 +107,21 @@ class Head:
         return jnp.where(defined, value + jnp.where(sliver, step - _LOG_SLIVER, 0), jnp.nan)
 
     def loss(self, features: ArrayLike, y: ArrayLike, weights: ArrayLike | None = None) -> Array:
-        """The mean of -`log_prob`. A row of weight 0 is absent, so its label may be -1 for padding."""
+        """The mean of -`log_prob`. A row of weight 0 is absent, whatever it holds."""
         if weights is None:
             return -self.log_prob(features, y).mean()
-        y, weights = jnp.asarray(y), jnp.asarray(weights)
+        features, y, weights = map(jnp.asarray, (features, y, weights))
         check_shape(weights, y.shape, "weights must have the shape of y")
-        unlabelled = (weights == 0) & ~as_codes(y, self.steps.shape[-1] + 2)[1]
-        log_probs, weights = as_floats(self.log_prob(features, jnp.where(unlabelled, jnp.zeros_like(y), y)), weights)
-        return -(jnp.where(weights < 0, jnp.nan, weights) * jnp.where(unlabelled, 0, log_probs)).sum() / weights.sum()
+        return -weighted_total(self.log_prob, features, y, weights) / as_floats(weights, self.first)[0].sum()
 
     def _predictors(self, features: ArrayLike) -> tuple[Array, Array]:
         """The first logit (...), and the unconstrained steps (..., K - 2)."""
         features, slopes = as_floats(features, self.slopes)
         check_shape(features, (..., len(slopes)), "features must have shape (..., p), one column for each slope")
-        steps = jnp.broadcast_to(self.steps, (*features.shape[:-1], len(self.steps)))
-        if self.step_slopes is not None:
-            steps += matmul(features, self.step_slopes)
-        return self.first - matmul(features, slopes), steps
+        first = self.first - matmul(features, slopes)
+        # Zeros like `first` carry its sharding.
+        moves = jnp.zeros_like(first)[..., None] if self.step_slopes is None else matmul(features, self.step_slopes)
+        return first, jax.lax.broadcast_to_rank(self.steps, features.ndim) + moves
 
 
 def _softplus(t: Array) -> Array:

@@ -46,7 +46,8 @@ class Observations(NamedTuple):
 
     def dtype(self, *others: Array) -> Any:
         arrays = [array for array in (self.x, self.weights, self.offset, self.z, *others) if array is not None]
-        return jnp.result_type(*(array for array in arrays if jnp.issubdtype(array.dtype, jnp.floating)), float)
+        dtype = jnp.result_type(*(array for array in arrays if jnp.issubdtype(array.dtype, jnp.floating)), float)
+        return dtype if jnp.finfo(dtype).bits >= 32 else jnp.float32  # half precision cannot hold a sum over rows
 
     def as_rows(self, layout: Layout, num_groups: int, dtype: Any) -> tuple[Rows, Groups | None]:
         """A row that cannot be used is blanked, and unless it is absent, its weight is NaN."""
