@@ -292,3 +292,9 @@ def test_update_keeps_the_other_options():
     pd.testing.assert_series_equal(updated.params, jo.fit("y ~ z", data, link="probit", weights="w").params)
     with pytest.raises(TypeError, match="Did you mean 'link'"):
         updated.update(lnik="logit")
+
+
+def test_a_likelihood_ratio_of_many_observations():
+    data = simulated(1).assign(w=lambda d: 10**6 * d.w)
+    fit, without = (jo.fit(formula, data, weights="w") for formula in ("y ~ x + arm", "y ~ x"))
+    assert jo.term_tests(fit, "lr").statistic["arm"] == pytest.approx(2 * (fit.loglik - without.loglik), rel=1e-9)

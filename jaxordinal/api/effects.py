@@ -1,6 +1,7 @@
 """`marginal_effects`: what a variable does to each level's probability."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -17,8 +18,11 @@ from jaxordinal.frames.new_rows import NewRows
 from jaxordinal.frames.table import Table
 from jaxordinal.frames.variables import Variable
 from jaxordinal.inference import delta, wald
+from jaxordinal.inference.prediction import Latent
 
 Changes = dict[str, np.ndarray]
+DesignAt = Callable[[np.ndarray], Design]  # from one variable's values
+Subgroup = tuple[dict[str, Any], Any, np.ndarray]  # its label, its rows (None for all), and their shares of it
 _RESULT_COLUMNS = ("variable", "contrast", "level", "estimate", "se", "lower", "upper", "p_value")
 
 
@@ -61,16 +65,18 @@ def marginal_effects(
 
     labels, sums = [], []
     for held, changes in _held_values(record, rows, at):
+        base = rows.design(changes)
         for variable in chosen:
-            for contrast, step, *ends in _steps(record, rows, variable, changes):
-                latents = [record.latent(rows.design(changes | {variable.name: end})) for end in ends]
-                for group, members, shares in subgroups:
-                    weights = shares / step if members is None else shares / step[members]
-                    up, down = (
-                        delta.weighted_sum(own if members is None else own.take(members), weights) for own in latents
-                    )
+            design_at = partial(_design_at, rows, changes, base, variable.name)
+            if variable.levels is None:
+                values = changes.get(variable.name, rows.values[variable.name])
+                found = _derivatives(record, rows.table, variable, values, base, design_at, subgroups)
+            else:
+                found = _contrasts(record, rows.table, variable, design_at, subgroups)
+            for contrast, differences in found:
+                for (group, _, _), difference in zip(subgroups, differences, strict=True):
                     labels.append({**group, **held, "variable": variable.name, "contrast": contrast})
-                    sums.append((up[0] - down[0], np.linalg.norm((up[1] - down[1]) @ root, axis=1)))
+                    sums.append((difference[:, 0], np.linalg.norm(difference[:, 1:] @ root, axis=1)))
     if not labels:
         raise DataError("The model has no variables, so it has no effects.")
     estimate, se = (np.concatenate(part) for part in zip(*sums, strict=True))
@@ -90,8 +96,7 @@ def _variable(record: Record, rows: NewRows, name: str) -> Variable:
     return record.model.blueprint.variables[name]
 
 
-def _subgroups(record: Record, table: Table, by: str | None) -> list[tuple[dict[str, Any], Any, np.ndarray]]:
-    """Each one's label, its rows (None for all), and their shares of it."""
+def _subgroups(record: Record, table: Table, by: str | None) -> list[Subgroup]:
     weights = record.weights_in(table)
     if by is None:
         return [({}, None, weights / weights.sum())]
@@ -115,23 +120,47 @@ def _held_values(record: Record, rows: NewRows, at: Mapping[str, Any]) -> Iterat
         yield {v.name: v.display(own) for v, own in pairs}, {v.name: np.full(len(rows.rows), own) for v, own in pairs}
 
 
-def _steps(
-    record: Record, rows: NewRows, variable: Variable, changes: Changes
-) -> Iterator[tuple[str, np.ndarray, np.ndarray, np.ndarray]]:
-    """Each contrast's name, each row's step, and the variable's values after and before it."""
-    values, ones = changes.get(variable.name, rows.values[variable.name]), np.ones(len(rows.rows), int)
-    compared = [values] if variable.levels is None else [code * ones for code in range(len(variable.levels))]
-    for own in compared if record.model.can_cross else ():
-        sound_rows(record.model, record.latent(rows.design(changes | {variable.name: own})), rows.table, "raise")
-    if variable.levels is not None:
-        for code, level in enumerate(variable.levels[1:], 1):
-            yield f"{label(level)} - {label(variable.levels[0])}", ones, compared[code], compared[0]
-        return
-    steps = [_central_step(variable, values, size) for size in (1e-6, 1e-5)]
-    _check_smooth(
-        variable.name, [[rows.design(changes | {variable.name: end}) for end in ends] for ends in steps], steps
+def _design_at(rows: NewRows, held: Changes, base: Design, name: str, values: np.ndarray) -> Design:
+    return rows.design(held | {name: values}, base)
+
+
+def _averages(latent: Latent, subgroups: list[Subgroup], scale: np.ndarray) -> np.ndarray:
+    """(subgroups, K, 1 + parameters): each mean of `scale` times the probabilities, then its Jacobian."""
+    parts = (
+        (latent, shares * scale) if own is None else (latent.take(own), shares * scale[own])
+        for _, own, shares in subgroups
     )
-    yield "derivative", steps[0][0] - steps[0][1], *steps[0]
+    return np.array([delta.weighted_sum(*part) for part in parts])
+
+
+def _contrasts(
+    record: Record, table: Table, variable: Variable, design_at: DesignAt, subgroups: list[Subgroup]
+) -> Iterator[tuple[str, np.ndarray]]:
+    assert variable.levels is not None
+    averages = []
+    for code in range(len(variable.levels)):
+        latent = record.latent(design_at(np.full(table.n_rows, code)))
+        sound_rows(record.model, latent, table, "raise")
+        averages.append(_averages(latent, subgroups, np.ones(table.n_rows)))
+    for level, average in zip(variable.levels[1:], averages[1:], strict=True):
+        yield f"{label(level)} - {label(variable.levels[0])}", average - averages[0]
+
+
+def _derivatives(
+    record: Record,
+    table: Table,
+    variable: Variable,
+    values: np.ndarray,
+    base: Design,
+    design_at: DesignAt,
+    subgroups: list[Subgroup],
+) -> Iterator[tuple[str, np.ndarray]]:
+    sound_rows(record.model, record.latent(base), table, "raise")
+    steps = [_central_step(variable, values, size) for size in (1e-6, 1e-5)]
+    designs = [[design_at(end) for end in ends] for ends in steps]
+    _check_smooth(variable.name, designs, steps)
+    up, down = (_averages(record.latent(design), subgroups, 1 / np.subtract(*steps[0])) for design in designs[0])
+    yield "derivative", up - down
 
 
 def _central_step(variable: Variable, values: np.ndarray, size: float) -> tuple[np.ndarray, np.ndarray]:
@@ -150,7 +179,11 @@ def _central_step(variable: Variable, values: np.ndarray, size: float) -> tuple[
 def _check_smooth(name: str, designs: list[list[Design]], steps: list[tuple[np.ndarray, np.ndarray]]) -> None:
     """A term that jumps gives a slope that depends on the step, or none at all."""
     fine, coarse = (
-        [(up - down) / (after - before) for up, down in zip(*(design.columns for design in pair), strict=True)]
+        [
+            (up - down) / (after - before)
+            for up, down in zip(*(own.columns for own in pair), strict=True)
+            if up is not down
+        ]
         for pair, (after, before) in zip(designs, steps, strict=True)
     )
     jumps = any(np.abs(a - b).sum() > 1e-2 * np.abs(b).sum() for a, b in zip(fine, coarse, strict=True))

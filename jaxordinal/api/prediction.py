@@ -47,7 +47,7 @@ def predict(
 
     if interval is None:
         finish = _at_most_one if kind == "cumulative" else lambda values: values
-        return labelled([finish(summarize(probs)) for _, probs in latent.probabilities()])
+        return labelled(latent.summaries(lambda _, probs: finish(summarize(probs))))
     slabs = _intervals(record, latent, summarize, kind, random, interval)
     names = ["estimate", "lower", "upper"]
     return pd.concat({name: labelled([slab[at] for slab in slabs]) for at, name in enumerate(names)}, axis=1)
@@ -102,17 +102,14 @@ def _intervals(
     reach, count = record.reach(level), record.model.n_categories
     extremes = summarize(np.eye(count))
     least, span = extremes.min(), np.ptp(extremes)
-    slabs = []
-    for probs, changes in delta.probability_changes(latent, delta.dense_root(record.optimum.covariance, count)):
+
+    def bounded(probs: np.ndarray, changes: np.ndarray) -> tuple[np.ndarray, ...]:
         estimate = _at_most_one(summarize(probs)) if kind == "cumulative" else summarize(probs)
         error = np.linalg.norm(summarize(changes), axis=0)
-        slabs.append(
-            (
-                estimate,
-                *(least + span * end for end in delta.bounded_interval((estimate - least) / span, error / span, reach)),
-            )
-        )
-    return slabs
+        ends = delta.bounded_interval((estimate - least) / span, error / span, reach)
+        return estimate, *(least + span * end for end in ends)
+
+    return delta.probability_changes(latent, delta.dense_root(record.optimum.covariance, count), bounded)
 
 
 def _at_most_one(sums: np.ndarray) -> np.ndarray:

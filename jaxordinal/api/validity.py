@@ -1,9 +1,10 @@
 """`check_validity`: is a fit valid on a domain that is stated in the user's own variables?"""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -137,18 +138,11 @@ def _on_grid(
     if map_axes and len(set(map_axes) & set(nodes)) != 2:
         raise DataError(f"map_axes={map_axes!r} must be two of the variables {listing(extents, 12)}.")
     terms = tabulate(blueprint, nodes)
-    shares = [(term.variables, -term.table @ gaps.differences[term.columns]) for term in terms]
-
-    def gaps_at(point: Array) -> Array:
-        index = point.astype(int)
-        return sum(
-            (jnp.asarray(table)[tuple(index[v] for v in scope)] for scope, table in shares), jnp.asarray(gaps.at_zero)
-        )
-
+    shares = [-term.table @ gaps.differences[term.columns] for term in terms]
     names = list(nodes)
     with in_float64():
         result: Sweep = sweep(
-            lambda point: jnp.pad(jnp.cumsum(gaps_at(point)), (1, 0)),
+            jax.tree_util.Partial(_Lookup(tuple(term.variables for term in terms)), gaps.at_zero, shares),
             Grid(*(np.arange(len(values)) for values in nodes.values())),
             first=first,
             map_axes=[names.index(name) for name in map_axes],
@@ -164,6 +158,18 @@ def _on_grid(
     result = replace(result, map_values=values, map_names=tuple(map_axes))
     finding = Finding(result.min_gap, result.pair, point, False)
     return ValidityReport(record.model, gaps, extents, finding, result, (columns, None))
+
+
+@dataclass(frozen=True)
+class _Lookup:
+    """A grid point's logits from each term's table of gaps. Equal scopes share one compiled program."""
+
+    scopes: tuple[tuple[int, ...], ...]
+
+    def __call__(self, at_zero: Array, shares: list[Array], point: Array) -> Array:
+        index = point.astype(int)
+        parts = (table[tuple(index[v] for v in scope)] for scope, table in zip(self.scopes, shares, strict=True))
+        return jnp.pad(jnp.cumsum(sum(parts, at_zero)), (1, 0))
 
 
 def _spaced(name: str, extent: Any, count: int) -> np.ndarray:

@@ -16,6 +16,7 @@ from jaxordinal.estimation.threads import across_cores
 SMALL_CHUNK = 1024
 SMALL_DATA = 4 * SMALL_CHUNK
 _CPU_CHUNK, _ACCELERATOR_CHUNK = 2**13, 2**20
+_WIDE = 64  # columns, from which a full chunk leaves the cache, until adding up Hessians costs more
 _CPU_NUMBERS, _ACCELERATOR_NUMBERS = 2**22, 2**27
 
 
@@ -25,7 +26,7 @@ def chunk_rows(layout: Layout, n_rows: int) -> int:
     by_cut = 1 if layout.sparse_cuts else layout.cutpoints * (1 + layout.varying)
     numbers_in_row = layout.shared + touched * by_cut + layout.nodes ** sum(map(sum, layout.random)) * touched
     if on_cpu():
-        wanted, numbers = _CPU_CHUNK, _CPU_NUMBERS
+        wanted, numbers = _CPU_CHUNK >> (2 * (_WIDE < layout.shared < 10 * _WIDE)), _CPU_NUMBERS
     else:
         wanted, numbers = (_ACCELERATOR_CHUNK >> (3 * (n_rows <= _ACCELERATOR_CHUNK // 4)), _ACCELERATOR_NUMBERS)
     affordable = 2 ** max(numbers // numbers_in_row, 16).bit_length() // 2

@@ -33,20 +33,20 @@ def meat(search: Search, params: np.ndarray) -> np.ndarray:
             if part.clusters is None:
                 sums = [sum(sums) + (scores / np.asarray(chunk.rows.weights)[:count]) @ scores.T]
             else:
-                sums.append(_by_cluster(part.clusters[rows], scores.T))
+                sums.append(sums_by_label(part.clusters[rows], scores.T))
         return sums[0] if n_clusters is None else merged(*sums)
 
     def merged(*sums: tuple[np.ndarray, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-        return _by_cluster(*map(np.concatenate, zip(*sums, strict=True)))
+        return sums_by_label(*map(np.concatenate, zip(*sums, strict=True)))
 
     total: Any = search.objective.chunks.reduce(of_part, add if n_clusters is None else merged, search.layout)
     return total if n_clusters is None else total[1].T @ total[1]
 
 
-def _by_cluster(clusters: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The clusters that occur, and the sum of each one's rows of `scores`."""
-    present, local = np.unique(clusters, return_inverse=True)
-    return present, sparse.csr_array((np.ones(len(local)), (local, np.arange(len(local))))) @ scores
+def sums_by_label(labels: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The labels that occur, and the sum of each one's rows of `values`."""
+    present, local = np.unique(labels, return_inverse=True)
+    return present, sparse.csr_array((np.ones(len(local)), (local, np.arange(len(local))))) @ values
 
 
 @partial(compiled, static_argnames="layout")

@@ -17,6 +17,7 @@ from jaxordinal.optim.first_order import descend
 from jaxordinal.optim.information import Information
 from jaxordinal.optim.loops import Minimum
 from jaxordinal.optim.newton import Status
+from jaxordinal.optim.secant import with_secant_updates
 from jaxordinal.programs import compiled
 
 _FEWEST_IN_LEVEL = 10
@@ -40,7 +41,9 @@ def climb(search: Search) -> Minimum:
 
 def by_reused_hessian(search: Search, start: np.ndarray, information: Information) -> np.ndarray:
     """Close in on the optimum by gradients alone, so that one exact Hessian is enough to finish."""
-    minimum = search.descend(start, partial(search.objective.with_information, information), ROUGH_STEPS)
+    minimum = search.descend(
+        start, with_secant_updates(search.objective.with_information, information), 2 * ROUGH_STEPS
+    )
     return minimum.params if minimum.converged else np.asarray(minimum.state.anchor)
 
 
@@ -68,8 +71,7 @@ def _by_sample(search: Search, null: np.ndarray) -> np.ndarray:
         return null
     if search.layout.shared < _COSTLY_HESSIAN or search.layout.random:
         return minimum.params
-    first = search.descend(minimum.params, max_steps=1)
-    return by_reused_hessian(search, first.params, first.evaluation.information)
+    return by_reused_hessian(search, minimum.params, minimum.evaluation.information)
 
 
 def _by_optimizer(search: Search, null: np.ndarray) -> np.ndarray:

@@ -104,14 +104,14 @@ def holds_numbers(column: pd.Series) -> bool:
     return column.dtype.kind in "biuf" or (isinstance(column.dtype, pd.ArrowDtype) and "decimal" in str(column.dtype))
 
 
-def read_numbers(table: Table, name: str) -> Numbers:
+def read_numbers(table: Table, name: str, column: pd.Series | None = None) -> Numbers:
     """A column that can only be numeric. Plain numbers stored as text are read as such."""
-    column = table[name]
+    column = table[name] if column is None else column
     if holds_numbers(column):
         plain = isinstance(column.dtype, np.dtype) and column.dtype != object
         values = np.asarray(column, float) if plain else column.to_numpy(float, na_value=np.nan)
     else:
-        labels = read_labels(table, name).without_unseen()
+        labels = read_labels(table, name, column).without_unseen()
         parsed = as_numbers(labels.levels)
         if np.isnan(parsed).any():
             odd = np.flatnonzero(np.isnan(parsed))
@@ -128,9 +128,9 @@ def read_numbers(table: Table, name: str) -> Numbers:
     return numbers
 
 
-def read_labels(table: Table, name: str) -> Labels:
+def read_labels(table: Table, name: str, column: pd.Series | None = None) -> Labels:
     """A column as levels: a categorical's own, or else sorted. Text is stripped, and a blank is missing."""
-    column = table[name]
+    column = table[name] if column is None else column
     if isinstance(column.dtype, pd.CategoricalDtype):
         labels = Labels(column.array.codes.astype(np.intp), column.cat.categories, True, bool(column.cat.ordered))
     else:

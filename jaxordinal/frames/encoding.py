@@ -53,7 +53,7 @@ class Encoding:
 
     Attributes:
         names: each term's column names.
-        spec: formulaic's state, for all but the terms that are just a numeric column.
+        spec: formulaic's state, for all but the terms that are just a column. Those need none of its work.
     """
 
     names: dict[Term, list[str]]
@@ -67,15 +67,17 @@ class Encoding:
         """The encoding that these rows define, and their columns."""
         context = scope.context
         uses = Counter(factor.expr for term in terms for factor in term.factors)
+        has_intercept = any(not term.degree for term in terms)
         plain = {
-            term: [str(factor.expr)]
+            term: names
             for term in terms
-            for factor in term.factors
-            if len(term.factors) == 1 and uses[factor.expr] == 1 and _is_number_column(factor, values)
+            if len(term.factors) == 1
+            and uses[term.factors[0].expr] == 1
+            and (names := _plain_names(term.factors[0], values, has_intercept))
         }
         rest = [term for term in terms if term not in plain]
-        columns = {term: [values[name]] for term, (name,) in plain.items()}
-        spec, names = None, dict(plain)
+        columns = {term: _plain_columns(values[term.factors[0].expr]) for term in plain}
+        spec, named = None, dict(plain)
         if without_intercept(rest):
             spec = ModelSpec(
                 SimpleFormula(rest),
@@ -89,10 +91,10 @@ class Encoding:
             )
             spec, encoded = _materialize(spec, values, n_rows, context)
             columns |= encoded
-            names |= {row.term: list(row.columns) for row in spec.structure or ()}
+            named |= {row.term: list(row.columns) for row in spec.structure or ()}
         elif rest:
-            columns[rest[0]], names[rest[0]] = [np.broadcast_to(1.0, n_rows)], ["Intercept"]
-        encoding = cls({term: names[term] for term in terms}, spec, context)
+            columns[rest[0]], named[rest[0]] = [np.broadcast_to(1.0, n_rows)], ["Intercept"]
+        encoding = cls({term: named[term] for term in terms}, spec, context)
         if spec is not None and n_rows:
             encoding._check_row_by_row(values, columns)
         return encoding, columns
@@ -126,9 +128,10 @@ class Encoding:
 
     def columns(self, values: Values, n_rows: int) -> list[np.ndarray]:
         encoded = _materialize(self.spec, values, n_rows, self.context)[1] if self.spec else {}
-        for term, names in self.names.items():
-            if term not in encoded:
-                encoded[term] = [values[names[0]] if term.degree else np.broadcast_to(1.0, n_rows)]
+        for term in self.names.keys() - encoded.keys():
+            encoded[term] = _plain_columns(
+                values[term.factors[0].expr] if term.degree else np.broadcast_to(1.0, n_rows)
+            )
         return [column for term in self.names for column in encoded[term]]
 
     def _check_row_by_row(self, values: Values, columns: dict[Term, list[np.ndarray]]) -> None:
@@ -164,9 +167,20 @@ def with_intercept(terms: Sequence[Term]) -> list[Term]:
     return [*parse_terms("1"), *without_intercept(terms)]
 
 
-def _is_number_column(factor: Factor, values: Values) -> bool:
+def _plain_names(factor: Factor, values: Values, has_intercept: bool) -> list[str]:
+    """Of a bare number, or of a bare factor's dummies. None for what only formulaic can encode."""
     column = values.get(factor.expr) if factor.eval_method is Factor.EvalMethod.LOOKUP else None
-    return isinstance(column, np.ndarray) and column.dtype == float
+    if isinstance(column, pd.Categorical) and has_intercept:
+        return [f"{factor.expr}[T.{level}]" for level in column.categories[1:]]
+    return [factor.expr] if isinstance(column, np.ndarray) and column.dtype == float else []
+
+
+def _plain_columns(column: Any) -> list[np.ndarray]:
+    if isinstance(column, pd.Categorical):  # a byte a row, since a factor may have thousands
+        return list(
+            (column.codes == np.arange(1, len(column.categories), dtype=column.codes.dtype)[:, None]).view(np.int8)
+        )
+    return [column]
 
 
 def _outside_spline(spec: ModelSpec, frame: pd.DataFrame) -> str:

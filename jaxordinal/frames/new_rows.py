@@ -1,6 +1,7 @@
 """New rows, read the way a fit read its own, and their design under any change of the variables."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Literal
 
 import numpy as np
@@ -41,6 +42,21 @@ class NewRows:
             for factor in self._factors
         ]
 
-    def design(self, changes: Mapping[str, np.ndarray] | None = None) -> Design:
-        offset = (changes or {}).get(self._blueprint.offset or "", self._offset)  # it may also be a variable
-        return self._blueprint.design({**self.values, **(changes or {})}, offset, self._groups, self.table)
+    def design(self, changes: Mapping[str, np.ndarray] | None = None, base: Design | None = None) -> Design:
+        """`base` is a design without these changes, whose columns are kept where the changes cannot reach."""
+        blueprint, changes = self._blueprint, changes or {}
+        offset = changes.get(blueprint.offset or "", self._offset)  # it may also be a variable
+        if base is None:
+            return blueprint.design({**self.values, **changes}, offset, self._groups, self.table)
+        scopes = [blueprint.scopes(encoding) for encoding in blueprint.encodings[:3]]
+        reached = [[term for term, scope in own.items() if changes.keys() & scope] for own in scopes]
+        narrow = [encoding.only(terms) for encoding, terms in zip(blueprint.encodings, reached, strict=False)]
+        partial = replace(blueprint, varying=narrow[0], shared=narrow[1], scale=narrow[2])
+        fresh = partial.design({**self.values, **changes}, offset, self._groups, self.table)
+
+        def merged(block: str) -> list[np.ndarray]:
+            new = dict(zip(getattr(partial, block).column_names, getattr(fresh, block), strict=True))
+            old = zip(getattr(blueprint, block).column_names, getattr(base, block), strict=True)
+            return [new.get(name, column) for name, column in old]
+
+        return replace(fresh, varying=merged("varying"), shared=merged("shared"), scale=merged("scale"))

@@ -25,7 +25,7 @@ from jaxordinal.frames.table import Table
 class Variable:
     """A column that the formula uses: its levels, or its observed range if it has none.
 
-    Its values are held as codes into the levels, or as floats. `example` is the mean, or the first level.
+    Its values are held as codes into the levels, or as floats. `example` is a rough mean, or the first level.
     """
 
     name: str
@@ -38,7 +38,8 @@ class Variable:
     def of(cls, name: str, column: Numbers | Labels, computed: bool) -> "Variable":
         """`computed` says that Python code handles the column, and so expects the type that it had."""
         if isinstance(column, Numbers):
-            return cls(name, None, column.bounds, float(np.clip(column.values.mean(), *column.bounds)))
+            mean = column.values[:: 1 + len(column.values) // 1024].mean()
+            return cls(name, None, column.bounds, float(np.clip(mean, *column.bounds)))
         levels = column.levels
         if levels.dtype.kind == "f" and not computed and (np.abs(levels) < 2**53).all() and not (levels % 1).any():
             levels = levels.astype(np.int64)  # one missing value makes pandas read whole numbers as floats
@@ -55,7 +56,7 @@ class Variable:
         if self.levels is None:
             return values
         if isinstance(self.dtype, pd.CategoricalDtype):
-            return pd.Categorical.from_codes(values, dtype=self.dtype)
+            return pd.Categorical.from_codes(values, dtype=self.dtype, validate=False)
         return self.levels.to_numpy(self.dtype)[values]
 
     def spread(self, shares: np.ndarray) -> np.ndarray:
@@ -112,8 +113,8 @@ class Usage:
         column = table[name]
         boolean = column.dtype.kind == "b" or (column.dtype == object and pd.api.types.infer_dtype(column) == "boolean")
         if holds_numbers(column) and name not in self.wrapped and not boolean:
-            return read_numbers(table, name)
-        return read_labels(table, name)
+            return read_numbers(table, name, column)
+        return read_labels(table, name, column)
 
 
 def find_usage(terms: Sequence[Term], table: Table, caller: Mapping[str, Any]) -> Usage:

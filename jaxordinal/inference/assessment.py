@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy import sparse
 
+from jaxordinal.estimation.scores import sums_by_label
 from jaxordinal.inference.prediction import Latent
 
 
@@ -20,20 +20,28 @@ class RowFit(NamedTuple):
 
 def row_fit(latent: Latent, y: np.ndarray) -> RowFit:
     fields = np.zeros((len(RowFit._fields), len(y)))
-    for rows, probs in latent.probabilities():
+
+    def fill(rows: slice, probs: np.ndarray) -> None:
         codes = np.arange(probs.shape[1])
         side = np.sign(codes - y[rows, None])
         ranked = np.square(probs.cumsum(1) - (side >= 0))[:, :-1].mean(1)
         fields[:, rows] = *((probs * (side == sign)).sum(1) for sign in (-1, 0, 1)), probs @ codes, ranked
+
+    latent.summaries(fill)
     return RowFit(*fields)
 
 
 def cumulative_shares(latent: Latent, y: np.ndarray, weights: np.ndarray, bins: np.ndarray) -> list[np.ndarray]:
     """Each bin's weight, and its observed and fitted cumulative proportions (bins, K - 1)."""
     shape = bins.max() + 1, len(latent.parameters.thresholds) + 1
-    members = sparse.csc_array((weights, (bins, np.arange(len(y)))))
+
+    def by_bin(rows: slice, probs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return sums_by_label(bins[rows], weights[rows, None] * probs)
+
     observed = np.bincount(bins * shape[1] + y, weights, shape[0] * shape[1]).reshape(shape)
-    fitted = sum((members[:, rows] @ probs for rows, probs in latent.probabilities()), np.zeros(shape))
+    fitted = np.zeros(shape)
+    for present, sums in latent.summaries(by_bin):
+        fitted[present] += sums
     totals = observed.sum(1)
     return [totals, *(counts.cumsum(1)[:, :-1] / totals[:, None] for counts in (observed, fitted))]
 

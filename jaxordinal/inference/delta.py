@@ -1,8 +1,8 @@
 """The delta method, by autodiff, for probabilities, their averages and contrasts of linear predictors."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,10 +13,10 @@ from jax.flatten_util import ravel_pytree
 from jaxordinal.errors import DataError
 from jaxordinal.estimation.curvature import Covariance
 from jaxordinal.estimation.scaling import Parameters
-from jaxordinal.estimation.threads import across_cores, serial_blas
 from jaxordinal.inference.prediction import Latent, Slab, averaged, compiled_by_model, count_nodes
 from jaxordinal.programs import compiled, in_float64
 
+T = TypeVar("T")
 MAX_LEVELS = 200
 
 
@@ -27,32 +27,25 @@ def dense_root(covariance: Covariance, n_levels: int) -> np.ndarray:
     return covariance.dense_root()
 
 
-def weighted_sum(latent: Latent, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The weighted sum of the rows' probabilities (K,), and its Jacobian in `Parameters.flat()`."""
-    slabs = list(latent.slabs((len(latent.parameters.thresholds) + 1) ** 2))
+def weighted_sum(latent: Latent, weights: np.ndarray) -> np.ndarray:
+    """(K, 1 + parameters): the weighted sum of the rows' probabilities, then its Jacobian in `Parameters.flat()`."""
 
-    def work(numbers: Iterable[int]) -> list[tuple[np.ndarray, np.ndarray]]:
-        sums = []
-        for rows, slab in (slabs[number] for number in numbers):
-            padded = np.pad(weights[rows], (0, len(slab.shift) - len(weights[rows])))
-            nodes = _nodes(latent, slab)
-            sums.append(_weighted_sum(latent.parameters, slab, padded, nodes, family=latent.family, link=latent.link))
-        return jax.device_get(sums)
+    def work(rows: slice, slab: Slab) -> np.ndarray:
+        padded, nodes = np.pad(weights[rows], (0, len(slab.shift) - len(weights[rows]))), _nodes(latent, slab)
+        return np.asarray(_weighted_sum(latent.parameters, slab, padded, nodes, family=latent.family, link=latent.link))
 
-    with in_float64(), serial_blas():
-        parts = [part for share in across_cores(work, len(slabs), device_work=True) for part in share]
-    return np.sum([value for value, _ in parts], axis=0), np.sum([jacobian for _, jacobian in parts], axis=0)
+    return np.sum(latent.by_slab(work, (len(latent.parameters.thresholds) + 1) ** 2), axis=0)
 
 
-def probability_changes(latent: Latent, root: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """For each slab, probabilities (rows, K), and their change (columns of `root`, rows, K)."""
-    for rows, slab in latent.slabs((len(latent.parameters.thresholds) + 1) * root.shape[1]):
-        with in_float64():
-            found = _changes(
-                latent.parameters, slab, root, _nodes(latent, slab), family=latent.family, link=latent.link
-            )
+def probability_changes(latent: Latent, root: np.ndarray, summarize: Callable[[np.ndarray, np.ndarray], T]) -> list[T]:
+    """Summaries of each slab's probabilities (rows, K), and their change (columns of `root`, rows, K)."""
+
+    def work(rows: slice, slab: Slab) -> T:
+        found = _changes(latent.parameters, slab, root, _nodes(latent, slab), family=latent.family, link=latent.link)
         probs, changes = jax.device_get(found)
-        yield probs[: rows.stop - rows.start], changes[:, : rows.stop - rows.start]
+        return summarize(probs[: rows.stop - rows.start], changes[:, : rows.stop - rows.start])
+
+    return latent.by_slab(work, (len(latent.parameters.thresholds) + 1) * root.shape[1])
 
 
 def bounded_interval(share: np.ndarray, error: np.ndarray, reach: float) -> tuple[np.ndarray, np.ndarray]:
@@ -66,7 +59,7 @@ def bounded_interval(share: np.ndarray, error: np.ndarray, reach: float) -> tupl
 
 def log_odds_ratios(pair: Latent, covariance: Covariance) -> tuple[np.ndarray, np.ndarray]:
     """eta of the second row less eta of the first, and its error: by cutpoint, or once if all agree."""
-    parameters, ((_, slab),) = pair.parameters, pair.slabs()
+    parameters, (slab,) = pair.parameters, pair.by_slab(lambda _, slab: slab)
     shown = len(parameters.thresholds) if parameters.varying.size or parameters.scale.size else 1
     with in_float64():
         estimate, jacobian = jax.device_get(_difference(parameters, slab, np.arange(shown)))
@@ -96,9 +89,7 @@ def _changes(parameters: Parameters, slab: Slab, root: Array, nodes: Array | Non
 
 
 @compiled_by_model
-def _weighted_sum(
-    parameters: Parameters, slab: Slab, weights: Array, nodes: Array | None, **model: Any
-) -> tuple[Array, Array]:
+def _weighted_sum(parameters: Parameters, slab: Slab, weights: Array, nodes: Array | None, **model: Any) -> Array:
     # Forward through each row's few predictors, then backward through the design, once for each level.
     flat, split = ravel_pytree(parameters)
     (eta, spread), pull_back = jax.vjp(lambda flat: slab.predictors(split(flat)), flat)
@@ -109,4 +100,4 @@ def _weighted_sum(
 
     probs, changes = jax.vmap(along, out_axes=(None, 0))(jnp.eye(eta.shape[1] + 1))
     jacobian = jax.vmap(lambda level: pull_back((level[:-1].T, level[-1]))[0], 2)(changes * weights[None, :, None])
-    return weights @ probs, jacobian
+    return jnp.column_stack([weights @ probs, jacobian])

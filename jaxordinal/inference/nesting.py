@@ -6,6 +6,7 @@ from scipy.special import chdtrc
 from jaxordinal.estimation.problem import Columns, Grouping, stacked
 from jaxordinal.estimation.task import Task
 
+_SAMPLE = 4096
 _STRUCTURES = ("equidistant", "symmetric", "flexible")  # each a special case of the next
 
 
@@ -41,8 +42,13 @@ def likelihood_ratio_p(statistic: float, df: int, *, boundary: bool) -> float:
 
 def spans(columns: Columns, others: Columns, *, constant: bool = True) -> bool:
     """Whether each of `others` is a linear combination of `columns`, and of a constant."""
+    others = [other for other in others if other.any() and not any(_equal(other, column) for column in columns)]
     if not others:
         return True
+    if len(others[0]) > 2 * _SAMPLE:  # a combination of all rows is one of any few, so a few can refute it
+        rows = np.linspace(0, len(others[0]) - 1, _SAMPLE).astype(int)
+        if not spans([column[rows] for column in columns], [other[rows] for other in others], constant=constant):
+            return False
     n_rows = len(others[0])
     basis, targets = stacked(columns, n_rows).T, stacked(others, n_rows).T
     if constant:
@@ -50,6 +56,10 @@ def spans(columns: Columns, others: Columns, *, constant: bool = True) -> bool:
     orthonormal = np.linalg.qr(basis)[0]
     left = targets - orthonormal @ (orthonormal.T @ targets)
     return bool((np.linalg.norm(left, axis=0) <= 1e-7 * np.linalg.norm(targets, axis=0)).all())
+
+
+def _equal(first: np.ndarray, second: np.ndarray) -> bool:
+    return np.array_equal(first[:64], second[:64]) and np.array_equal(first, second)
 
 
 def _contains(large: Grouping, small: Grouping) -> bool:

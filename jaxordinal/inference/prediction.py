@@ -1,10 +1,11 @@
 """Probabilities and simulated responses for the rows of a design."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from itertools import chain
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,10 +14,12 @@ from jax import Array
 
 from jaxordinal.estimation.problem import Columns, Design
 from jaxordinal.estimation.scaling import Parameters
+from jaxordinal.estimation.threads import across_cores, serial_blas
 from jaxordinal.kernels.probabilities import category_probs
 from jaxordinal.kernels.sampling import sample
 from jaxordinal.programs import compiled, in_float64
 
+T = TypeVar("T")
 compiled_by_model = partial(compiled, static_argnames=("family", "link"))
 _SLAB_NUMBERS = 2**16
 _REACH = 9.0  # standard deviations of a random effect
@@ -68,38 +71,52 @@ class Latent:
     def take(self, rows: np.ndarray) -> "Latent":
         return replace(self, design=self.design.take(rows))
 
-    def slabs(self, numbers_in_row: int = 0) -> Iterator[tuple[slice, Slab]]:
-        """Of one of three heights, so that the number of rows seldom compiles anything."""
+    def by_slab(self, work: Callable[[slice, Slab], T], numbers_in_row: int = 0) -> list[T]:
+        """`work` on each slab, across the cores. With only three heights, little is ever compiled."""
         n_rows, width = self.design.n_rows, numbers_in_row or len(self.parameters.thresholds) + 1
         height = min(16 if n_rows <= 16 else 512 if n_rows <= 4096 else 8192, max(8 * _SLAB_NUMBERS // width, 1))
-        for start in range(0, n_rows, height):
-            rows = slice(start, min(start + height, n_rows))
-            yield rows, self._slab(rows, height)
+        spans = [slice(start, min(start + height, n_rows)) for start in range(0, n_rows, height)]
+
+        def run(numbers: Iterable[int]) -> list[T]:
+            return [work(spans[number], self._slab(spans[number], height)) for number in numbers]
+
+        with in_float64():
+            if n_rows <= 4096:
+                return run(range(len(spans)))
+            with serial_blas():
+                return list(chain(*across_cores(run, len(spans), device_work=True)))
 
     def crossed_pairs(self) -> np.ndarray:
         """For each row, its most negative pair, or -1."""
         pairs = np.full(self.design.n_rows, -1)
-        for rows, slab in self.slabs():
+
+        def mark(rows: slice, slab: Slab) -> None:
             gaps = np.diff(slab.cuts(self.parameters))[: rows.stop - rows.start]
-            pairs[rows] = np.where(gaps.min(1) < 0, gaps.argmin(1), -1)
+            if gaps.min() < 0:
+                pairs[rows] = np.where(gaps.min(1) < 0, gaps.argmin(1), -1)
+
+        replace(self, design=Design(len(pairs), self.design.varying)).by_slab(mark)
         return pairs
 
-    def probabilities(self) -> Iterator[tuple[slice, np.ndarray]]:
-        """Signed, a slab at a time, so that a caller who summarises them never holds them all."""
-        for rows, slab in self.slabs():
+    def summaries(self, summarize: Callable[[slice, np.ndarray], T]) -> list[T]:
+        """Of each slab's signed probabilities, so that they are never all held."""
+
+        def work(rows: slice, slab: Slab) -> T:
             eta, spread = slab.predictors(self.parameters)
-            with in_float64():
-                probs = _averaged(eta, spread, count_nodes(spread), family=self.family, link=self.link)
-            yield rows, np.asarray(probs)[: rows.stop - rows.start]
+            probs = _averaged(eta, spread, count_nodes(spread), family=self.family, link=self.link)
+            return summarize(rows, np.asarray(probs)[: rows.stop - rows.start])
+
+        return self.by_slab(work)
 
     def draw(self, generator: np.random.Generator) -> np.ndarray:
         """A category code for each row, whose effects must all be known."""
-        codes = np.zeros(self.design.n_rows, int)
-        with in_float64():
-            for rows, slab in self.slabs():
-                key, eta = jax.random.key(int(generator.integers(2**63))), slab.predictors(self.parameters)[0]
-                codes[rows] = np.asarray(_sample(key, eta, family=self.family, link=self.link))[: len(codes[rows])]
-        return codes
+        seed = generator.integers(2**62)
+
+        def work(rows: slice, slab: Slab) -> np.ndarray:
+            codes = _drawn(seed + rows.start, slab.predictors(self.parameters)[0], family=self.family, link=self.link)
+            return np.asarray(codes)[: rows.stop - rows.start]
+
+        return np.concatenate([np.zeros(0, int), *self.by_slab(work)])
 
     def with_new_effects(self, generator: np.random.Generator, *, keep: bool = False) -> "Latent":
         """With effects drawn for every group, or with `keep` for the unknown ones."""
@@ -149,4 +166,9 @@ def averaged(eta: Array, spread: Array, nodes: Array | None, *, family: str, lin
     return total / weight
 
 
-_averaged, _sample = compiled_by_model(averaged), compiled_by_model(sample)
+_averaged = compiled_by_model(averaged)
+
+
+@compiled_by_model
+def _drawn(seed: Array, eta: Array, *, family: str, link: str) -> Array:
+    return sample(jax.random.key(seed), eta, family=family, link=link)

@@ -35,8 +35,8 @@ class Restricted:
         aim, start = target, self._start
         for _ in range(20):
             start, reached, deviance = self._pull(rows, aim, start)
-            if np.abs(reached - target).max() < 1e-7:
-                return deviance
+            if np.abs(reached - target).max() < 1e-5:  # the pull is the profile's slope, which covers the rest
+                return max(deviance + 2 * _STIFFNESS * (aim - reached) @ (target - reached), 0.0)
             aim = aim + target - reached
         raise ConvergenceError("The hypothesis could not be imposed: no valid model may satisfy it.")
 
@@ -53,11 +53,16 @@ class Restricted:
             return np.nan, np.nan
         row, centre = np.eye(1, len(flat), position) / error, flat[position] / error
 
+        solved = {centre: self._start}
+
         @cache
         def profile(aim: float) -> tuple[float, float]:
             if aim == centre:
                 return centre, -reach
-            _, reached, deviance = self._pull(row, np.array([aim]), self._start)
+            nearest = min(solved, key=lambda other: abs(other - aim))
+            params, reached, deviance = self._pull(row, np.array([aim]), solved[nearest])
+            if not variance:  # a variance that was pulled to 0 could not leave it
+                solved[aim] = params
             return reached[0], np.sqrt(deviance) - reach
 
         def end(side: int) -> float:
@@ -99,6 +104,6 @@ class Restricted:
         minimum = search.descend(start, evaluate)
         if not (minimum.converged or minimum.state.flat > 1):
             raise ConvergenceError("A restricted fit did not converge, so the profile is unknown. Use method='wald'.")
-        at = np.asarray(minimum.state.anchor)
+        at = minimum.params
         value = float(minimum.state.value) - _STIFFNESS * np.square(reached(at) - aim).sum() / 2
         return at, reached(at), max(2 * (value + self._optimum.loglik), 0.0)

@@ -164,12 +164,21 @@ def _signed_differences(link: Link, eta: Array) -> Array:
     has_low, has_high = (low != -jnp.inf) & ~tied, (high != jnp.inf) & ~tied
     mass = jnp.exp(link.log_mass(interval(low, high, high - low, has_low, has_high)))
 
-    # Touching curves leave no mass, but moving either one does.
     touching = tied & jnp.isfinite(low)
-    point = jax.lax.stop_gradient(jnp.where(touching, low, 0))
-
-    def cdf(t: Array) -> Array:
-        return jnp.exp(link.log_mass(interval(t, t, t, jnp.zeros_like(tied), jnp.ones_like(tied))))
-
-    _, sliver = jax.jvp(cdf, (point,), (jnp.where(touching, after - before, 0),))
+    sliver = _sliver(link, jax.lax.stop_gradient(jnp.where(touching, low, 0)), jnp.where(touching, after - before, 0))
     return jnp.where(tied, sliver, jnp.where(crossed, -mass, mass))
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _sliver(link: Link, point: Array, width: Array) -> Array:
+    """Touching curves leave no mass, but moving either one does."""
+    return jnp.zeros_like(width)
+
+
+@_sliver.defjvp
+def _sliver_jvp(link: Link, primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    def cdf(t: Array) -> Array:
+        return jnp.exp(link.log_mass(interval(t, t, t, jnp.zeros_like(t, bool), jnp.ones_like(t, bool))))
+
+    density = jax.jvp(cdf, primals[:1], (jnp.ones_like(primals[0]),))[1]
+    return _sliver(link, *primals), density * tangents[1]

@@ -80,8 +80,8 @@ class Head:
             return jnp.cumsum(jnp.concatenate([first[..., None], steps], -1), -1)
         rises = jnp.cumsum(jnp.concatenate([jnp.zeros_like(first)[..., None], _softplus(steps)], -1), -1)
         # A running sum is rounded in pieces, so on its own it could dip by an ulp.
-        dip = jax.lax.stop_gradient(jax.lax.cummax(rises, rises.ndim - 1) - rises)
-        return first[..., None] + (rises + dip)
+        fixed = jax.lax.stop_gradient(rises)
+        return first[..., None] + (rises + (jax.lax.cummax(fixed, fixed.ndim - 1) - fixed))
 
     def probs(self, features: ArrayLike) -> Array:
         """The categories' probabilities, (..., K)."""

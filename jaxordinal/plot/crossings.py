@@ -52,7 +52,7 @@ def cumulative(fit: Fit, variable: str, domain: Mapping[str, Any] | None = None,
     held.pop(variable, None)
     rows = pd.DataFrame({variable: own.decode(values), **held, **({blueprint.offset: 0.0} if blueprint.offset else {})})
     latent = record.latent(read_rows(record, Table(rows), "zero").design())
-    curves = np.concatenate([probs.cumsum(1)[:, :-1] for _, probs in latent.probabilities()])
+    curves = np.concatenate(latent.summaries(lambda _, probs: probs.cumsum(1)[:, :-1]))
 
     ax = axes(ax)
     response, x = blueprint.response, values if own.levels is None else np.arange(len(values))

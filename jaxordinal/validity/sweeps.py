@@ -16,6 +16,7 @@ from jax.sharding import Mesh
 from jaxordinal.devices import Devices, digest, on_cpu
 from jaxordinal.errors import DataError, check_count
 from jaxordinal.kernels.arrays import as_floats, matmul
+from jaxordinal.programs import compiled, trim
 from jaxordinal.progress import progress_bar
 from jaxordinal.validity.certificates import gap_coefficients
 from jaxordinal.validity.counting import count_invalid, smallest_gaps
@@ -81,13 +82,16 @@ def sweep(
     function = thresholds if callable(thresholds) else None
     source = _Source(slopes if function and grid is None else grid, tuple(map_axes), Devices(mesh))
     check_count("first", first)
+    trim()
     given = [*source.axes, *([] if function else [thresholds, slopes])]
     with (
         progress_bar("sweep", "points", progress, total=source.size // source.devices.n_hosts) as bar,
         jax.set_mesh(None),
     ):
         source.devices.agree("sweeps", lambda: (first, source.map_axes, digest(given)), "Pass each the same arguments.")
-        if function:
+        if isinstance(function, jax.tree_util.Partial):
+            result = _scan(partial(_function_tile, jax.device_put(function)), source, first, bar.update)
+        elif function:  # what a closure reads may have changed, so it is compiled anew
             result = _scan(jax.jit(partial(_tile, partial(_gaps_of, function))), source, first, bar.update)
         else:
             result = _sweep_affine(thresholds, slopes, source, first, bar.update)
@@ -217,9 +221,14 @@ def _gaps_of(function: Callable[[Array], Array], point: Array) -> Array:
     return jnp.diff(eta)
 
 
-@jax.jit
+@compiled
+def _function_tile(function: Callable[[Array], Array], *tile: Array) -> tuple[Array, tuple[Array, ...]]:
+    return _tile(partial(_gaps_of, function), *tile)
+
+
+@compiled
 def _affine_tile(at_zero: Array, tilt: Array, *tile: Array) -> tuple[Array, tuple[Array, ...]]:
     return _tile(lambda point: at_zero - matmul(point.astype(tilt.dtype), tilt), *tile)
 
 
-_gap_coefficients = jax.jit(gap_coefficients)
+_gap_coefficients = compiled(gap_coefficients)
