@@ -19,15 +19,15 @@ class _Programs:
         self._lock, self._traces = threading.Lock(), 0
         self._all: list[Any] = []
 
-    def compiled(self, function: Callable[..., Any], *, nested: bool = False, **options: Any) -> Any:
-        """`jax.jit`. Only a `nested` program may be called inside another."""
+    def compiled(self, function: Callable[..., Any], *, quick: bool = True, **options: Any) -> Any:
+        """`jax.jit`. A `quick` program compiles sooner, runs a little slower, and cannot be called inside another."""
 
         @wraps(function)
         def counted(*arguments: Any, **words: Any) -> Any:
             self._traces += 1
             return function(*arguments, **words)
 
-        self._all.append(jax.jit(counted, compiler_options=None if nested else _QUICK, **options))
+        self._all.append(jax.jit(counted, compiler_options=_QUICK if quick else None, **options))
         return self._all[-1]
 
     def trim(self) -> None:

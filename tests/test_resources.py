@@ -44,7 +44,7 @@ def test_memory_is_worked_out_before_it_is_allocated(monkeypatch):
 
 
 def test_ctrl_c_stops_every_thread_at_its_next_chunk(monkeypatch):
-    calls, add_chunk, main = [], objective._add_chunk, threading.main_thread()
+    calls, add_chunk, main = [], objective._add_small_chunk, threading.main_thread()
 
     def watched(*given):
         if threading.current_thread() is not main:
@@ -56,7 +56,7 @@ def test_ctrl_c_stops_every_thread_at_its_next_chunk(monkeypatch):
 
     monkeypatch.setattr(threads, "core_count", lambda: 2)
     monkeypatch.setattr(threads, "on_cpu", lambda: True)
-    monkeypatch.setattr(objective, "_add_chunk", watched)
+    monkeypatch.setattr(objective, "_add_small_chunk", watched)
     monkeypatch.setattr("jaxordinal.estimation.search.chunk_rows", lambda *_: 1024)
     with pytest.raises(KeyboardInterrupt):
         jo.fit("y ~ x", simulated(0, n=1_000_000))

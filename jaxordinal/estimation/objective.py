@@ -15,7 +15,7 @@ from jax.sharding import Mesh
 from jaxordinal.devices import SPLIT, WHOLE, Devices
 from jaxordinal.estimation.grouping import pack_groups
 from jaxordinal.estimation.layout import Layout
-from jaxordinal.estimation.packing import pack
+from jaxordinal.estimation.packing import SMALL_CHUNK, pack
 from jaxordinal.estimation.problem import Problem
 from jaxordinal.estimation.scaling import Scaling
 from jaxordinal.estimation.stream import Stream
@@ -25,7 +25,7 @@ from jaxordinal.optim.information import Evaluation
 from jaxordinal.programs import compiled
 
 T = TypeVar("T")
-_add_chunk = compiled(add_chunk, static_argnums=0)
+_add_small_chunk, _add_chunk = (compiled(add_chunk, static_argnums=0, quick=quick) for quick in (True, False))
 _added = partial(jax.tree.map, add)
 
 
@@ -59,7 +59,7 @@ class Resident:
         devices, alone = self._devices, self._devices.n_hosts == 1
 
         def sum_share(numbers: Iterable[int]) -> Any:
-            total, advance = nothing, partial(_add_chunk, layout)
+            total, advance = nothing, partial(_add_small_chunk if self.size <= SMALL_CHUNK else _add_chunk, layout)
             if devices.local is not None:
                 total = devices.put(_round([nothing], devices.count))
                 advance = partial(_add_round, layout, devices.local)
@@ -155,7 +155,7 @@ def _round(trees: Sequence[Any], count: int) -> Any:
     return jax.tree.map(lambda *own: np.stack([*own, *[np.zeros_like(own[0])] * (count - len(own))]), *trees)
 
 
-@partial(compiled, static_argnums=(0, 1))
+@partial(compiled, quick=False, static_argnums=(0, 1))
 def _add_round(layout: Layout, mesh: Mesh, totals: Any, params: Array, chunks: Chunk) -> Any:
     def on_device(totals: Any, params: Array, chunks: Chunk) -> Any:
         total, chunk = jax.tree.map(itemgetter(0), (totals, chunks))

@@ -13,7 +13,7 @@ from jax.flatten_util import ravel_pytree
 from jaxordinal.errors import DataError
 from jaxordinal.estimation.curvature import Covariance
 from jaxordinal.estimation.scaling import Parameters
-from jaxordinal.inference.prediction import Latent, Slab, averaged, compiled_by_model, count_nodes
+from jaxordinal.inference.prediction import Latent, Slab, averaged, compiled_by_model
 from jaxordinal.programs import compiled, in_float64
 
 T = TypeVar("T")
@@ -67,7 +67,7 @@ def log_odds_ratios(pair: Latent, covariance: Covariance) -> tuple[np.ndarray, n
 
 
 def _nodes(latent: Latent, slab: Slab) -> int | None:
-    return count_nodes(slab.predictors(latent.parameters)[1]) if slab.unknown else None
+    return latent.count_nodes(slab.predictors(latent.parameters)[1]) if slab.unknown else None
 
 
 @compiled

@@ -24,6 +24,7 @@ compiled_by_model = partial(compiled, static_argnames=("family", "link"))
 _SLAB_NUMBERS = 2**16
 _REACH = 9.0  # standard deviations of a random effect
 _SPACING = 0.35  # of the trapezoid rule, whose error falls exponentially for these smooth integrands
+_GENTLE_SPACING = 0.55  # for those with no pole within pi of the real line
 
 
 class Slab(NamedTuple):
@@ -86,6 +87,12 @@ class Latent:
             with serial_blas():
                 return list(chain(*across_cores(run, len(spans), device_work=True)))
 
+    def count_nodes(self, spread: np.ndarray) -> int | None:
+        """To each side of 0, or None if there is nothing to integrate."""
+        gentle = self.family == "cumulative" and self.link in ("logit", "probit")
+        spacing = _GENTLE_SPACING / max(spread.max(), 1) if gentle else _SPACING / max(spread.max(), 0.5)
+        return math.ceil(_REACH / spacing) if spread.any() else None
+
     def crossed_pairs(self) -> np.ndarray:
         """For each row, its most negative pair, or -1."""
         pairs = np.full(self.design.n_rows, -1)
@@ -103,7 +110,7 @@ class Latent:
 
         def work(rows: slice, slab: Slab) -> T:
             eta, spread = slab.predictors(self.parameters)
-            probs = _averaged(eta, spread, count_nodes(spread), family=self.family, link=self.link)
+            probs = _averaged(eta, spread, self.count_nodes(spread), family=self.family, link=self.link)
             return summarize(rows, np.asarray(probs)[: rows.stop - rows.start])
 
         return self.by_slab(work)
@@ -144,11 +151,6 @@ class Latent:
             z[:, seen] = 0
             unknown.append(z)
         return Slab(block(design.varying), block(design.shared), block(design.scale), shift, tuple(unknown))
-
-
-def count_nodes(spread: np.ndarray) -> int | None:
-    """To each side of 0, or None if there is nothing to integrate."""
-    return math.ceil(_REACH * max(spread.max(), 0.5) / _SPACING) if spread.any() else None
 
 
 def averaged(eta: Array, spread: Array, nodes: Array | None, *, family: str, link: str) -> Array:

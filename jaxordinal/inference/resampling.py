@@ -127,7 +127,7 @@ def _refit_batches(
     return [estimate if ok else None for estimate, ok in zip(flat, sound, strict=False)]
 
 
-@partial(compiled, static_argnames="layout")
+@partial(compiled, quick=False, static_argnames="layout")
 def _fit_batch(
     layout: Layout, start: Array, chunks: Chunk, penalty: Array, y: Array, weights: Array
 ) -> tuple[Array, Array]:

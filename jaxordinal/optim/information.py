@@ -92,7 +92,7 @@ def factorize(information: Information) -> Factor:
     return Factor(lower, band, jnp.where(jnp.isnan(shares), -1, shares).min())
 
 
-@partial(compiled, nested=True)
+@partial(compiled, quick=False)
 def damped_factor(information: Information) -> tuple[Factor, Array]:
     """The factor of the information, with its diagonal raised if need be, and the share it rose by."""
     sizes = jnp.abs(information.diagonal())

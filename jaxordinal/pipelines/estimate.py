@@ -117,7 +117,7 @@ def _varying_columns(nonparallel: bool | Sequence[int], n_columns: int) -> tuple
         raise DataError(f"nonparallel={nonparallel!r} does not pick from the {n_columns} columns of x.") from error
 
 
-@partial(compiled, nested=True, static_argnums=(0, 1, 2))
+@partial(compiled, quick=False, static_argnums=(0, 1, 2))
 def _estimate(
     solver: Solver, varying: tuple[int, ...], mesh: Mesh | None, given: Observations, ridge: Ridge
 ) -> Estimate:
