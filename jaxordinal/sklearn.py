@@ -18,7 +18,8 @@ from jaxordinal.api.fitting import fit
 from jaxordinal.api.result import Fit
 from jaxordinal.errors import DataError, listing, warn
 from jaxordinal.estimation.penalty import Ridge
-from jaxordinal.frames.columns import Labels, as_numbers, check_spelling, positions, read_labels
+from jaxordinal.frames.columns import Labels, as_numbers, positions, read_labels
+from jaxordinal.frames.spelling import check_spelling
 from jaxordinal.frames.table import Table
 
 _DEFAULTS = {name: own.default for name, own in inspect.signature(fit).parameters.items() if name != "data"}

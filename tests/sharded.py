@@ -35,6 +35,11 @@ def mixed(mesh, folder):
     assert_allclose(sharded.modes["g"], single.modes["g"], atol=1e-8)
 
 
+def crossed(mesh, folder):
+    data = simulated(2, deviation=1)
+    assert_same_fit(*(jo.fit("y ~ x + (1 | g) + (1 | h)", data, mesh=own) for own in (mesh, None)))
+
+
 def streams(mesh, folder):
     data, host, n_hosts = simulated(3, n=9001).sort_values("arm"), jax.process_index(), jax.process_count()
     parts = [data[:4000], data[4000:4100], data[4100:]]

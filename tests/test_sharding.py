@@ -23,7 +23,7 @@ def run(*commands):
             process.kill()
 
 
-@pytest.mark.parametrize("checks", ["fits,mixed,streams", "sweeps,estimates,compositions"])
+@pytest.mark.parametrize("checks", ["fits,mixed,crossed,streams", "sweeps,estimates,compositions"])
 def test_four_devices(checks, tmp_path):
     run((checks, tmp_path))
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxordinal.api.fitter import checked_options
+from jaxordinal.api.options import checked_options
 from jaxordinal.api.plain import is_plain
 from jaxordinal.api.record import Model, Record, request_of
 from jaxordinal.api.regions import Withheld

@@ -3,26 +3,24 @@
 import sys
 from collections import ChainMap
 from collections.abc import Mapping
-from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from jaxordinal.api.failures import explain
+from jaxordinal.api.options import checked_options
 from jaxordinal.api.record import Model, Record, request_of
-from jaxordinal.api.regions import Withheld
 from jaxordinal.devices import Devices, digest
-from jaxordinal.errors import DataError, check_choice, check_count, suggestion, warn
-from jaxordinal.estimation.layout import THRESHOLDS
+from jaxordinal.errors import DataError, suggestion, warn
 from jaxordinal.estimation.optimum import Optimum, maximize
-from jaxordinal.estimation.penalty import Ridge
 from jaxordinal.estimation.problem import FitFailure
 from jaxordinal.estimation.stream import Data
 from jaxordinal.estimation.task import Task
+from jaxordinal.frames.blueprint import Blueprint
 from jaxordinal.frames.files import Files, names_files
 from jaxordinal.frames.learning import learn
 from jaxordinal.frames.plan import Plan
-from jaxordinal.frames.selection import Tally
+from jaxordinal.frames.selection import Selection, Tally
 from jaxordinal.frames.streaming import learn_stream
 from jaxordinal.frames.table import Table
 from jaxordinal.kernels.families import resolve
@@ -37,20 +35,13 @@ def fit_record(data: Any, caller: Mapping[str, Any], options: dict[str, Any], *,
     shown = {name: value for name, value in options.items() if not isinstance(value, Table)}
     devices.agree("options", lambda: repr(shown | _ONE_FIT_ONLY | {"progress": None}), "Pass each the same.")
     source = _opened(data, devices, options["progress"])
-    request = request_of(options)
-    header = source.header if isinstance(source, Files) else source
-    plan = Plan.of(request, header, caller, ordered=resolve(options["family"], options["link"])[0].ordered)
-    rows: Data
     if isinstance(source, Files):
+        devices = source.devices
         if options["optimizer"] is not None:
             raise DataError("optimizer= runs in one compiled loop, which cannot read files. Leave it out.")
-        devices = source.devices
-        blueprint, rows, selection = learn_stream(plan, source)
-    else:
-        selection = plan.select(source)
-        blueprint, rows = learn(plan, selection)
-        arrays = rows.y, rows.frequencies, *rows.design.columns, *(g.index for g in rows.design.groupings)
-        devices.agree("tables", partial(digest, arrays), "Pass each the whole table, or its own Parquet files.")
+    request, (family, _) = request_of(options), resolve(options["family"], options["link"])
+    plan = Plan.of(request, source.header if isinstance(source, Files) else source, caller, ordered=family.ordered)
+    blueprint, rows, selection = _read(plan, source, devices)
     if selection.fractional and request.cluster is None and not quiet:
         warn(
             f"The weights {request.weights!r} are not whole numbers. They are treated as frequencies, not as survey "
@@ -87,6 +78,16 @@ def caller_names() -> Mapping[str, Any]:
     return ChainMap(dict(frame.f_locals), frame.f_globals)
 
 
+def _read(plan: Plan, source: Table | Files, devices: Devices) -> tuple[Blueprint, Data, Selection]:
+    if isinstance(source, Files):
+        return learn_stream(plan, source)
+    selection = plan.select(source)
+    blueprint, rows = learn(plan, selection)
+    arrays = rows.y, rows.frequencies, *rows.design.columns, *(own.index for own in rows.design.groupings)
+    devices.agree("tables", partial(digest, arrays), "Pass each the whole table, or its own Parquet files.")
+    return blueprint, rows, selection
+
+
 def _solve(task: Task, model: Model, tally: Tally) -> Optimum:
     try:
         return maximize(task)
@@ -98,30 +99,3 @@ def _opened(data: Any, devices: Devices, progress: bool) -> Table | Files:
     if isinstance(data, Table | Files):
         return data
     return Files(data, devices, progress) if names_files(data) else Table(data).snapshot()
-
-
-def checked_options(options: dict[str, Any]) -> dict[str, Any]:
-    """The options as a fit keeps them, safe from the caller's later edits."""
-    check_choice("thresholds", options["thresholds"], THRESHOLDS)
-    check_choice("missing", options["missing"], ("raise", "drop"))
-    check_count("max_steps", options["max_steps"], 1)
-    column: tuple[Any, str] = str | None, "the name of a column"
-    for option, (kind, wanted) in {
-        "formula": (str, "text such as 'y ~ x'"),
-        "weights": column,
-        "offset": column,
-        "cluster": column,
-        "robust": (bool, "True or False"),
-        "penalty": (Ridge | None, "a jo.Ridge"),
-        "optimizer": (tuple | None, "an Optax transformation, such as optax.lbfgs()"),
-    }.items():
-        if not isinstance(value := options[option], kind):
-            given = repr(value) if isinstance(value, int | float | str) else f"a {type(value).__name__}"
-            raise DataError(f"{option} must be {wanted}, not {given}.")
-    copies: dict[str, Any] = {
-        name: deepcopy(value) for name, value in options.items() if isinstance(value, list | dict)
-    }
-    if not isinstance(options["valid_on"], Mapping | Withheld | None):
-        domain = options["valid_on"]
-        copies["valid_on"] = domain if isinstance(domain, Table) else Table(domain).snapshot()
-    return options | copies | {"penalty": (options["penalty"] or Ridge()).checked()}

@@ -1,24 +1,16 @@
-"""One column as numbers or as labels, with the checks that catch a misread table."""
+"""One column as numbers or as labels."""
 
-import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from numbers import Real
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from jaxordinal.errors import DataError, listing, warn
+from jaxordinal.errors import DataError, listing
 from jaxordinal.frames.table import Table
 
-_NUMBER_LIKE = re.compile(
-    r"[<>~]?\s*[-+\N{MINUS SIGN}(]?[$€£]?\s*[-+]?(\d[\d\s.,'_]*|[.,]\d+)([eE][-+]?\d+)?\s*[%$€£)]?"
-)
-_PLAIN_NUMBER = re.compile(r"(?=.{,15}$)[-+]?\d+(\.\d+)?", re.ASCII)
-_WITH_UNIT = re.compile(r"[-+]?\d[\d.,]* ?[^\W\d_][\w/]{,7}")
-_GAP_MARKS = {".", "?", "-", "--", "na", "n/a", "nan", "null"}
 _INVISIBLE = "\0\u200b\u200e\u200f\u2060\ufeff"
 _HUGE = 1e100  # squares of sums of squares must not overflow
 _NUMERIC_OBJECTS = {"integer", "floating", "mixed-integer-float", "decimal", "boolean", "empty"}
@@ -83,14 +75,6 @@ def label(value: Any) -> str:
     if isinstance(value, pd.Timestamp) and value.tz is None and value == value.normalize():
         return str(value.date())
     return unicodedata.normalize("NFC", str(value)).strip().strip(_INVISIBLE).strip()
-
-
-def likeness(level: Any) -> str:
-    """What is left of a label without the differences that are more often slips than meant."""
-    text = label(level.tz_localize(None) if isinstance(level, pd.Timestamp) else level)
-    text = " ".join((text if text.isascii() else unicodedata.normalize("NFKC", text)).casefold().split())
-    text = text.removesuffix(".") or text
-    return label(float(text)) if _PLAIN_NUMBER.fullmatch(text) else text
 
 
 def rounded(value: float) -> str:
@@ -187,41 +171,3 @@ def positions(values: pd.Index, known: Sequence[Any]) -> np.ndarray:
 def _scalars(levels: pd.Index) -> Any:
     """A float32 reads as 0.1 only while it is still a float32."""
     return levels.to_numpy() if levels.dtype.kind == "f" else levels
-
-
-def check_spelling(name: str, labels: Labels) -> None:
-    """Levels that look alike are more often a typing slip than distinct."""
-    if labels.levels.dtype != object:
-        return
-    spellings: dict[str, list[str]] = {}
-    for level in labels.levels[labels.seen()]:
-        spellings.setdefault(likeness(level), []).append(level)
-    clashes = [level for variants in spellings.values() if len(variants) > 1 for level in variants]
-    if not clashes:
-        return
-    problem = f"Column {name!r} has levels that differ only in capitals, spacing or notation: {listing(clashes)}."
-    if not labels.declared:
-        raise DataError(f"{problem} Unify them, as with .str.lower(), or make it categorical if they do differ.")
-    warn(f"{problem} They are kept apart, as the categorical declares.")
-
-
-def check_not_numbers(name: str, labels: Labels) -> None:
-    """Text that is mostly numbers is a misread numeric column, or codes: only the user knows which."""
-    if not labels.declared and labels.levels.inferred_type.startswith(("date", "time", "period")):
-        raise DataError(
-            f"Column {name!r} holds dates or times. Make it a number, such as days since a start, or write C({name})."
-        )
-    if labels.declared:
-        return
-    levels = labels.levels[labels.seen()]
-    numeric = np.array([isinstance(level, Real) or bool(_NUMBER_LIKE.fullmatch(str(level))) for level in levels])
-    share_of_rows = np.isin(labels.codes, np.flatnonzero(labels.seen())[numeric]).mean() if numeric.any() else 0
-    only_gaps = all(likeness(level) in _GAP_MARKS for level in levels[~numeric])
-    measured = len(levels) > 20 and np.mean([bool(_WITH_UNIT.fullmatch(str(level))) for level in levels]) > 0.5
-    if measured or numeric.mean() > 0.5 or (numeric.sum() > 1 and (share_of_rows > 0.5 or only_gaps)):
-        odd = levels[np.isnan(as_numbers(levels))]
-        raise DataError(
-            f"Column {name!r} holds numbers as text, such as {listing(odd if len(odd) else levels, 3)}. If it is "
-            "numeric, convert it with pd.to_numeric, or read the file with the right decimal=, thousands= and "
-            f"na_values=. If these are categories, write C({name}) in the formula."
-        )

@@ -8,9 +8,10 @@ import pandas as pd
 
 from jaxordinal.errors import DataError, listing
 from jaxordinal.estimation.problem import Grouping, lies_within
-from jaxordinal.frames.columns import Labels, label, likeness, positions
+from jaxordinal.frames.columns import Labels, label, positions
 from jaxordinal.frames.encoding import Encoding, Scope, Values
 from jaxordinal.frames.formula import RandomTerm
+from jaxordinal.frames.spelling import likeness
 
 
 @dataclass(frozen=True)

@@ -11,13 +11,14 @@ from jaxordinal.errors import DataError, listing
 from jaxordinal.estimation.layout import MAX_DENSE_PARAMETERS
 from jaxordinal.estimation.problem import Design, Grouping, Problem, elimination_order, lies_within
 from jaxordinal.frames.blueprint import Blueprint
-from jaxordinal.frames.columns import Labels, check_not_numbers, check_spelling
+from jaxordinal.frames.columns import Labels
 from jaxordinal.frames.encoding import MAX_FACTOR_LEVELS, Encoding, Scope, Values, with_intercept
 from jaxordinal.frames.formula import expression, names_in
 from jaxordinal.frames.groups import GroupFactor, learn_groups
 from jaxordinal.frames.plan import Plan, Request
 from jaxordinal.frames.response import Response, read_response
 from jaxordinal.frames.selection import Selection
+from jaxordinal.frames.spelling import check_not_numbers, check_spelling
 from jaxordinal.frames.variables import Usage, Variable
 
 

@@ -9,7 +9,8 @@ import numpy as np
 import pandas as pd
 
 from jaxordinal.errors import DataError, listing
-from jaxordinal.frames.columns import Labels, as_numbers, check_complete, check_spelling, label, positions, read_labels
+from jaxordinal.frames.columns import Labels, as_numbers, check_complete, label, positions, read_labels
+from jaxordinal.frames.spelling import check_spelling
 from jaxordinal.frames.table import Table
 
 

@@ -16,12 +16,13 @@ from jaxordinal.errors import DataError
 from jaxordinal.estimation.problem import Problem
 from jaxordinal.estimation.stream import Stream
 from jaxordinal.frames.blueprint import Blueprint
-from jaxordinal.frames.columns import Labels, Numbers, check_spelling
+from jaxordinal.frames.columns import Labels, Numbers
 from jaxordinal.frames.encoding import Scope, Values
 from jaxordinal.frames.files import Batch, Files
 from jaxordinal.frames.learning import check_level_count, learn, learn_variables
 from jaxordinal.frames.plan import Plan
 from jaxordinal.frames.selection import Selection, Tally
+from jaxordinal.frames.spelling import check_spelling
 from jaxordinal.frames.table import Table
 from jaxordinal.frames.transform_state import settle_transforms
 from jaxordinal.frames.variables import Variable

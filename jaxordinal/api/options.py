@@ -1,0 +1,38 @@
+"""The checks of `fit`'s options that need no table."""
+
+from collections.abc import Mapping
+from copy import deepcopy
+from typing import Any
+
+from jaxordinal.api.regions import Withheld
+from jaxordinal.errors import DataError, check_choice, check_count
+from jaxordinal.estimation.layout import THRESHOLDS
+from jaxordinal.estimation.penalty import Ridge
+from jaxordinal.frames.table import Table
+
+
+def checked_options(options: dict[str, Any]) -> dict[str, Any]:
+    """The options as a fit keeps them, safe from the caller's later edits."""
+    check_choice("thresholds", options["thresholds"], THRESHOLDS)
+    check_choice("missing", options["missing"], ("raise", "drop"))
+    check_count("max_steps", options["max_steps"], 1)
+    column: tuple[Any, str] = str | None, "the name of a column"
+    for option, (kind, wanted) in {
+        "formula": (str, "text such as 'y ~ x'"),
+        "weights": column,
+        "offset": column,
+        "cluster": column,
+        "robust": (bool, "True or False"),
+        "penalty": (Ridge | None, "a jo.Ridge"),
+        "optimizer": (tuple | None, "an Optax transformation, such as optax.lbfgs()"),
+    }.items():
+        if not isinstance(value := options[option], kind):
+            given = repr(value) if isinstance(value, int | float | str) else f"a {type(value).__name__}"
+            raise DataError(f"{option} must be {wanted}, not {given}.")
+    copies: dict[str, Any] = {
+        name: deepcopy(value) for name, value in options.items() if isinstance(value, list | dict)
+    }
+    if not isinstance(options["valid_on"], Mapping | Withheld | None):
+        domain = options["valid_on"]
+        copies["valid_on"] = domain if isinstance(domain, Table) else Table(domain).snapshot()
+    return options | copies | {"penalty": (options["penalty"] or Ridge()).checked()}
