@@ -16,7 +16,8 @@ BLOCKS = {
 
 
 @pytest.mark.parametrize("page", BLOCKS)
-def test_the_manual(page):
+def test_the_manual(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     names = {}
     exec(compile("\n".join(BLOCKS[page]), page, "exec"), names)
     assert "jo" in names
