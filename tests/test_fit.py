@@ -165,6 +165,14 @@ def test_parameters_that_are_not_identified_are_named():
         jo.fit("y ~ x", rows(B), nonparallel="x", scale="x")
 
 
+def test_a_curved_ridge_is_found_wherever_rounding_leaves_the_fit_on_it():
+    rng = np.random.default_rng(0)
+    for _ in range(200):
+        table = counts({x: rng.integers(1, 60, 3) for x in rng.normal(size=2)})
+        with pytest.raises((jo.DataError, jo.ConvergenceError), match=r"not identified|did not converge"):
+            jo.fit("y ~ x", table, weights="n", nonparallel="x", scale="x")
+
+
 @pytest.mark.parametrize(
     ("formula", "n", "message"),
     [

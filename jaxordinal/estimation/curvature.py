@@ -84,7 +84,10 @@ class Curvature:
         saddle: whether some direction curves the wrong way.
     """
 
-    def __init__(self, layout: Layout, scaling: Scaling, params: np.ndarray, information: Information) -> None:
+    def __init__(
+        self, layout: Layout, scaling: Scaling, params: np.ndarray, information: Information, residual: float = 0
+    ) -> None:
+        """`residual` is a gradient that would not vanish. On a curved ridge it passes for curvature of its own size."""
         self._layout, self._scaling, self._params, self._band = layout, scaling, params, information.band
         dense, lift = np.asarray(information.dense), np.eye(len(information.dense))
         real = layout.real(len(scaling.location.centre) - layout.varying)[layout.size - len(dense) :]
@@ -98,7 +101,7 @@ class Curvature:
         largest = diagonal.max(initial=_TINY)
         units = np.sqrt(np.maximum(diagonal, _SOFTEST * largest))
         values, vectors = np.linalg.eigh(dense[np.ix_(real, real)] / units / units[:, None])
-        vectors, firm = lift[:, real] @ (vectors / units[:, None]), values > _FLAT
+        vectors, firm = lift[:, real] @ (vectors / units[:, None]), values > max(_FLAT, 100 * residual / largest)
         self.root = vectors[:, firm] / np.sqrt(values[firm])
         self.flat = vectors[:, ~firm] / np.linalg.norm(vectors[:, ~firm], axis=0)
         variances = np.square(self.root[layout.size - len(dense) :]).sum(1)

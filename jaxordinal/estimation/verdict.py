@@ -39,7 +39,8 @@ def verify(search: Search, minimum: Minimum) -> Peak:
         curvature = _curvature(search, minimum)
     if minimum.converged and curvature.condition > _DOUBTFUL_CONDITION:
         minimum = search.descend(minimum.params)  # a singular Hessian shows only at the very optimum
-        curvature = _curvature(search, minimum)
+        curved = minimum.converged and (search.layout.scale or search.layout.random) and not search.cone.active
+        curvature = _curvature(search, minimum, np.abs(minimum.evaluation.gradient).max() if curved else 0)
 
     ridge = search.options.penalty
     if (not minimum.converged or curvature.condition > _SEPARATED_CONDITION) and not ridge.slopes:
@@ -76,11 +77,11 @@ def _only_thresholds_drift(search: Search, minimum: Minimum) -> bool:
     return bool(state.status == Status.STALLED and state.flat > 1 and steps.max() < 1e-7)
 
 
-def _curvature(search: Search, minimum: Minimum) -> Curvature:
+def _curvature(search: Search, minimum: Minimum, residual: float = 0) -> Curvature:
     information = minimum.evaluation.information
     if not minimum.converged:  # the last trial may have been out of bounds
         information = jax.tree.map(lambda part: np.nan_to_num(part, posinf=0, neginf=0), information)
-    return Curvature(search.layout, search.scaling, minimum.params, information)
+    return Curvature(search.layout, search.scaling, minimum.params, information, residual)
 
 
 def _evidence(minimum: Minimum) -> str:
