@@ -18,6 +18,7 @@ print(fit.predict(bottles, random="average").round(3), end="\n\n")
 
 # Let the effect of contact differ by cutpoint, and prove that the curves never cross.
 partial = jo.fit("rating ~ temp + contact", wine, nonparallel="contact")
+print("Slopes of contact, by cutpoint")
 print(partial.params.filter(like="contact").round(3).to_string())
 print(jo.check_validity(partial), end="\n\n")
 
@@ -30,5 +31,6 @@ print(f"certify: valid = {certificate.valid}, smallest gap = {certificate.min_ga
 # Ordered thresholds do not make a model valid: with slopes 1 and -1, the gap is 2 + 2x.
 scan = jo.sweep([-1.0, 1.0], [[1.0, -1.0]], jo.Grid(np.arange(-200, 201) / 100), first=401)
 worst = jo.category_probs(jo.cumulative_logits([-1.0, 1.0], [[1.0, -1.0]], scan.worst_point))
+print("Another model, with slopes 1 and -1, is not valid from -2 to 2.")
 print(f"sweep: {scan.n_invalid} of {scan.n_points} points are invalid, those up to x = {scan.invalid_points.max():g}")
 print(f"at x = {scan.worst_point[0]:g} the probabilities would be {np.asarray(worst).round(4)}")

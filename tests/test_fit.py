@@ -235,7 +235,9 @@ def test_many_levels_match_the_definition(options):
 
     origin = np.zeros(free.shape[1])
     assert_allclose(oracle.gradient(loglik, origin, 1e-6), 0, atol=1e-5)
-    assert_allclose(fit.cov, free @ np.linalg.inv(-oracle.hessian(loglik, origin, 3e-5)) @ free.T, atol=2e-4)
+    # Richardson's extrapolation allows steps that are long enough to drown no digit in rounding.
+    hessian = (4 * oracle.hessian(loglik, origin, 2e-4) - oracle.hessian(loglik, origin, 4e-4)) / 3
+    assert_allclose(fit.cov, free @ np.linalg.inv(-hessian) @ free.T, atol=1e-4)
     assert_allclose(fit.se**2, np.diag(fit.cov))
 
 

@@ -341,6 +341,8 @@ def test_slips_of_notation_in_labels():
     expected = jo.fit("y ~ arm + C(h)", data)
     slipped = data.assign(h=1.0 * data.h, arm=data.arm.where(data.x < 1, data.arm + "\u200b"))
     pd.testing.assert_series_equal(jo.fit("y ~ arm + C(h)", slipped).params, expected.params)
+    codes = data.arm.map({"a": "1.1", "b": "1.10", "c": "1.2"})
+    assert jo.fit("y ~ C(arm) + C(h)", data.assign(arm=codes)).loglik == pytest.approx(expected.loglik)
     for column, message in (
         (data.arm.where(data.x < 1, data.arm + "."), "notation"),
         (data.arm.where(data.x < 1, "\N{FULLWIDTH LATIN SMALL LETTER A}"), "notation"),

@@ -178,6 +178,8 @@ def test_a_formula_that_could_not_be_loaded_is_not_saved(data, path):
         "I(\N{FULLWIDTH LATIN SMALL LETTER O}pen(MARK, 'w'))",
         "I(['`', open(MARK, 'w'), '`'])",
         "center(x, '\"+str(open(chr(109),chr(119)))+\"')",
+        "``0{ + scale(open(MARK, 'w')) ~ x }",
+        "scale(open(MARK, 'w')) + `~` + x",
         "I(x * 9 ** 9 ** 9)",
         "I([0] * 10 ** 12)",
         "bend(open, MARK)",
@@ -199,7 +201,7 @@ def test_loading_runs_no_code(data, path, monkeypatch, term, place):
             fit["options"][place] = f"y ~ x + {term}" if place == "formula" else term
 
     forge(path, change)
-    with pytest.raises(jo.DataError, match=r"may not|If you trust|cannot be parsed|stray"):
+    with pytest.raises(jo.DataError, match=r"may not|If you trust|cannot be parsed|stray|not a variable"):
         jo.load(path, functions={"bend": lambda function, name: function(name, "w")})
     assert os.listdir() == ["fit.json"]
 

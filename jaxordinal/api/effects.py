@@ -47,6 +47,9 @@ def marginal_effects(
         by: a column whose subgroups are averaged apart.
         random: "average" for population-averaged effects; "zero" or "fitted" for conditional ones.
 
+    Returns:
+        A row for each `variable`, `contrast` and `level`, with `estimate`, `se`, `lower`, `upper` and `p_value`.
+
     >>> import jaxordinal as jo
     >>> effects = jo.marginal_effects(jo.fit("rating ~ temp + contact", jo.datasets.wine()), "temp")
     >>> effects.contrast[0], effects.level.tolist()

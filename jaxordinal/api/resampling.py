@@ -30,10 +30,12 @@ class Bootstrap:
 
     @property
     def n_failed(self) -> int:
+        """How many replicates have no estimate."""
         return len(self.failures)
 
     @property
     def se(self) -> pd.Series:
+        """The standard deviation of the replicates that succeeded."""
         return self.draws.std().rename("se")
 
     def confint(self, level: float = 0.95) -> pd.DataFrame:

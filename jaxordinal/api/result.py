@@ -31,10 +31,12 @@ class Fit:
 
     @property
     def params(self) -> pd.Series:
+        """The thresholds, the slopes in the formula's order, then the scale slopes."""
         return tables.estimates(self._record)
 
     @property
     def se(self) -> pd.Series:
+        """The standard errors of `params`."""
         return tables.errors(self._record)
 
     @property
@@ -71,10 +73,12 @@ class Fit:
 
     @property
     def aic(self) -> float:
+        """2 `n_params` - 2 `loglik`. A penalised fit has none."""
         return self._criterion(2)
 
     @property
     def bic(self) -> float:
+        """log(`n_obs`) `n_params` - 2 `loglik`. A penalised fit has none."""
         return self._criterion(np.log(self.n_obs))
 
     @property

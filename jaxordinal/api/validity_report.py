@@ -37,6 +37,7 @@ class ValidityReport:
 
     @property
     def valid(self) -> bool:
+        """Whether no gap is negative. The report's own truth value is the same."""
         return self._finding.gap >= 0
 
     @property
@@ -77,6 +78,7 @@ class ValidityReport:
 
     @property
     def n_invalid(self) -> int | None:
+        """How many of `n_points` cross."""
         return self._sweep.n_invalid if self._sweep else None
 
     @property

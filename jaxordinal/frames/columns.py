@@ -159,7 +159,8 @@ def as_numbers(levels: pd.Index) -> np.ndarray:
 
 def positions(values: pd.Index, known: Sequence[Any]) -> np.ndarray:
     """Where each value is among the known levels, or -1. A number matches its own text."""
-    found = pd.Index(known).get_indexer(values)
+    comparable = (values.dtype.kind == "M") == (pd.Index(known).dtype.kind == "M")
+    found = pd.Index(known).get_indexer(values) if comparable else np.full(len(values), -1)
     if (found < 0).any():
         by_text = {label(level): at for at, level in enumerate(_scalars(pd.Index(known)))}
         if pd.Index(known).dtype.kind == "b":

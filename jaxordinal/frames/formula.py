@@ -9,11 +9,14 @@ from keyword import iskeyword
 
 from formulaic import Formula
 from formulaic.errors import FormulaicError
+from formulaic.parser import DefaultFormulaParser
 from formulaic.parser.algos import tokenize
 from formulaic.parser.types import Factor, Term, Token
 
 from jaxordinal.errors import DataError, listing
 
+# To place an intercept of its own, formulaic would run code on the left of a ~ while it parses.
+_PARSER = DefaultFormulaParser(include_intercept=False)
 _R_HABITS = {
     "factor": "write C(x)",
     "as.factor": "write C(x)",
@@ -78,7 +81,7 @@ def parse(formula: str) -> ParsedFormula:
 @lru_cache(maxsize=256)
 def parse_terms(text: str) -> tuple[Term, ...]:
     """The terms of a right-hand side, led by the intercept unless it removes that."""
-    tokens = _tokens(text)
+    tokens = _tokens(plain := _rewritten(text))
     for before, token in zip([None, *tokens], tokens, strict=False):
         if token.kind is Token.Kind.OPERATOR and ("|" in token.token or "~" in token.token):
             raise DataError(f"{text.strip()!r} has a stray {token.token!r}. A random term needs brackets: (1 | group).")
@@ -86,12 +89,8 @@ def parse_terms(text: str) -> tuple[Term, ...]:
             raise DataError(f"In a formula, {before.token}{token.token}2 is not a power. Write I({before.token} ** 2).")
         if token.kind is Token.Kind.PYTHON and (habit := _R_HABITS.get(token.token.split("(")[0])):
             raise DataError(f"{token.token} is R's spelling; {habit}.")
-    for token in reversed(tokens):
-        if token.kind is Token.Kind.NAME and token.token in ("0", "1"):  # formulaic would take it for the intercept
-            text = f"{text[: _span(token)[0]]}Q({token.token!r}){text[_span(token)[1] + 1 :]}"
     try:
-        # Inside code, formulaic would put a plain name's backticks around every occurrence of its letters.
-        terms = tuple(Formula(re.sub("`([^`]*)`", _unquoted, text)))
+        terms = tuple(Formula(f"1 + {plain}" if tokens else "1", _parser=_PARSER))
         for factor in (factor for term in terms for factor in term.factors):
             expression(factor)
         return terms
@@ -152,6 +151,16 @@ def _tokens(text: str) -> list[Token]:
         return list(tokenize(text))
     except FormulaicError as error:
         raise DataError(f"The formula {text!r} cannot be parsed: {_first_line(error)}") from error
+
+
+def _rewritten(text: str) -> str:
+    """Without the backticks that formulaic misreads."""
+    for token in reversed(_tokens(text)):
+        start, quoted = _span(token)[0], f"`{token.token}`"
+        if token.token in ("0", "1") and text.startswith(quoted, start):  # it would take these for the intercept
+            text = f"{text[:start]}Q({token.token!r}){text[start + len(quoted) :]}"
+    # Inside code, it would put a plain name's backticks around every occurrence of its letters.
+    return re.sub("`([^`]*)`", _unquoted, text)
 
 
 def _unquoted(quoted: re.Match[str]) -> str:

@@ -14,7 +14,7 @@ from jaxordinal.frames.columns import Labels, as_numbers, label
 _NUMBER_LIKE = re.compile(
     r"[<>~]?\s*[-+\N{MINUS SIGN}(]?[$€£]?\s*[-+]?(\d[\d\s.,'_]*|[.,]\d+)([eE][-+]?\d+)?\s*[%$€£)]?"
 )
-_PLAIN_NUMBER = re.compile(r"(?=.{,15}$)[-+]?\d+(\.\d+)?", re.ASCII)
+_WHOLE_NUMBER = re.compile(r"(-?\d+)\.0")  # other spellings, such as 1.10 and 01, may well be codes
 _WITH_UNIT = re.compile(r"[-+]?\d[\d.,]* ?[^\W\d_][\w/]{,7}")
 _GAP_MARKS = {".", "?", "-", "--", "na", "n/a", "nan", "null"}
 
@@ -24,7 +24,7 @@ def likeness(level: Any) -> str:
     text = label(level.tz_localize(None) if isinstance(level, pd.Timestamp) else level)
     text = " ".join((text if text.isascii() else unicodedata.normalize("NFKC", text)).casefold().split())
     text = text.removesuffix(".") or text
-    return label(float(text)) if _PLAIN_NUMBER.fullmatch(text) else text
+    return whole[1] if (whole := _WHOLE_NUMBER.fullmatch(text)) else text
 
 
 def check_spelling(name: str, labels: Labels) -> None:
@@ -39,7 +39,7 @@ def check_spelling(name: str, labels: Labels) -> None:
         return
     problem = f"Column {name!r} has levels that differ only in capitals, spacing or notation: {listing(clashes)}."
     if not labels.declared:
-        raise DataError(f"{problem} Unify them, as with .str.lower(), or make it categorical if they do differ.")
+        raise DataError(f"{problem} Unify them, or if they do differ, make it categorical with .astype('category').")
     warn(f"{problem} They are kept apart, as the categorical declares.")
 
 

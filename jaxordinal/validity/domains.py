@@ -55,4 +55,5 @@ class Grid:
 
     @property
     def size(self) -> int:
+        """The number of combinations."""
         return math.prod(len(axis) for axis in self.axes)

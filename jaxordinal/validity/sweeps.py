@@ -46,6 +46,7 @@ class Sweep:
 
     @property
     def valid(self) -> bool:
+        """Whether no point is invalid."""
         return self.n_invalid == 0
 
 
