@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -18,9 +18,8 @@ T = TypeVar("T")
 def names_files(data: Any) -> bool:
     datasets = sys.modules.get("pyarrow.dataset")
     paths = data if isinstance(data, list | tuple) and data else [data]
-    return all(isinstance(path, str | os.PathLike) for path in paths) or bool(
-        datasets and isinstance(data, datasets.Dataset)
-    )
+    is_dataset = datasets is not None and isinstance(data, datasets.Dataset)
+    return is_dataset or all(isinstance(path, str | os.PathLike) for path in paths)
 
 
 @dataclass(frozen=True)
@@ -61,13 +60,8 @@ class Files:
         self._types, metadata, listings = zip(*devices.share(listed), strict=True)
         self.header = Table(pa.table({name: [] for own in self._types for name in own}, metadata=metadata[0]))
         rows = {key: count for own in listings for key, count in own.items()}
-        readers = {}
-        for number, key in enumerate(rows):
-            able = [host for host, own in enumerate(listings) if key in own]
-            readers[key] = able[number * len(able) // len(rows)]
-        self._pieces = [
-            p for p, key in zip(pieces, listings[devices.host], strict=True) if readers[key] == devices.host
-        ]
+        mine = _dealt(rows, listings, devices.host)
+        self._pieces = [piece for piece, key in zip(pieces, listings[devices.host], strict=True) if key in mine]
         self.n_rows = sum(rows.values())
 
     def reduce(
@@ -103,3 +97,13 @@ class Files:
                 return combined(across_cores(lambda own: combined(measured(own, bar.update)), len(self._pieces)))
 
         return combined(self.devices.share(on_host))
+
+
+def _dealt(keys: Collection[Any], listings: Sequence[Collection[Any]], host: int) -> set[Any]:
+    """The pieces that a host reads. Those that several can see are shared among them, in runs."""
+    mine = set()
+    for number, key in enumerate(keys):
+        able = [other for other, listing in enumerate(listings) if key in listing]
+        if able[number * len(able) // len(keys)] == host:
+            mine.add(key)
+    return mine

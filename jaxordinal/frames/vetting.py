@@ -8,34 +8,17 @@ from formulaic.parser.types import Factor, Term
 from formulaic.utils.code import sanitize_variable_names
 
 from jaxordinal.errors import DataError
+from jaxordinal.frames.formula import names_in
 
 _STATEFUL = {"center", "scale", "standardize", "poly", "bs", "cr", "cs", "cc", "Q"}
+_NUMPY = {"where", "clip", "round", "isin", "digitize", "interp", "array", "pi", "e", "inf", "nan"}
 _FIXED_NAMES = {
     *_STATEFUL,
-    *(
-        "C",
-        "I",
-        "hashed",
-        "log",
-        "log2",
-        "log10",
-        "exp",
-        "exp2",
-        "exp10",
-        "abs",
-        "round",
-        "bool",
-        "float",
-        "int",
-        "str",
-    ),
+    *("C", "I", "hashed", "log", "log2", "log10", "exp", "exp2", "exp10"),
+    *("abs", "round", "bool", "float", "int", "str"),
     *("Treatment", "Sum", "Helmert", "Diff", "Poly"),
     *(f"contr.{name}" for name in ("treatment", "SAS", "sum", "helmert", "diff", "poly", "custom")),
-    *(f"np.{name}" for name, member in vars(np).items() if isinstance(member, np.ufunc)),
-    *(
-        f"np.{name}"
-        for name in ("where", "clip", "round", "isin", "digitize", "interp", "array", "pi", "e", "inf", "nan")
-    ),
+    *(f"np.{name}" for name, member in vars(np).items() if name in _NUMPY or isinstance(member, np.ufunc)),
 }
 _METHODS = {"abs", "astype", "between", "clip", "isin", "round"}
 _LARGEST_POWER = 1000
@@ -124,16 +107,11 @@ def _dotted(node: ast.AST) -> str:
 
 def _is_arithmetic(left: ast.expr, operator: ast.operator, right: ast.expr) -> bool:
     """Python would also repeat lists and text, and raise integers to any size."""
-    if any(
-        isinstance(side, ast.List | ast.Tuple) or isinstance(getattr(side, "value", 0), str) for side in (left, right)
-    ):
-        return False
-    if isinstance(operator, ast.Pow) and not any(isinstance(part, ast.Name) for part in ast.walk(left)):
-        parts = [*ast.walk(left), *ast.walk(right)]
-        sizes = [
-            abs(part.value)
-            for part in ast.walk(right)
-            if isinstance(part, ast.Constant) and isinstance(part.value, int)
-        ]
-        return not any(isinstance(part, ast.Pow) for part in parts) and max(sizes, default=0) <= _LARGEST_POWER
+    for side in (left, right):
+        if isinstance(side, ast.List | ast.Tuple) or isinstance(getattr(side, "value", 0), str):
+            return False
+    if isinstance(operator, ast.Pow) and not names_in(left):
+        nested = any(isinstance(part, ast.Pow) for side in (left, right) for part in ast.walk(side))
+        numbers = [part.value for part in ast.walk(right) if isinstance(part, ast.Constant)]
+        return not nested and not any(isinstance(number, int) and number > _LARGEST_POWER for number in numbers)
     return not isinstance(operator, ast.LShift)
