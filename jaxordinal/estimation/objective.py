@@ -1,6 +1,7 @@
 """The sum over chunks, driven from Python: across cores, the devices of a mesh, hosts, or the parts of a stream."""
 
 from collections.abc import Callable, Iterable, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from operator import add, itemgetter
@@ -84,6 +85,12 @@ class Resident:
 
         at = params if devices.local is None else devices.put(params, WHOLE)
         return [part for parts in devices.share(sum_host) for part in parts]
+
+    def thinned(self, step: int) -> "Resident":
+        """Every `step`-th round, which the same compiled program serves."""
+        some = copy(self)
+        some._rounds = self._rounds[::step]
+        return some
 
     def chunks(self) -> list[Chunk]:
         """Those of every host, with their latest modes."""

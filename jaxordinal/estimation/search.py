@@ -114,6 +114,11 @@ class Search:
         cone = self._cone(self._regions(rows)) if isinstance(self.data, Stream) else self.cone
         return minimize(evaluate if idle else objective, start, max_steps, cone if self.regions else None)
 
+    def descend_on_chunks(self, step: int, start: np.ndarray, max_steps: int) -> Minimum:
+        """Fit the groups of every `step`-th chunk."""
+        objective = Objective(self.layout, self.objective.resident.thinned(step), self.objective.penalty / step)
+        return minimize(objective, start, max_steps, self.cone if self.regions else None)
+
     def _regions(self, data: Data) -> list[Region]:
         layout, valid_on = self.layout, self.options.valid_on
         if not (layout.family.can_cross and layout.varying and layout.cutpoints > 1):

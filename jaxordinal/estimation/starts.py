@@ -8,7 +8,7 @@ from jax import Array
 
 from jaxordinal.estimation.packing import SMALL_DATA
 from jaxordinal.estimation.problem import Problem, stacked
-from jaxordinal.estimation.rough import ROUGH_STEPS, discount_outliers, rival_starts
+from jaxordinal.estimation.rough import ROUGH_STEPS, SAMPLE_SHARE, discount_outliers, rival_starts
 from jaxordinal.estimation.search import Search
 from jaxordinal.estimation.sums import Chunk, scan_chunks
 from jaxordinal.kernels.families import Family
@@ -21,6 +21,7 @@ from jaxordinal.optim.secant import with_secant_updates
 from jaxordinal.programs import compiled
 
 _FEWEST_IN_LEVEL = 10
+_MANY_CHUNKS, _LEAST_ROOT = 8, 0.02
 _COSTLY_HESSIAN = 100  # columns
 
 
@@ -62,6 +63,8 @@ def _representative(search: Search) -> Problem:
 
 def _by_sample(search: Search, null: np.ndarray) -> np.ndarray:
     """From a sample's estimate, Newton's method finishes in about three passes."""
+    if search.layout.random and (count := len(search.objective.resident.members)) >= _MANY_CHUNKS:
+        return _by_some_groups(search, null, min(-(-count // 2), SAMPLE_SHARE))
     rows = search.sample if search.sample is search.data else _representative(search)
     # A mixed model gains from any fixed-effects fit, unless it is so small that compiling one costs more.
     if rows.n_rows == search.data.n_rows and not (search.layout.random and rows.n_rows > SMALL_DATA):
@@ -72,6 +75,16 @@ def _by_sample(search: Search, null: np.ndarray) -> np.ndarray:
     if search.layout.shared < _COSTLY_HESSIAN or search.layout.random:
         return minimum.params
     return by_reused_hessian(search, minimum.params, minimum.evaluation.information)
+
+
+def _by_some_groups(search: Search, null: np.ndarray, step: int) -> np.ndarray:
+    minimum = search.descend_on_chunks(step, null, ROUGH_STEPS)
+    if not minimum.converged:
+        return null
+    # A variance that these groups put at 0 would stay there.
+    start, roots = minimum.params.copy(), slice(search.layout.slices[2].stop, None)
+    start[roots] = np.where(np.abs(start[roots]) < _LEAST_ROOT, null[roots], start[roots])
+    return start
 
 
 def _by_optimizer(search: Search, null: np.ndarray) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -97,12 +98,15 @@ def log_prob(
         y = jnp.where(defined, y, 0)
 
     touched = model.touched(y, n_categories)
-    cuts = thresholds[touched]
+    cuts: Any = thresholds[touched]
     if not shared:
         # Only the departures from one of the row's locations meet the thresholds, which keeps the gap exact.
         own = jnp.take_along_axis(jnp.moveaxis(location, -1, 0), touched, axis=0)
         location = jax.lax.stop_gradient(own[0]) if model.can_cross else jnp.zeros_like(own[0])
         cuts -= own - location[None]
+    elif model.can_cross:  # one look-up of a category's pair, and so one scatter of its gradient
+        pairs = thresholds[model.touched(jnp.arange(n_categories), n_categories).T]
+        cuts = jnp.unstack(pairs.at[y].get(mode="promise_in_bounds", wrap_negative_indices=False), axis=-1)
     return jnp.where(defined, model.log_prob(latent, Predictors(cuts, location), y, n_categories), jnp.nan)
 
 
