@@ -57,7 +57,7 @@ class Resident:
 
     def sums(self, layout: Layout, nothing: Any, params: Any) -> list[Any]:
         """Parts that add up to the rows' objective, each shaped like `nothing`."""
-        devices, alone = self._devices, self._devices.n_hosts == 1
+        devices = self._devices
 
         def sum_share(numbers: Iterable[int]) -> Any:
             total, advance = nothing, partial(_add_small_chunk if self.size <= SMALL_CHUNK else _add_chunk, layout)
@@ -73,12 +73,10 @@ class Resident:
         def sum_host() -> list[Any]:
             if devices.local is not None:
                 total = sum_share(range(len(self._rounds)))
+                if self._threaded and devices.n_hosts == 1:
+                    return [_over_devices(total)]
                 # A stream's threads must not race to start a sum across devices, and hosts trade NumPy.
-                return [
-                    _over_devices(total)
-                    if self._threaded and alone
-                    else jax.tree.map(lambda a: np.asarray(a).sum(0), total)
-                ]
+                return [jax.tree.map(lambda own: np.asarray(own).sum(0), total)]
             if self._threaded:
                 return across_cores(sum_share, len(self._rounds), device_work=True)
             return [sum_share(range(len(self._rounds)))]

@@ -1,4 +1,4 @@
-"""Terms to design columns. This is the only place where formulaic evaluates anything."""
+"""Terms to design columns, through formulaic unless a term is just a column."""
 
 import ast
 from collections import Counter
@@ -53,7 +53,7 @@ class Encoding:
 
     Attributes:
         names: each term's column names.
-        spec: formulaic's state, for all but the terms that are just a column. Those need none of its work.
+        spec: formulaic's state, for all but the terms that are just a column.
     """
 
     names: dict[Term, list[str]]
