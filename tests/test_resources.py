@@ -43,6 +43,15 @@ def test_memory_is_worked_out_before_it_is_allocated(monkeypatch):
             job()
 
 
+@pytest.fixture
+def interruptible():
+    """A process that a shell starts in the background ignores Ctrl-C."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
+@pytest.mark.usefixtures("interruptible")
 def test_ctrl_c_stops_every_thread_at_its_next_chunk(monkeypatch):
     calls, add_chunk, main = [], objective._add_small_chunk, threading.main_thread()
 
@@ -58,11 +67,14 @@ def test_ctrl_c_stops_every_thread_at_its_next_chunk(monkeypatch):
     monkeypatch.setattr(threads, "on_cpu", lambda: True)
     monkeypatch.setattr(objective, "_add_small_chunk", watched)
     monkeypatch.setattr("jaxordinal.estimation.search.chunk_rows", lambda *_: 1024)
+    if hasattr(signal, "siginterrupt"):
+        signal.siginterrupt(signal.SIGINT, False)  # as importing polars leaves it
     with pytest.raises(KeyboardInterrupt):
         jo.fit("y ~ x", simulated(0, n=1_000_000))
     assert len(calls) < 30  # a pass over even the starting sample has 61 chunks
 
 
+@pytest.mark.usefixtures("interruptible")
 def test_ctrl_c_stops_a_sweep_that_would_take_days():
     timer = threading.Timer(0.5, signal.pthread_kill, (threading.main_thread().ident, signal.SIGINT))
     timer.start()
