@@ -207,6 +207,25 @@ def edi_mixed(workload, data):
     return lambda: -fast_ordinal_glmm(x, y, g, workload.levels, 0)["neg_loglik"]
 
 
+def gpboost(workload, data):
+    """On the response split at its median, with standard errors."""
+    from gpboost import GPModel
+
+    x, groups = (
+        np.column_stack([np.ones(workload.rows), matrix(workload, data)]),
+        np.column_stack([data["g"], data["h"]]),
+    )
+    y = 1.0 * (data["y"] > np.median(data["y"]))
+
+    def call():
+        model = GPModel(group_data=groups, likelihood="bernoulli_logit")
+        model.fit(y=y, X=x)
+        assert np.isfinite(model.get_coef(std_err=True)).all(axis=None)
+        return -model.get_current_neg_log_likelihood()
+
+    return call
+
+
 def statgpu(workload, data):
     from statgpu.linear_model import OrderedLogitRegression
 

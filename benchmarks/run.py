@@ -17,7 +17,11 @@ from workloads import WORKLOADS, simulate, write_parquet
 
 HERE = Path(__file__).resolve().parent
 R_PEERS = {"clm", "clm_loop", "clm_predict", "orm_formula", "marginaleffects", "clmm", "orm", "vglm", "glmmTMB"}
-OTHER_MODELS = {"glmmTMB": "binary glmmTMB", "edi_mixed": "edi (20 fixed nodes)"}  # their optima cannot be compared
+OTHER_MODELS = {
+    "glmmTMB": "binary glmmTMB",
+    "gpboost": "binary GPBoost",
+    "edi_mixed": "edi (20 fixed nodes)",
+}  # their optima cannot be compared
 AGREEMENT = 0.01  # of log-likelihoods
 CLOSENESS = {
     "sweep": 0,
@@ -57,6 +61,16 @@ def measure(contender, name, folder, settings):
         sys.exit(f"{contender} failed on {name}:\n{process.stderr[-4000:]}")
     result = json.loads(process.stdout.splitlines()[-1])
     return result | {"best": min(result["times"][ours:])}
+
+
+def export(workload, rscript, folder):
+    """A real table's columns, or None if R or the package that holds it is not installed."""
+    path = Path(folder, "table.csv")
+    command = [rscript, "-e", f"write.csv({workload.real}, commandArgs(TRUE), row.names = FALSE, quote = FALSE)", path]
+    if not shutil.which(rscript) or subprocess.run(command, capture_output=True).returncode:
+        return None
+    table = np.genfromtxt(path, delimiter=",", names=True, dtype=None)
+    return {name: table[name] for name in table.dtype.names}
 
 
 def compare(name, ours, peers, earlier):
@@ -107,7 +121,11 @@ def main():
         workload = WORKLOADS[name]
         wanted = () if settings.no_peers else workload.peers
         with tempfile.TemporaryDirectory() as folder:
-            for column, values in simulate(workload).items():
+            data = export(workload, settings.rscript, folder) if workload.real else simulate(workload)
+            if data is None:
+                print(f"{name}: skipped, as R could not export its table", file=sys.stderr)
+                continue
+            for column, values in data.items():
                 np.save(Path(folder, column), values)
                 if R_PEERS.intersection(wanted):
                     values.astype(float).tofile(Path(folder, f"{column}.f64"))

@@ -17,6 +17,7 @@ class Workload:
         terms: further terms. `f` is a column of text with `factor` levels.
         skew: of the groups' sizes, as the inverse of a gamma shape.
         library: of the table.
+        real: in place of simulated data, R code that gives a data frame with the workload's columns.
         baseline: another workload whose time it is stated against, where no peer can run it.
         optional: run only when asked for by name.
     """
@@ -33,6 +34,7 @@ class Workload:
     factor: int = 0
     skew: float = 0.5
     library: str = "pandas"
+    real: str = ""
     baseline: str = ""
     optional: bool = False
 
@@ -46,7 +48,10 @@ class Workload:
 _LAPLACE = {"quadrature": 1}
 _INTERCEPT = Workload(100_000, 5, ("edi_mixed", "glmmTMB"), options=_LAPLACE, random="(1 | g)", groups=(5000,))
 _SLOPE = replace(_INTERCEPT, peers=("glmmTMB",), random="(1 + x1 | g)")
-_CROSSED = Workload(73_421, 1, ("glmmTMB",), options=_LAPLACE, random="(1 | g) + (1 | h)", groups=(2972, 1128))
+_INSTEVAL = "with(lme4::InstEval, data.frame(y, x1 = as.integer(service) - 1, g = as.integer(s), h = as.integer(d)))"
+_CROSSED = Workload(
+    73_421, 1, ("gpboost", "glmmTMB"), options=_LAPLACE, random="(1 | g) + (1 | h)", groups=(2972, 1128)
+)
 _BOX = {"nonparallel": True, "valid_on": {f"x{i + 1}": (-4, 4) for i in range(50)}}
 _SWEEP = Workload(10, 8, ("numpy_sweep",), job="sweep", levels=6)
 _STREAM = Workload(5_000_000, 20, job="stream")
@@ -88,8 +93,9 @@ WORKLOADS = {
     "uneven": replace(_INTERCEPT, rows=150_000, columns=3, groups=(20_000,), skew=30, peers=("glmmTMB",)),
     "slope": _SLOPE,
     "slope_small": replace(_SLOPE, rows=10_000, groups=(500,), peers=("clmm",)),
-    "crossed": _CROSSED,
-    "crossed_clmm": replace(_CROSSED, peers=("clmm",), optional=True),
+    "crossed": replace(_CROSSED, real=_INSTEVAL),
+    "crossed_clmm": replace(_CROSSED, real=_INSTEVAL, peers=("clmm",), optional=True),
+    "crossed_simulated": replace(_CROSSED, optional=True),
     "tall_test": Workload(1_000_000, 20, job="score_test", baseline="tall"),
     "small_test": Workload(1000, 5, job="score_test", baseline="small"),
     "intercept_test": replace(_INTERCEPT, peers=(), job="score_test", baseline="intercept"),

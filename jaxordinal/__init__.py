@@ -38,7 +38,7 @@ if TYPE_CHECKING:
     from jaxordinal.pipelines.head import Head
     from jaxordinal.pipelines.marginal import marginal_log_likelihood
 
-__version__ = "0.1.0.dev0"
+__version__ = "0.2.0.dev0"
 
 __all__ = [
     "Bootstrap",

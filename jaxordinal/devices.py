@@ -1,11 +1,14 @@
 """Where work runs: this host's cores, the devices of a mesh, and the hosts that own them."""
 
 import hashlib
+import math
 import os
 import pickle
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
+from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
@@ -29,11 +32,36 @@ def core_count() -> int:
 
 
 def check_memory(subject: str, numbers: float, remedy: str) -> None:
-    """Refuse to allocate more float64 numbers than this machine could hold."""
-    if hasattr(os, "sysconf") and 8 * numbers > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
+    """Refuse to allocate more float64 numbers than this process could hold."""
+    if 8 * numbers > (memory := memory_limit()):
         raise DataError(
-            f"{subject} would take {8e-9 * numbers:,.0f} GB, and this machine has {memory / 1e9:,.0f}. {remedy}"
+            f"{subject} would take {8e-9 * numbers:,.1f} GB, and this process may use {memory / 1e9:,.1f}. {remedy}"
         )
+
+
+def memory_limit() -> float:
+    """In bytes."""
+    machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf
+    return min(machine, container_limit())
+
+
+@cache
+def container_limit(root: Path = Path("/")) -> float:
+    """The lowest limit on memory among this process's control groups and their parents."""
+    limits = [math.inf]
+    memberships = root / "proc/self/cgroup"
+    for line in memberships.read_text().splitlines() if memberships.exists() else ():
+        _, controllers, group = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        # Version 1 of control groups names its controllers, and version 2 does not.
+        mount = root / "sys/fs/cgroup" / ("memory" if controllers else "")
+        name = "memory.limit_in_bytes" if controllers else "memory.max"
+        own = Path(group.lstrip("/"))
+        for folder in (own, *own.parents):
+            with suppress(OSError, ValueError):  # The file is absent, or says "max".
+                limits.append(int((mount / folder / name).read_text()))
+    return min(limits)
 
 
 def check_mesh(mesh: Any) -> None:

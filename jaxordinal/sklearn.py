@@ -1,7 +1,7 @@
 """A scikit-learn classifier. It needs the `sklearn` extra."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -18,7 +18,8 @@ from jaxordinal.api.fitting import fit
 from jaxordinal.api.result import Fit
 from jaxordinal.errors import DataError, listing, warn
 from jaxordinal.estimation.penalty import Ridge
-from jaxordinal.frames.columns import Labels, as_numbers, positions, read_labels
+from jaxordinal.frames.columns import Labels, read_labels
+from jaxordinal.frames.labels import as_numbers, lookalikes, positions
 from jaxordinal.frames.spelling import check_spelling
 from jaxordinal.frames.table import Table
 
@@ -29,10 +30,11 @@ class OrdinalRegression(ClassifierMixin, BaseEstimator):
     """Ordinal regression on numeric features, for pipelines and searches.
 
     Args:
-        alpha: the ridge penalty on slopes per standard deviation, so features need no scaling. As in
-            scikit-learn's logistic regression there is some by default; 0 gives maximum likelihood.
+        alpha: the ridge penalty on the slopes as they are: 1 / C of scikit-learn's logistic regression,
+            with the same default. 0 gives maximum likelihood.
         alpha_differences: the penalty that shrinks cutpoint-specific slopes towards each other.
-        levels: the classes, lowest first. Needed unless they are numbers or an ordered categorical.
+        standardize: penalise slopes per standard deviation, so that features need no scaling.
+        levels: the classes, lowest first. Needed unless that is their sorted order.
         nonparallel: True, or the features with cutpoint-specific slopes, by name or position.
         family, link, thresholds, valid_on: as in `jo.fit`.
 
@@ -40,7 +42,7 @@ class OrdinalRegression(ClassifierMixin, BaseEstimator):
         classes_: sorted, as scikit-learn's metrics expect. The columns of `predict_proba` follow it.
         levels_: the classes in the model's order.
         thresholds_: (K - 1,).
-        coef_: (p,), or (p, K - 1) if any slope is cutpoint-specific.
+        coef_: (p,), or (K - 1, p) if any slope is cutpoint-specific.
         fit_: the `Fit`, without its rows, for `summary` and `check_validity`.
 
     >>> OrdinalRegression().fit([[0], [1], [2], [3], [4], [5]], [1, 1, 2, 2, 3, 3]).predict([[0], [5]]).tolist()
@@ -52,6 +54,7 @@ class OrdinalRegression(ClassifierMixin, BaseEstimator):
         alpha: float = 1.0,
         *,
         alpha_differences: float = 0.0,
+        standardize: bool = False,
         levels: Sequence[Any] | None = None,
         nonparallel: bool | Sequence[int | str] = False,
         family: str = "cumulative",
@@ -61,7 +64,7 @@ class OrdinalRegression(ClassifierMixin, BaseEstimator):
     ) -> None:
         self.alpha, self.alpha_differences, self.levels = alpha, alpha_differences, levels
         self.nonparallel, self.family, self.link = nonparallel, family, link
-        self.thresholds, self.valid_on = thresholds, valid_on
+        self.thresholds, self.valid_on, self.standardize = thresholds, valid_on, standardize
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> "OrdinalRegression":
         """`sample_weight` holds frequencies, and a row of weight 0 is absent."""
@@ -70,6 +73,7 @@ class OrdinalRegression(ClassifierMixin, BaseEstimator):
         if levels is None:
             check_classification_targets(y)
         self.classes_ = np.unique(y)
+        levels = levels if self.levels is None else _as_seen(self.levels, self.classes_)
         table = self._table(X)
         names, response, weights = list(table.columns), _unused("y", table), _unused("weight", table)
         table[response], table[weights] = y, _weights(sample_weight, y)
@@ -77,7 +81,10 @@ class OrdinalRegression(ClassifierMixin, BaseEstimator):
             raise DataError("The rows of non-zero weight hold only one class, or none, but a model needs two.")
 
         options = {name: getattr(self, name) for name in ("family", "link", "thresholds", "valid_on")}
-        options |= {"nonparallel": self._varying(names), "penalty": Ridge(self.alpha, self.alpha_differences)}
+        options |= {
+            "nonparallel": self._varying(names),
+            "penalty": Ridge(self.alpha, self.alpha_differences, self.standardize),
+        }
         if levels is None:
             check_spelling("y", Labels(np.arange(len(self.classes_)), pd.Index(self.classes_.tolist(), object)))
             numbers = as_numbers(pd.Index(self.classes_))
@@ -92,11 +99,17 @@ class OrdinalRegression(ClassifierMixin, BaseEstimator):
         self.thresholds_, self.coef_ = found.thresholds.copy(), found.shared.copy()
         if len(found.varying):
             slopes = np.vstack([found.varying, np.outer(found.shared, np.ones_like(found.thresholds))])
-            self.coef_ = slopes[positions(pd.Index(names), blueprint.column_names)]
+            self.coef_ = slopes[positions(pd.Index(names), blueprint.column_names)].T
         self._columns = blueprint.response.places(self.classes_)
         if (twins := pd.Index(self._columns).duplicated(keep=False)).any():
             raise DataError(
                 f"The classes {listing(self.classes_[twins].tolist())} are spellings of one level. Unify them."
+            )
+        if self.levels is None and record.model.family != "multinomial" and (np.diff(self._columns) < 0).any():
+            warn(
+                f"The classes are not in sorted order, so pass levels={self.levels_.tolist()!r}. This fit is right, "
+                "but VotingClassifier, BaggingClassifier, StackingClassifier and cross_val_predict hand the "
+                "estimator only sorted codes, from which nothing else can recover the order."
             )
         return self
 
@@ -126,6 +139,8 @@ class OrdinalRegression(ClassifierMixin, BaseEstimator):
     def _varying(self, names: list[str]) -> Any:
         if isinstance(self.nonparallel, bool | np.bool_):
             return self.nonparallel
+        if isinstance(self.nonparallel, Mapping):
+            raise DataError("nonparallel must be True or a list of features, not a mapping.")
         known = dict(zip(getattr(self, "feature_names_in_", names), names, strict=True)) | dict(enumerate(names))
         chosen = [self.nonparallel] if np.isscalar(self.nonparallel) else list(self.nonparallel)
         if odd := [feature for feature in chosen if isinstance(feature, bool | np.bool_) or feature not in known]:
@@ -143,7 +158,7 @@ class OrdinalRegression(ClassifierMixin, BaseEstimator):
         return {name: _DEFAULTS[name] for name in ("link", "thresholds", "valid_on")} | {
             "family": "multinomial",
             "nonparallel": True,
-            "penalty": Ridge(self.alpha),
+            "penalty": Ridge(self.alpha, standardize=self.standardize),
         }
 
 
@@ -157,6 +172,23 @@ def _declared_order(y: Any) -> list[Any] | None:
         return None
     labels = read_labels(table, table.names[0])
     return labels.levels.tolist() if labels.ordered else None
+
+
+def _as_seen(levels: Any, classes: np.ndarray) -> Any:
+    """`levels` in the spelling of `classes`, which a wrapper may have replaced by their sorted positions."""
+    if classes.dtype.kind not in "iuf" or np.ndim(levels) != 1 or not np.isin(classes, np.arange(len(levels))).all():
+        return levels
+    if all(lookalikes(pd.Index(classes), pd.Index(list(levels)))):
+        return levels
+    codes = np.argsort(np.argsort(levels, kind="stable"))
+    in_sorted_order = (np.diff(codes) == 1).all() or (np.diff(codes) == -1).all()
+    if classes.max() < len(levels) - 1 and not in_sorted_order:
+        raise DataError(
+            f"y holds the codes {listing(classes.tolist())}, as scikit-learn's wrappers make them, but levels lists "
+            f"{len(levels)} classes, so it is unknown which is absent. List only the classes that occur, and use "
+            "stratified folds."
+        )
+    return codes.tolist()
 
 
 def _is_usable(name: str) -> bool:

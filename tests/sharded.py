@@ -60,6 +60,9 @@ def streams(mesh, folder):
     if n_hosts > 1:
         with pytest.raises(jo.DataError, match="different tables"):
             jo.fit("y ~ x", parts[host], mesh=mesh)
+        for option, column in (("offset", data.z * host), ("cluster", data.index % (7 + host))):
+            with pytest.raises(jo.DataError, match="different tables"):
+                jo.fit("y ~ x", data.assign(own=column), mesh=mesh, **{option: "own"})
         with pytest.raises(jo.DataError, match="different options"):
             jo.fit(["y ~ x", "y ~ z"][host], everything, mesh=mesh)
 

@@ -1,4 +1,5 @@
 import itertools
+from fractions import Fraction
 
 import jax
 import numpy as np
@@ -121,3 +122,38 @@ def test_float64_input_is_not_narrowed_under_default_settings():
         assert not jo.certify([0, 1], [[1, 1 + 1e-9]], jo.Box(-np.inf, np.inf)).valid
         assert not jo.certify([0, 1], [[0, 1], [0, 1e-11]], jo.Polytope([[1, 0], [-1, 0]], [0.5, 0])).valid
         assert not jax.jit(lambda: jo.certify([0, 1 - 1e-9], [[0, 1]], jo.Box(0, 1)).valid)()
+
+
+def test_a_polytope_with_tiny_entries_is_not_falsely_proven():
+    sheared = jo.Polytope([[1, -1e-9], [-1, 0], [0, 1], [0, -1]], [1, 0, 1e9, 0])
+    found = jo.certify([0, 1.0], [[0, 0.75], [0, 0]], sheared)
+    assert not found.valid
+    assert_allclose([found.min_gap, *found.worst_point], [-0.5, 2, 1e9])
+    strip = jo.Polytope([[1, 0], [-1, 0], [0, -1]], [1, 0, 0])
+    for domain in (strip, jo.Box(np.zeros(2), np.array([1, np.inf]))):
+        found = jo.certify([0, 1.0], [[0, 0.5], [0, 1e-11]], domain)
+        assert found.min_gap == -np.inf
+        assert found.worst_point @ [0.5, 1e-11] > 2
+
+
+def exact_maximum(c, a, b):
+    """Over the vertices of a bounded polygon, in fractions."""
+    c, a, b = (np.vectorize(Fraction, otypes=[object])(part) for part in (c, a, b))
+    values = []
+    for i, j in itertools.combinations(range(len(a)), 2):
+        if determinant := a[i, 0] * a[j, 1] - a[i, 1] * a[j, 0]:
+            vertex = np.array([b[i] * a[j, 1] - a[i, 1] * b[j], a[i, 0] * b[j] - b[i] * a[j, 0]]) / determinant
+            values += [c @ vertex] if (a @ vertex <= b).all() else []
+    return float(max(values))
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_badly_scaled_polygons_agree_with_exact_arithmetic(seed):
+    rng = np.random.default_rng(seed)
+
+    def wild(*shape):
+        return rng.normal(size=shape) * 10.0 ** rng.integers(-12, 12, shape)
+
+    a, b, tilt = np.vstack([wild(3, 2), np.eye(2), -np.eye(2)]), np.abs(wild(7)), wild(2)
+    found = jo.certify([0, 0.0], np.column_stack([0 * tilt, tilt]), jo.Polytope(a, b))
+    assert found.min_gap == pytest.approx(-exact_maximum(tilt, a, b), rel=1e-9, abs=0)

@@ -204,3 +204,36 @@ def test_scores_match_their_definitions():
     expected = [np.average(ranked, weights=w), -np.average(np.log(probs[np.arange(80), y]), weights=w), concordance]
     assert_allclose(jo.scores(fit, new), expected)
     assert jo.scores(fit)["log"] == pytest.approx(-fit.loglik / fit.n_obs)
+
+
+@pytest.mark.parametrize(("low", "high", "contrast"), [(0, 1, "1 - 0"), (1, 2, "2 - 1"), (-0.5, 0.5, "0.5 - -0.5")])
+def test_a_number_with_two_values_gets_their_difference(low, high, contrast, tmp_path):
+    data = rows(A).assign(x=lambda d: np.where(d.x, high, low))
+    data[:40].to_parquet(tmp_path / "0.parquet")
+    data[40:].to_parquet(tmp_path / "1.parquet")
+    fit, streamed = jo.fit("y ~ x", data), jo.fit("y ~ x", tmp_path)
+    fit.save(tmp_path / "fit.json")
+    for own in (fit, streamed, jo.load(tmp_path / "fit.json")):
+        effects = jo.marginal_effects(own, data=data[:1])
+        assert effects.contrast.tolist() == [contrast] * 3
+        assert_allclose(effects.estimate, [-0.15, -0.10, 0.25])
+    for plot in (jo.plot.probabilities, jo.plot.cumulative):
+        ax = plot(fit, "x")
+        assert [tick.get_text() for tick in ax.get_xticklabels()] == [str(low), str(high)]
+        assert {len(line.get_xdata()) for line in ax.lines} == {2}
+
+
+def test_a_third_value_anywhere_makes_a_number_continuous(tmp_path):
+    data = rows(A).assign(x=lambda d: d.x.where(d.index != 70, 0.5))
+    data.to_parquet(tmp_path / "0.parquet")
+    for source in (data, tmp_path):
+        assert jo.marginal_effects(jo.fit("y ~ x", source), data=rows(A)).contrast[0] == "derivative"
+
+
+def test_effects_by_several_columns():
+    data = simulated(4)
+    fit = jo.fit("y ~ x * arm + w", data)
+    found = jo.marginal_effects(fit, "x", by=["arm", "w"]).query("arm == 'b' and w == 2")
+    assert_allclose(found.estimate, jo.marginal_effects(fit, "x", data=data.query("arm == 'b' and w == 2")).estimate)
+    with pytest.raises(jo.DataError, match="name of one column"):
+        jo.calibration(fit, ["arm", "w"])

@@ -197,8 +197,9 @@ def test_tests_of_terms_and_contrasts():
     assert by_lr.df.to_dict() == {"x": 2, "arm": 2, "scale:z": 1}
     assert_allclose(by_lr.statistic, [2 * (fit.loglik - other.loglik) for other in smaller], atol=1e-5)
     arms = ["arm[T.b]", "arm[T.c]"]
+    centred = fit.update(scale="center(z)")
     assert by_wald.statistic["arm"] == pytest.approx(
-        fit.params[arms] @ np.linalg.solve(fit.cov.loc[arms, arms], fit.params[arms])
+        centred.params[arms] @ np.linalg.solve(centred.cov.loc[arms, arms], centred.params[arms])
     )
 
     merged = fit.update(data=data.replace({"arm": {"c": "b"}}))
@@ -298,3 +299,47 @@ def test_a_likelihood_ratio_of_many_observations():
     data = simulated(1).assign(w=lambda d: 10**6 * d.w)
     fit, without = (jo.fit(formula, data, weights="w") for formula in ("y ~ x + arm", "y ~ x"))
     assert jo.term_tests(fit, "lr").statistic["arm"] == pytest.approx(2 * (fit.loglik - without.loglik), rel=1e-9)
+
+
+def two_arms(seed, spread, n=100):
+    noise = np.random.default_rng(seed).logistic(size=2 * n)
+    return pd.DataFrame({"arm": np.repeat([0, 1], n), "y": noise * np.repeat([1, spread], n) + np.repeat([0, 0.5], n)})
+
+
+@pytest.mark.parametrize("method", ["score", "wald", "lr", "brant"])
+def test_proportional_odds_of_a_continuous_response_is_tested_between_its_fifths(method, tmp_path):
+    data = two_arms(0, 3, n=300)
+    found = overall(jo.fit("y ~ arm", data), method)
+    assert_allclose(found, overall(jo.fit("y ~ arm", data.assign(y=pd.qcut(data.y, 5, labels=False))), method))
+    assert found.p_value < 1e-9
+    if method != "brant":
+        data.to_parquet(tmp_path / "rows.parquet")
+        assert_allclose(overall(jo.fit("y ~ arm", tmp_path), method), found)
+
+
+def test_that_test_holds_its_level_and_has_power():
+    null, spread = (
+        [overall(jo.fit("y ~ arm", two_arms(s, k))).p_value for s in range(n)] for k, n in ((1, 200), (3, 20))
+    )
+    assert stats.kstest(null, "uniform").pvalue > 0.01
+    assert max(spread) < 1e-3
+
+
+def test_many_levels_with_a_spike_or_in_another_family():
+    data = two_arms(1, 3, n=600)
+    assert overall(jo.fit("y ~ arm", data.assign(y=data.y.clip(lower=data.y.quantile(0.8))))).df == 3
+    ranks = data.assign(y=pd.qcut(data.y, 20, labels=False))
+    found = overall(jo.fit("y ~ arm", ranks, family="continuation"))
+    assert found.df < 5
+    assert found.p_value < 1e-9
+
+
+@pytest.mark.parametrize("method", ["wald", "lr"])
+def test_a_main_effect_is_tested_apart_from_its_interactions(method):
+    data = simulated(6, n=500).assign(flag=lambda d: (d.h > 2).astype("category"))
+    found = jo.term_tests(jo.fit("y ~ arm * flag + arm * z", data), method)
+    recoded = data.assign(arm=data.arm.replace("a", "zzz"), flag=(data.h <= 2).astype("category"), z=data.z + 50)
+    assert_allclose(jo.term_tests(jo.fit("y ~ arm * flag + arm * z", recoded), method), found, rtol=1e-4)
+    if method == "lr":
+        small, large = (jo.fit(f"y ~ arm * z{more}", data) for more in ("", " + flag"))
+        assert found.statistic["flag"] == pytest.approx(2 * (large.loglik - small.loglik), abs=1e-6)

@@ -151,7 +151,7 @@ def test_a_correlation_of_one_is_reached_and_flagged():
     fit = jo.fit("y ~ x + (1 + x | g)", data, quadrature=1)
     assert fit.variance_components().estimate[2] == 1
     assert np.isfinite(fit.se).all()
-    assert "perfectly correlated" in " ".join(fit.summary().notes)
+    assert "rank 1 of 2" in " ".join(fit.summary().notes)
 
 
 def test_one_huge_group_among_tiny_ones():

@@ -13,7 +13,10 @@ from samples import assert_same_fit, simulated
 from scipy.special import log_expit
 
 import jaxordinal as jo
+from jaxordinal.api import fitter
 from jaxordinal.frames.formula import parse
+from jaxordinal.frames.new_rows import NewRows
+from jaxordinal.frames.table import Table
 
 EFFORT = int(os.environ.get("FUZZ", 150)) // 150
 MODELS = [
@@ -89,16 +92,33 @@ def assert_no_step_is_better(record, rng):
         assert problem.frequencies @ own <= record.optimum.loglik * (1 - 1e-9)
 
 
+def must_fit(changes, n_rows, options):
+    """Whether these changes, by column, leave a table that means just what the clean one does."""
+    unused = {
+        column for column, option in (("w", "weights"), ("shift", "offset"), ("g", "cluster")) if option not in options
+    }
+    return n_rows == 60 and all(name in unused or name in HARMLESS.get(kind, ()) for name, kind in changes.items())
+
+
+# For some kinds of change, the columns in which they must make no difference.
+LABELS = ("arm", "y", "w", "shift", "g")
+HARMLESS = {0: LABELS, 1: LABELS, 7: LABELS, 14: ["g"], 15: ["g"], 17: ["g"], 18: ["g"]}
+
+
 def test_an_awkward_table_gives_a_verified_optimum_or_an_ordinal_error():
     """The optimum is checked apart from the fit: no small change of a slope raises the log-likelihood."""
-    fitted = 0
-    for seed in range(200 * EFFORT):
+    fitted = demanded = 0
+    for seed in range(300 * EFFORT):
         rng = np.random.default_rng(seed)
-        data = simulated(seed, n=int(rng.choice([1, 4, 12, 60, 60, 60])), levels=3, groups=5)
-        for name in rng.choice(["x", "arm", "y", "w", "shift", "g"], rng.integers(1, 3), replace=False):
-            data[name] = AWKWARD[rng.integers(len(AWKWARD))](data[name], rng)
+        clean = simulated(seed, n=int(rng.choice([1, 4, 12, 60, 60, 60, 60])), levels=3, groups=5)
+        names = rng.choice(["x", "arm", "y", "w", "shift", "g"], rng.integers(1, 3), replace=False)
+        changes = {name: rng.choice(list(HARMLESS) if rng.random() < 0.3 else len(AWKWARD)) for name in names}
+        data = clean.assign(**{name: AWKWARD[kind](clean[name], rng) for name, kind in changes.items()})
         choices = {"weights": "w", "offset": "shift", "cluster": "g", "missing": "drop", "nonparallel": "z"}
         options = {name: value for name, value in choices.items() if rng.random() < 0.5}
+        if must_fit(changes, len(data), options):
+            demanded += 1
+            assert_same_fit(*(jo.fit("y ~ x + z + arm", own, **options) for own in (data, clean)), 1e-6)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", jo.OrdinalWarning)
             try:
@@ -106,27 +126,44 @@ def test_an_awkward_table_gives_a_verified_optimum_or_an_ordinal_error():
             except jo.OrdinalError:
                 continue
         fitted += 1
-        assert np.isfinite(fit.params).all(), seed
+        assert np.isfinite(fit._record.optimum.parameters.flat()).all(), seed
+        assert np.isfinite(fit.params).all() or "Aliased" in str(fit.summary()), seed
         assert str(fit.summary())
         assert -fit.n_obs * jo.scores(fit).log == pytest.approx(fit.loglik, rel=1e-8), seed
         if "nonparallel" not in options:
             assert_no_step_is_better(fit._record, rng)
-    assert fitted > 30 * EFFORT
+    assert fitted > demanded > 30 * EFFORT
 
 
 PIECES = "x g h 1 0 2 ( ( ) ) | | || + + - : / ~ ` * (1|g) (x||g/h) C( . [ ] ' { } % ^ , é \\ # `a|b` %in%".split()  # noqa: SIM905
+SOUND = ["x + ( 1 + x | g / h ) + z", "C( h ) * I( x ** 2 ) + np.log( z )", "bs( z , df= 4 ) : arm + center( x ) - 1"]
 
 
-def test_mangled_formulas_raise_a_data_error():
-    """With no rows, even a sound formula ends in one."""
-    rng, data = np.random.default_rng(8), simulated(8).head(0)
+def test_a_mangled_formula_gives_a_design_that_can_be_repeated_or_a_data_error(monkeypatch):
+    """Every term is evaluated on real rows. Only the optimiser is left out, which would compile each model."""
+
+    class Reached(Exception):
+        pass
+
+    def stop(solve, model, rows, tally):
+        raise Reached(model.blueprint, rows.design)
+
+    monkeypatch.setattr(fitter, "_solve", stop)
+    rng, data, evaluated = np.random.default_rng(8), simulated(8, n=60).assign(**{"é": 1.0, "a|b": lambda d: d.z}), 0
     for _ in range(1500 * EFFORT):
         pieces = list(rng.choice(PIECES, rng.integers(1, 8)))
-        if rng.random() < 0.5:  # a slip in a sound formula reaches deeper than noise does
-            at, sound = rng.integers(14), ["x", "+", "(", "1", "+", "x", "|", "g", "/", "h", ")", "+", "z"]
+        if rng.random() < 0.5:  # A slip in a sound formula reaches deeper than noise does.
+            sound = SOUND[rng.integers(len(SOUND))].split()
+            at = rng.integers(len(sound) + 1)
             pieces = sound[:at] + pieces[: rng.integers(3)] + sound[at + rng.integers(2) :]
-        with pytest.raises(jo.DataError):
+        with pytest.raises((jo.DataError, Reached)) as outcome:
             jo.fit("y ~ " + rng.choice(["", " "]).join(pieces), data)
+        if outcome.type is Reached:
+            (blueprint, design), evaluated = outcome.value.args, evaluated + 1
+            again = NewRows(blueprint, Table(data[::-1]), "groups").design()
+            assert len(blueprint.column_names) == len(design.columns), pieces
+            assert_allclose([column[::-1] for column in again.columns], design.columns, atol=1e-12, err_msg=str(pieces))
+    assert evaluated > 100 * EFFORT
 
 
 def test_random_terms_are_found_wherever_they_stand_and_however_they_are_spaced():

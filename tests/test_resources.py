@@ -13,7 +13,7 @@ import pytest
 from samples import simulated
 
 import jaxordinal as jo
-from jaxordinal import programs
+from jaxordinal import devices, programs
 from jaxordinal.estimation import objective, threads
 
 
@@ -24,6 +24,12 @@ from jaxordinal.estimation import objective, threads
         ("y ~ C(id + 0.5)", {}, "20,000 levels"),
         ("y ~ C(np.round(x * 1e5))", {}, "a factor may have up to 5,000"),
         ("y ~ a:b", {}, "columns or more, 3,996,001 of them for a:b"),
+        ("y ~ C(id % 200):C(id // 100)", {}, "columns or more; the limit is 10,000"),
+        ("y ~ bs(x, df=20000)", {}, "20,000 columns or more"),
+        ("y ~ cr(x, 10 ** 9)", {}, "1,000,000,000 columns or more"),
+        ("y ~ poly(x, 10 ** 6) + hashed(arm, 10 ** 9)", {}, "000 columns or more"),
+        ("y ~ bs(x, df=200):bs(z, df=200)", {}, "40,00. columns or more"),
+        ("y ~ x + (C(id % 200) | g)", {}, "200 effects; the limit is 50"),
         ("many ~ x", {"nonparallel": True}, "5,000 levels"),
     ],
 )
@@ -41,6 +47,38 @@ def test_memory_is_worked_out_before_it_is_allocated(monkeypatch):
     for job in (lambda: jo.fit("y ~ C(g)", data), fit.predict, lambda: fit.cov):
         with pytest.raises(jo.DataError, match="would take"):
             job()
+
+
+def test_counts_that_would_exhaust_the_machine_are_refused():
+    fit = jo.fit("y ~ x + z", simulated(0), nonparallel=True)
+    for job in (
+        lambda: jo.check_validity(fit, grid=10**9),
+        lambda: jo.check_validity(fit, grid=10**6, map_axes=["x", "z"]),
+        lambda: jo.check_validity(fit, draws=10**13),
+        lambda: jo.simulate(fit, draws=10**11),
+        lambda: jo.calibration(fit, bins=10**13),
+    ):
+        with pytest.raises(jo.DataError, match=r"above the limit|would take"):
+            job()
+
+
+@pytest.mark.parametrize(
+    ("membership", "files"),
+    [
+        ("0::/pod/job", {"pod/job/memory.max": "max", "pod/memory.max": "17000000"}),
+        ("0::/", {"memory.max": "17000000\n"}),
+        ("3:cpu:/\n2:memory:/docker/unmounted", {"memory/memory.limit_in_bytes": "17000000"}),
+    ],
+)
+def test_a_containers_limit_counts_as_the_machines(tmp_path, monkeypatch, membership, files):
+    for name, text in {"proc/self/cgroup": membership, **{f"sys/fs/cgroup/{n}": t for n, t in files.items()}}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    limit = devices.container_limit(tmp_path)
+    assert limit == 17_000_000
+    monkeypatch.setattr(devices, "container_limit", lambda: limit)
+    with pytest.raises(jo.DataError, match="would take"):
+        jo.fit("y ~ C(g + 0)", simulated(0, n=20_000, groups=200))
 
 
 @pytest.fixture

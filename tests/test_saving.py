@@ -12,6 +12,8 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pytest
 from numpy.testing import assert_allclose
 from pandas.testing import assert_frame_equal
@@ -57,6 +59,7 @@ def forge(path, change):
         ("y ~ x + z", {"family": "multinomial", "penalty": jo.Ridge(1, 2)}),
         ("y ~ x + (1 + center(x) || g) + (1 | h:arm)", {"link": "probit"}),
         ("shift ~ x + arm", {}),
+        ("y ~ x + C(g) + C(g // 3)", {"scale": "z", "penalty": jo.Ridge(0, 1, standardize=False), "nonparallel": "x"}),
     ],
 )
 def test_a_loaded_fit_answers_exactly_as_the_original(data, path, formula, options):
@@ -108,6 +111,32 @@ def test_the_file_holds_no_row_and_tools_ask_for_them(data, path):
     assert_frame_equal(jo.marginal_effects(loaded, data=data), jo.marginal_effects(fit))
     with pytest.raises(jo.DataError, match="valid_on was a table"):
         loaded.update(data=data)
+
+
+@pytest.mark.parametrize("library", [pd.DataFrame, pl.from_pandas, pa.table])
+def test_a_pickle_holds_only_the_columns_and_rows_that_were_fitted(data, library):
+    private = [f"SECRET {number}" for number in range(400)]
+    data = data[["y", "x", "arm"]].assign(private=private, x=data.x.where(data.index > 9, 0.123456789))
+    data.loc[:9, ["y", "arm"]] = np.nan, "SECRET arm"
+    for table in (data, data.astype({"arm": "category"})):
+        options = {"missing": "drop", "nonparallel": "x", "valid_on": library(table[10:20])}
+        fit = jo.fit("y ~ . - private", library(table), **options)
+        pickled = pickle.dumps(fit)
+        assert b"SECRET" not in pickled
+        assert np.float64(0.123456789).tobytes() not in pickled
+        twin = pickle.loads(pickled)
+        assert_frame_equal(twin.predict(), fit.predict())
+        assert_frame_equal(*(jo.proportional_odds_test(own, "lr") for own in (twin, fit)))
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="This system has no named pipes.")
+def test_a_pipe_is_not_replaced_by_a_file(data, path):
+    os.mkfifo(path)
+    path.with_name("link").symlink_to(path)
+    for target in (path, path.with_name("link")):
+        with pytest.raises(jo.DataError, match="a pipe or a device"):
+            jo.fit("y ~ x", data).save(target)
+    assert path.is_fifo()
 
 
 def test_the_rows_can_be_given_back(data, path):

@@ -3,6 +3,7 @@
 import os
 import pickle
 
+import jax
 import numpy as np
 import optax
 import pandas as pd
@@ -213,3 +214,89 @@ def test_a_long_pass_shows_its_progress(data, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("jaxordinal.progress._QUIET_SECONDS", 0)
     jo.fit("y ~ x", written(data, tmp_path))
     assert "reading" in capsys.readouterr().err
+
+
+def test_an_order_of_numbers_that_the_file_cannot_list(data, tmp_path):
+    data = data.assign(y=pd.Categorical(4 - data.y, [4, 3, 2, 1], ordered=True), h=data.h.astype("category"))
+    with pytest.raises(jo.DataError, match=r"order of the response 'y' is unknown.*levels="):
+        jo.fit("y ~ x + h", written(data, tmp_path))
+    assert_same_fit(jo.fit("y ~ x + h", tmp_path, levels=[4, 3, 2, 1]), jo.fit("y ~ x + h", data))
+    with pytest.raises(jo.DataError, match=r"order of 'y' is unknown.*C\(y, levels="):
+        jo.fit("w ~ y", tmp_path)
+    pq.write_table(pa.table(data).replace_schema_metadata(), tmp_path / "arrow.parquet")
+    with pytest.raises(jo.DataError, match="order of the response 'y' is unknown"):
+        jo.fit("y ~ x", ds.dataset(tmp_path / "arrow.parquet"))
+
+
+@pytest.mark.parametrize("keys", [["001", "002", "010"], ["1.1", "1.10", "1.2"], [f"{10**19 + n}" for n in range(3)]])
+@pytest.mark.parametrize("library", ["pandas", "polars", "arrow"])
+def test_partition_keys_that_only_look_like_numbers(tmp_path, keys, library):
+    frame = simulated(5).assign(key=lambda d: np.array(keys)[d.w - 1])
+    if library == "pandas":
+        frame.to_parquet(tmp_path, partition_cols=["key"])
+    elif library == "polars":
+        pl.from_pandas(frame).write_parquet(tmp_path, partition_by="key")
+    else:
+        pq.write_to_dataset(pa.table(frame).replace_schema_metadata(), tmp_path, ["key"])
+    assert_same_fit(jo.fit("y ~ C(key)", tmp_path), jo.fit("y ~ C(key)", frame))
+    with pytest.raises(jo.DataError, match="numbers as text"):
+        jo.fit("y ~ key", tmp_path)
+
+
+def test_a_partition_key_keeps_the_type_that_pandas_recorded(tmp_path):
+    frame = simulated(5).assign(w=lambda d: d.w.astype("category"), flag=lambda d: d.x > 0)
+    frame.to_parquet(tmp_path, partition_cols=["w", "flag"])
+    assert_same_fit(jo.fit("y ~ w + flag", tmp_path), jo.fit("y ~ w + flag", frame))
+
+
+def test_partition_folders_by_any_route(tmp_path, monkeypatch):
+    frame, folder = simulated(6)[["y", "x", "arm"]], tmp_path / "run=1" / "table"
+    frame.to_parquet(folder, partition_cols=["arm"])
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path / "run=1")
+    for source in (folder.as_uri(), "~/run=1/table", "table", sorted(folder.rglob("*.parquet"))):
+        assert_same_fit(jo.fit("y ~ .", source), jo.fit("y ~ .", frame))
+
+
+def test_long_identifiers_with_a_null_in_one_file(data, tmp_path):
+    ids = pd.array(2**60 + np.arange(len(data), dtype=np.uint64) % 286, "UInt64")
+    ids[5] = None
+    arguments = {"formula": "y ~ x", "cluster": "id", "missing": "drop"}
+    streamed = jo.fit(data=written(data.assign(id=ids), tmp_path), **arguments)
+    assert "286 clusters" in streamed.summary().facts["Errors"]
+    assert_same_fit(streamed, jo.fit(data=data.assign(id=ids), **arguments))
+
+
+def test_polars_categoricals_string_views_and_floats_of_two_widths(tmp_path):
+    frame = simulated(7).sort_values("arm", ascending=False).assign(dose=lambda d: d.w / 10)
+    expected = jo.fit("y ~ arm + C(dose)", frame)
+    pl.from_pandas(frame).cast({"arm": pl.Categorical}).write_parquet(polars := tmp_path / "polars.parquet")
+    table = pa.table(frame)
+    views = table.set_column(2, "arm", table["arm"].cast(pa.string_view()))
+    pq.write_table(views, viewed := tmp_path / "views.parquet")
+    widths = [tmp_path / "narrow.parquet", tmp_path / "wide.parquet"]
+    frame[:150].astype({"dose": "float32"}).to_parquet(widths[0])
+    frame[150:].to_parquet(widths[1])
+    for source in (polars, ds.dataset(polars), viewed, ds.dataset(viewed), views, widths):
+        assert_same_fit(jo.fit("y ~ arm + C(dose)", source), expected)
+
+
+def test_rows_that_are_dead_or_doubled_are_refused(tmp_path):
+    simulated(8).to_parquet(folder := tmp_path / "table", partition_cols=["arm"])
+    files = sorted(folder.rglob("*.parquet"))
+    (tmp_path / "link.parquet").symlink_to(files[0])
+    for again in (files[0], tmp_path / "link.parquet"):
+        with pytest.raises(jo.DataError, match="are one file"):
+            jo.fit("y ~ x", [*files, again])
+    again.unlink()
+    (folder / "_delta_log").mkdir()
+    for source in (folder, folder / "arm=a", tmp_path):
+        with pytest.raises(jo.DataError, match=r"_delta_log.*deleted and replaced rows"):
+            jo.fit("y ~ x", source)
+
+
+def test_an_update_uses_its_new_mesh(tmp_path):
+    fit, mesh = jo.fit("y ~ x", written(rows(B), tmp_path)), jax.make_mesh((1,), ("rows",))
+    moved = fit.update(mesh=mesh)
+    assert moved._record.source.devices.mesh is mesh
+    assert_same_fit(moved, fit)

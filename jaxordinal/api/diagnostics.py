@@ -15,6 +15,7 @@ from jaxordinal.estimation.optimum import maximize
 from jaxordinal.estimation.problem import FitFailure
 from jaxordinal.frames.columns import check_complete, holds_numbers, read_labels, read_numbers
 from jaxordinal.inference import assessment
+from jaxordinal.inference.hypotheses import Hypothesis
 from jaxordinal.inference.nesting import spans
 from jaxordinal.inference.prediction import Latent
 from jaxordinal.kernels.links import LINKS
@@ -51,16 +52,17 @@ def calibration(fit: Fit, by: str | None = None, *, bins: int = 10, random: str 
     record = record_of(fit)
     check_count("bins", bins, 1)
     latent, y, weights = _fitted(record, random), record.problem.y, record.problem.frequencies
-    is_group = (
-        any(by in factor.members for factor in record.model.blueprint.factors) or by == record.model.request.cluster
-    )
+    groups = [
+        record.model.request.cluster,
+        *(name for factor in record.model.blueprint.factors for name in factor.members),
+    ]
     if by is None:
         index, names = _binned(1 + assessment.row_fit(latent, y).mean, weights, bins)
     else:
-        labels = read_labels(record.rows, by).without_unseen()
+        labels = read_labels(record.rows, by).without_unseen().merged()
         check_complete(f"Column {by!r}", labels, record.rows)
         index, names = labels.codes, labels.levels.tolist()
-        if len(names) > bins and holds_numbers(record.rows[by]) and not is_group:
+        if len(names) > bins and holds_numbers(record.rows[by]) and by not in groups:
             index, names = _binned(read_numbers(record.rows, by).values, weights, bins)
     totals, observed, fitted = assessment.cumulative_shares(latent, y, weights, index)
     response = record.model.blueprint.response
@@ -98,7 +100,7 @@ def goodness_of_fit(fit: Fit, groups: int = 10) -> pd.Series:
     if not problem.robust:
         return pd.Series(ratio_test(record.optimum, optimum)._asdict())
     end, flat = sum(part.size for part in optimum.parameters[:3]), optimum.parameters.flat()
-    hypothesis = np.eye(df, len(flat), end - df), np.zeros(df)
+    hypothesis = Hypothesis(np.eye(df, len(flat), end - df))
     return pd.Series(joint_tests(replace(record, optimum=optimum), [hypothesis], "wald")[0]._asdict())
 
 
@@ -116,6 +118,8 @@ def scores(fit: Fit, data: Any = None, *, random: str = "average") -> pd.Series:
     y = record.problem.y if data is None else record.model.blueprint.response.codes(table)
     latent, weights = record.latent(rows.design()), record.weights_in(table)
     sound_rows(record.model, latent, table, "raise")
+    if (unknown := np.flatnonzero(~latent.design.estimable)).size:
+        raise DataError(f"The fit cannot predict {table.describe(unknown)}, as it had no rows like them. Drop them.")
     row, counted = assessment.row_fit(latent, y), weights > 0
     with np.errstate(divide="ignore"):
         log_score = -np.average(np.log(row.own[counted]), weights=weights[counted])

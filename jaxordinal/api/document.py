@@ -17,6 +17,7 @@ from jaxordinal.api.plain import is_plain
 from jaxordinal.api.record import Model, Record, request_of
 from jaxordinal.api.regions import Withheld
 from jaxordinal.errors import DataError, check_count, listing
+from jaxordinal.estimation.aliasing import Dependence
 from jaxordinal.estimation.curvature import Covariance
 from jaxordinal.estimation.optimum import Optimum, RandomEffects
 from jaxordinal.estimation.penalty import Ridge
@@ -38,6 +39,7 @@ _OPTIONS = (
     *("formula", "levels", "family", "link", "nonparallel", "scale", "thresholds", "weights", "offset"),
     *("quadrature", "cluster", "robust", "missing", "max_steps", "progress"),
 )
+_DEPENDENCE = ("dropped", "recipes", "constants", "spreads")
 _TALLY = ("used", "empty", "zero_weight", "incomplete")
 _EVIDENCE = {"loglik": float, "n_params": int, "passes": int, "decrement": float, "nodes": int}
 
@@ -50,7 +52,7 @@ def described(record: Record) -> dict[str, Any]:
     scopes, context = [encoding.scope for encoding in blueprint.encodings], blueprint.shared.context
     return {
         "options": options,
-        "penalty": [model.penalty.slopes, model.penalty.differences],
+        "penalty": [model.penalty.slopes, model.penalty.differences, model.penalty.standardize],
         "valid_on": domain if isinstance(domain, dict | None) else "table",
         "rows": {name: getattr(record.tally, name) for name in _TALLY},
         "response": {"levels": blueprint.response.levels, "counts": blueprint.response.counts},
@@ -67,7 +69,9 @@ def described(record: Record) -> dict[str, Any]:
                 blueprint.factors, optimum.parameters.random, optimum.effects, strict=True
             )
         ],
-        "columns": blueprint.column_names,
+        "columns": blueprint.complete.column_names,
+        "aliased": blueprint.dependence and {name: getattr(blueprint.dependence, name) for name in _DEPENDENCE},
+        "scale_means": optimum.scale_means,
         "probe": blueprint.probe(),
         "estimates": dict(zip(("thresholds", "varying", "shared", "scale"), optimum.parameters, strict=False)),
         "covariance": _describe_covariance(optimum.model_covariance),
@@ -85,6 +89,16 @@ def needed_functions(record: Record) -> dict[str, Any]:
     terms = Terms.of(model.request, model.blueprint.dot, ordered=resolve(model.family, model.link)[0].ordered)
     names = needed_objects(terms.all, model.blueprint.variables, context)
     return {name: attrgetter(name)(SimpleNamespace(**context)) for name in names}
+
+
+def migrated(saved: dict[str, Any], version: int) -> dict[str, Any]:
+    """A fit of an earlier format version, in the present one."""
+    if version == 1:
+        # These files do not say where the scale terms had their means, nor whether a number took only two values.
+        variables = {name: {"two_valued": None, **own} for name, own in saved["variables"].items()}
+        added = {"aliased": None, "scale_means": np.zeros_like(saved["estimates"]["scale"]), "variables": variables}
+        saved = saved | added | {"penalty": [*saved["penalty"], True]}
+    return saved
 
 
 def rebuilt(saved: dict[str, Any], functions: Mapping[str, Any]) -> Record:
@@ -111,7 +125,7 @@ def _distinct(extent: Any) -> Any:
 
 def _describe_variable(variable: Variable) -> dict[str, Any]:
     if variable.levels is None:
-        return {"range": variable.bounds, "mean": variable.example}
+        return {"range": variable.bounds, "mean": variable.example, "two_valued": variable.two_valued}
     categorical = isinstance(variable.dtype, pd.CategoricalDtype)
     return {"levels": variable.levels, "categorical": categorical, "ordered": categorical and variable.dtype.ordered}
 
@@ -121,7 +135,7 @@ def _variable(name: str, saved: dict[str, Any]) -> Variable:
         return Variable.of_levels(name, _levels(saved["levels"]), saved["categorical"], saved["ordered"])
     lower, upper, mean = map(float, (*saved["range"], saved["mean"]))
     _require(-np.inf < lower <= mean <= upper < np.inf, f"the range of {name!r}")
-    return Variable(name, None, (lower, upper), mean)
+    return Variable(name, None, (lower, upper), mean, two_valued=saved["two_valued"] and True)
 
 
 def _describe_covariance(covariance: Covariance) -> dict[str, Any]:
@@ -163,7 +177,18 @@ def _blueprint(saved: dict[str, Any], request: Request, ordered: bool, functions
     _require(not random and not learned and blueprint.column_names == saved["columns"], "the formula's columns")
     probed = replace(blueprint, probed=saved["probe"])
     probed.check_unchanged()
-    return probed if context else blueprint
+    blueprint = probed if context else blueprint
+    return (
+        blueprint if saved["aliased"] is None else blueprint.without_aliased(_dependence(saved["aliased"], blueprint))
+    )
+
+
+def _dependence(saved: dict[str, Any], blueprint: Blueprint) -> Dependence:
+    dropped, size = saved["dropped"], sum(len(encoding.column_names) for encoding in blueprint.fixed)
+    _require(dropped.shape == (size,) and dropped.dtype == bool and dropped.any(), "the aliased columns")
+    count = int(dropped.sum())
+    recipes = _shaped(saved["recipes"], size - count, count)
+    return Dependence(dropped, recipes, _shaped(saved["constants"], count), _shaped(saved["spreads"], count))
 
 
 def _context(
@@ -191,7 +216,7 @@ def _context(
 
 def _optimum(saved: dict[str, Any], model: Model) -> Optimum:
     blueprint, estimates, cuts = model.blueprint, saved["estimates"], len(model.cutpoints)
-    q, p, r = (len(encoding.column_names) for encoding in blueprint.encodings[:3])
+    q, p, r = (len(encoding.column_names) for encoding in blueprint.fixed)
     shapes = {"thresholds": (cuts,), "varying": (q, cuts), "shared": (p,), "scale": (r,)}
     random, effects = [], []
     for factor, group in zip(blueprint.factors, saved["groups"], strict=True):
@@ -216,6 +241,7 @@ def _optimum(saved: dict[str, Any], model: Model) -> Optimum:
         clusters=None if sandwich is None else float(sandwich["clusters"]),
         scaling=Scaling(unused, unused),  # only tools that have the rows use these two
         internal=np.zeros(0),
+        scale_means=_shaped(saved["scale_means"], r),
         effects=tuple(effects),
         active=active,
         **{name: kind(saved[name]) for name, kind in _EVIDENCE.items()},

@@ -1,6 +1,7 @@
 """`marginal_effects`: what a variable does to each level's probability."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import product
 from typing import Any
@@ -13,11 +14,13 @@ from jaxordinal.api.record import Record
 from jaxordinal.api.result import Fit, record_of
 from jaxordinal.errors import DataError, listing, suggestion
 from jaxordinal.estimation.problem import Design
-from jaxordinal.frames.columns import check_complete, label, read_labels
+from jaxordinal.frames.columns import check_complete, read_groups
+from jaxordinal.frames.labels import label
 from jaxordinal.frames.new_rows import NewRows
 from jaxordinal.frames.table import Table
 from jaxordinal.frames.variables import Variable
 from jaxordinal.inference import delta, wald
+from jaxordinal.inference.differences import central_step
 from jaxordinal.inference.prediction import Latent
 
 Changes = dict[str, np.ndarray]
@@ -32,19 +35,20 @@ def marginal_effects(
     *,
     data: Any = None,
     at: Mapping[str, Any] | None = None,
-    by: str | None = None,
+    by: str | Sequence[str] | None = None,
     random: str = "average",
     level: float = 0.95,
 ) -> pd.DataFrame:
     """Average effects on each level's probability, through the formula, with errors by the delta method.
 
-    A number's effect is a derivative, and a factor's is each level's contrast with its first.
+    A factor's effect is each level's contrast with its first. So is that of a number that took only two
+    values, such as a 0/1 treatment. Any other number's is a derivative.
 
     Args:
         variables: by default all.
         data: the rows to average over; by default the fitted ones, with their weights.
         at: variables to hold at a value, or at each of several. Hold all for an effect at one profile.
-        by: a column whose subgroups are averaged apart.
+        by: one or more columns, whose subgroups are averaged apart.
         random: "average" for population-averaged effects; "zero" or "fitted" for conditional ones.
 
     Returns:
@@ -62,8 +66,11 @@ def marginal_effects(
     names = list(rows.values) if variables is None else [variables] if isinstance(variables, str) else variables
     chosen = [_variable(record, rows, name) for name in names]
     at = {} if at is None else dict(at)
-    if clashes := [name for name in (by, *at) if name in _RESULT_COLUMNS] + [by] * (by in at):
-        raise DataError(f"{listing(clashes)} would name two columns of the result. Use a copy under another name.")
+    by = [] if by is None else [by] if isinstance(by, str) else list(dict.fromkeys(by))
+    if clashes := [name for name in (*by, *at) if name in _RESULT_COLUMNS or (name in by and name in at)]:
+        raise DataError(
+            f"{listing(dict.fromkeys(clashes))} would name two columns of the result. Use a copy under another name."
+        )
     subgroups = _subgroups(record, rows.table, by)
 
     labels, sums = [], []
@@ -71,7 +78,9 @@ def marginal_effects(
         base = rows.design(changes)
         for variable in chosen:
             design_at = partial(_design_at, rows, changes, base, variable.name)
-            if variable.levels is None:
+            separate = variable.all_values()
+            # Held between or beyond its two values, a number is being treated as continuous.
+            if not len(separate) or not np.isin(changes.get(variable.name, separate)[0], separate):
                 values = changes.get(variable.name, rows.values[variable.name])
                 found = _derivatives(record, rows.table, variable, values, base, design_at, subgroups)
             else:
@@ -96,19 +105,26 @@ def _variable(record: Record, rows: NewRows, name: str) -> Variable:
     if name not in rows.values:
         hint = suggestion(name, rows.values) or f" Its variables are {listing(rows.values, 12)}."
         raise DataError(f"{name!r} is not a variable of the model.{hint}")
-    return record.model.blueprint.variables[name]
+    variable = record.model.blueprint.variables[name]
+    if variable.two_valued is None:  # An old file does not say, so the rows at hand must.
+        return replace(variable, two_valued=np.array_equal(np.unique(rows.values[name]), variable.bounds))
+    return variable
 
 
-def _subgroups(record: Record, table: Table, by: str | None) -> list[Subgroup]:
+def _subgroups(record: Record, table: Table, by: Sequence[str]) -> list[Subgroup]:
     weights = record.weights_in(table)
-    if by is None:
+    if not by:
         return [({}, None, weights / weights.sum())]
-    labels = read_labels(table, by)
-    check_complete(f"Column {by!r}", labels, table)
-    members = {
-        level: np.flatnonzero((labels.codes == code) & (weights > 0)) for code, level in enumerate(labels.levels)
-    }
-    return [({by: level}, own, weights[own] / weights[own].sum()) for level, own in members.items() if own.size]
+    columns = {name: read_groups(table, name).merged() for name in by}
+    for name, labels in columns.items():
+        check_complete(f"Column {name!r}", labels, table)
+    counted, subgroups = np.flatnonzero(weights > 0), []
+    codes = pd.DataFrame({name: labels.codes[counted] for name, labels in columns.items()})
+    for _, members in codes.groupby(list(by)):
+        own = counted[members.index]
+        levels = {name: labels.levels[labels.codes[own[0]]] for name, labels in columns.items()}
+        subgroups.append((levels, own, weights[own] / weights[own].sum()))
+    return subgroups
 
 
 def _held_values(record: Record, rows: NewRows, at: Mapping[str, Any]) -> Iterator[tuple[dict[str, Any], Changes]]:
@@ -139,14 +155,14 @@ def _averages(latent: Latent, subgroups: list[Subgroup], scale: np.ndarray) -> n
 def _contrasts(
     record: Record, table: Table, variable: Variable, design_at: DesignAt, subgroups: list[Subgroup]
 ) -> Iterator[tuple[str, np.ndarray]]:
-    assert variable.levels is not None
-    averages = []
-    for code in range(len(variable.levels)):
-        latent = record.latent(design_at(np.full(table.n_rows, code)))
+    values, averages = variable.all_values(), []
+    for value in values:
+        latent = record.latent(design_at(np.full(table.n_rows, value)))
         sound_rows(record.model, latent, table, "raise")
         averages.append(_averages(latent, subgroups, np.ones(table.n_rows)))
-    for level, average in zip(variable.levels[1:], averages[1:], strict=True):
-        yield f"{label(level)} - {label(variable.levels[0])}", average - averages[0]
+    first, *others = (label(variable.display(value)) for value in values)
+    for level, average in zip(others, averages[1:], strict=True):
+        yield f"{level} - {first}", average - averages[0]
 
 
 def _derivatives(
@@ -159,39 +175,7 @@ def _derivatives(
     subgroups: list[Subgroup],
 ) -> Iterator[tuple[str, np.ndarray]]:
     sound_rows(record.model, record.latent(base), table, "raise")
-    steps = [_central_step(variable, values, size) for size in (1e-6, 1e-5)]
-    designs = [[design_at(end) for end in ends] for ends in steps]
-    _check_smooth(variable.name, designs, steps)
-    up, down = (_averages(record.latent(design), subgroups, 1 / np.subtract(*steps[0])) for design in designs[0])
+    centred = record.optimum.at_mean_scale().parameters
+    step = central_step(variable.name, values, variable.bounds, base, design_at, centred)
+    up, down = (_averages(record.latent(design), subgroups, 1 / step.length) for design in (step.after, step.before))
     yield "derivative", up - down
-
-
-def _central_step(variable: Variable, values: np.ndarray, size: float) -> tuple[np.ndarray, np.ndarray]:
-    """The formula is not a JAX function, so its slope is a difference.
-
-    That keeps a variable of one sign away from 0, for a logarithm, and inside its range, for a spline.
-    """
-    lower, upper = variable.bounds
-    width = upper - lower or 1
-    scale = np.minimum(np.where(values == 0, width, np.abs(values)), width) if lower * upper > 0 else width
-    step = np.maximum(size * scale, 8 * np.spacing(np.abs(values)))
-    after = np.where((values <= upper) & (values + step > upper), values, values + step)
-    return after, np.where((values >= lower) & (values - step < lower) & (after > values), values, values - step)
-
-
-def _check_smooth(name: str, designs: list[list[Design]], steps: list[tuple[np.ndarray, np.ndarray]]) -> None:
-    """A term that jumps gives a slope that depends on the step, or none at all."""
-    fine, coarse = (
-        [
-            (up - down) / (after - before)
-            for up, down in zip(*(own.columns for own in pair), strict=True)
-            if up is not down
-        ]
-        for pair, (after, before) in zip(designs, steps, strict=True)
-    )
-    jumps = any(np.abs(a - b).sum() > 1e-2 * np.abs(b).sum() for a, b in zip(fine, coarse, strict=True))
-    if jumps or not any(slope.any() for slope in fine):
-        raise DataError(
-            f"The formula has no derivative in {name!r} at these rows: a term jumps, is flat, or is infinitely steep. "
-            "Make a step a column of its own, or leave this variable out of variables=."
-        )

@@ -9,6 +9,13 @@ _RIDGE = "penalty=jo.Ridge(1.0)"
 
 
 def explain(failure: FitFailure, model: Model, tally: Tally) -> OrdinalError:
+    if failure.kind in ("confounded", "runaway", "unsettled"):
+        return _of_random_effects(failure, model.blueprint.factors[failure.culprits[0] if failure.culprits else 0].name)
+    if failure.kind == "overflowing":
+        return DataError(
+            f"Thresholds and slopes are stated where the scale terms are 0, and there they are exp({failure.detail}) "
+            "times their size in the data, which no float holds. Centre the scale terms: scale='center(year)'."
+        )
     by_column = failure.kind in ("collinear", "separated")
     known = model.blueprint.column_names if by_column else model.flat_names
     names = list(dict.fromkeys(known[at] for at in failure.culprits))
@@ -40,10 +47,39 @@ def explain(failure: FitFailure, model: Model, tally: Tally) -> OrdinalError:
     )
 
 
+def _of_random_effects(failure: FitFailure, group: str) -> OrdinalError:
+    if failure.kind == "confounded":
+        return DataError(
+            f"The random effects of {group!r} can give each row of a group a value of its own, so they cannot be told "
+            "from the noise, and no slope is identified. Remove a random slope, or use more rows in each group."
+        )
+    if failure.kind == "runaway":
+        return ConvergenceError(
+            f"The likelihood keeps rising as the variance of {group!r} grows to dwarf the noise, so neither it "
+            "nor the slopes can be estimated. That happens when no group's responses contradict the model's order. "
+            f"Use cluster={group!r} in place of the random term, for slopes averaged over the population."
+        )
+    return ConvergenceError(
+        f"Quadrature has not settled at {failure.detail}, which happens when groups are tiny and a variance is huge. "
+        "Simplify the random term, or choose quadrature= yourself and compare the fits."
+    )
+
+
 def _collinear(names: list[str], position: int, model: Model, tally: Tally) -> str:
     *partners, last = names
+    if (
+        partners
+        and len({name.rpartition("[")[0] for name in names}) == 1
+        and last.startswith(("cr(", "cs(", "cc(", "bs("))
+    ):
+        return (
+            f"The columns of {last.rpartition('[')[0]} add up to a constant, which the thresholds already are. Give "
+            "cr() or cc() constraints='center', and leave include_intercept out of bs()."
+        )
     n_slopes = len(model.blueprint.varying.column_names) + len(model.blueprint.shared.column_names)
     cause = f"is a linear combination of {listing(partners)}" if partners else "is constant"
     crowded = f" There are {n_slopes} columns for only {tally.used} rows." if n_slopes >= tally.used else ""
     remedy = f", or pass {_RIDGE}" if position < n_slopes else ""
+    if last.startswith("scale:") and "[T." in last:
+        remedy = ", or choose reference levels whose cell has rows, as with C(x, Treatment('level'))"
     return f"Column {last!r} {cause}, so its slope is not identified.{crowded} Remove it{remedy}."

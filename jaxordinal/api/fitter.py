@@ -2,20 +2,23 @@
 
 import sys
 from collections import ChainMap
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
+
+import numpy as np
 
 from jaxordinal.api.failures import explain
 from jaxordinal.api.options import checked_options
 from jaxordinal.api.record import Model, Record, request_of
 from jaxordinal.devices import Devices, digest
 from jaxordinal.errors import DataError, suggestion, warn
+from jaxordinal.estimation.aliasing import find_dependence
 from jaxordinal.estimation.optimum import Optimum, maximize
-from jaxordinal.estimation.problem import FitFailure
+from jaxordinal.estimation.problem import FitFailure, Problem
 from jaxordinal.estimation.stream import Data
-from jaxordinal.estimation.task import Task
+from jaxordinal.frames.aliasing import avoidable_columns
 from jaxordinal.frames.blueprint import Blueprint
 from jaxordinal.frames.files import Files, names_files
 from jaxordinal.frames.learning import learn
@@ -29,8 +32,20 @@ from jaxordinal.progress import progress_bar
 _ONE_FIT_ONLY = {"optimizer": None, "mesh": None}  # they change only the path, and could not be pickled
 
 
-def fit_record(data: Any, caller: Mapping[str, Any], options: dict[str, Any], *, quiet: bool = False) -> Record:
-    """`options` holds every argument of `fit` but the data. `quiet` takes fractional weights as meant."""
+def fit_record(
+    data: Any,
+    caller: Mapping[str, Any],
+    options: dict[str, Any],
+    *,
+    quiet: bool = False,
+    bins: np.ndarray | None = None,
+) -> Record:
+    """`options` holds every argument of `fit` but the data.
+
+    Args:
+        quiet: take fractional weights as meant.
+        bins: merge the response's levels, into this category for each.
+    """
     options, devices = checked_options(options), Devices(options["mesh"])
     shown = {name: value for name, value in options.items() if not isinstance(value, Table)}
     devices.agree("options", lambda: repr(shown | _ONE_FIT_ONLY | {"progress": None}), "Pass each the same.")
@@ -47,18 +62,31 @@ def fit_record(data: Any, caller: Mapping[str, Any], options: dict[str, Any], *,
             f"The weights {request.weights!r} are not whole numbers. They are treated as frequencies, not as survey "
             "weights, so the standard errors depend on their sum. For survey weights, pass cluster=."
         )
+    if bins is not None:
+        blueprint, rows = replace(blueprint, response=blueprint.response.merged(bins)), rows.with_merged_levels(bins)
     model = Model.of(options, blueprint)
     if model.penalty.differences and not blueprint.varying.names:
         raise DataError("Ridge(differences=...) has nothing to shrink, as no slope is cutpoint-specific.")
 
-    task = model.task(rows, model.quadrature, devices)
     with progress_bar("fit", "passes", model.progress) as bar:
-        task = replace(task, options=replace(task.options, optimizer=options["optimizer"], on_pass=bar.update))
-        optimum = _solve(task, model, selection.tally)
+
+        def solve(model: Model, rows: Data) -> Optimum:
+            task = model.task(rows, model.quadrature, devices)
+            return maximize(
+                replace(task, options=replace(task.options, optimizer=options["optimizer"], on_pass=bar.update))
+            )
+
+        model, rows, optimum = _solve(solve, model, rows, selection.tally)
     return Record(model, optimum, selection.tally, rows, None if isinstance(source, Files) else selection.table, source)
 
 
-def refit(record: Record, changes: Mapping[str, Any], caller: Mapping[str, Any] | None = None) -> Record:
+def refit(
+    record: Record,
+    changes: Mapping[str, Any],
+    caller: Mapping[str, Any] | None = None,
+    *,
+    bins: np.ndarray | None = None,
+) -> Record:
     """The same table, or `changes["data"]`, under some other options."""
     options = record.model.options | _ONE_FIT_ONLY
     for name in changes.keys() - {*options, "data"}:
@@ -69,7 +97,7 @@ def refit(record: Record, changes: Mapping[str, Any], caller: Mapping[str, Any] 
     # A new formula means what the caller's names mean now, and an old one what they meant then.
     layers = [dict(record.model.blueprint.shared.context), dict(caller or {})]
     names = ChainMap(*(layers[::-1] if changes.keys() & {"formula", "scale"} else layers))
-    return fit_record(data, names, {name: changes.get(name, value) for name, value in options.items()})
+    return fit_record(data, names, {name: changes.get(name, value) for name, value in options.items()}, bins=bins)
 
 
 def caller_names() -> Mapping[str, Any]:
@@ -83,19 +111,37 @@ def _read(plan: Plan, source: Table | Files, devices: Devices) -> tuple[Blueprin
         return learn_stream(plan, source)
     selection = plan.select(source)
     blueprint, rows = learn(plan, selection)
-    arrays = rows.y, rows.frequencies, *rows.design.columns, *(own.index for own in rows.design.groupings)
-    devices.agree("tables", partial(digest, arrays), "Pass each the whole table, or its own Parquet files.")
+    devices.agree("tables", partial(_digest, rows), "Pass each the whole table, or its own Parquet files.")
     return blueprint, rows, selection
 
 
-def _solve(task: Task, model: Model, tally: Tally) -> Optimum:
+def _digest(rows: Problem) -> bytes:
+    design = rows.design
+    arrays = rows.y, rows.weights, rows.clusters, design.offset, *design.columns, *(g.index for g in design.groupings)
+    return digest(array for array in arrays if array is not None)
+
+
+def _solve(
+    solve: Callable[[Model, Data], Optimum], model: Model, rows: Data, tally: Tally
+) -> tuple[Model, Data, Optimum]:
+    """The model and rows that could be fitted: without any aliased columns, which only a failure brings to light."""
     try:
-        return maximize(task)
-    except FitFailure as failure:
-        raise explain(failure, model, tally) from None
+        return model, rows, solve(model, rows)
+    except FitFailure as error:
+        failure = error
+    if failure.kind == "collinear" and model.blueprint.dependence is None:
+        dependence = find_dependence(rows, in_location=not model.penalty.slopes)
+        if culprits := avoidable_columns(model.blueprint, dependence):
+            failure = FitFailure("collinear", culprits)
+        elif dependence.dropped.any():
+            model = replace(model, blueprint=model.blueprint.without_aliased(dependence))
+            return _solve(solve, model, rows.changed(dependence.reduced), tally)
+    raise explain(failure, model, tally)
 
 
 def _opened(data: Any, devices: Devices, progress: bool) -> Table | Files:
+    if isinstance(data, Files) and devices.mesh is not None:  # Another mesh may span other hosts.
+        return Files(data.given, devices, progress)
     if isinstance(data, Table | Files):
         return data
     return Files(data, devices, progress) if names_files(data) else Table(data).snapshot()

@@ -1,6 +1,7 @@
 """Tests of terms and of linear contrasts."""
 
 from collections.abc import Mapping, Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -8,13 +9,16 @@ import pandas as pd
 
 from jaxordinal.api.likelihood import joint_tests, positions_of
 from jaxordinal.api.result import Fit, record_of
-from jaxordinal.errors import DataError
+from jaxordinal.errors import DataError, listing
+from jaxordinal.inference.hypotheses import Hypothesis
+from jaxordinal.inference.intervals import wald_estimates
 
 
 def term_tests(fit: Fit, method: str = "wald") -> pd.DataFrame:
-    """For each term, the test that all its slopes are 0 while the other terms stay.
+    """For each term, the type II test that all its slopes are 0.
 
-    Under an interaction, a main effect is tested where its partners are 0 or at their reference level.
+    The other terms stay, except the interactions that contain it, so no test depends on a reference
+    level. `df` counts only what the data can estimate.
 
     Args:
         method: "wald", which uses the sandwich if the fit has one, or "lr".
@@ -24,8 +28,19 @@ def term_tests(fit: Fit, method: str = "wald") -> pd.DataFrame:
     {'temp': 26.93, 'contact': 11.04}
     """
     record = record_of(fit)
-    places, size = record.model.term_positions, len(record.model.flat_names)
-    hypotheses = [(1.0 * (np.array(own)[:, None] == np.arange(size)), np.zeros(len(own))) for own in places.values()]
+    model, whole = record.model, record.model.complete
+    places, size = whole.term_positions, len(whole.flat_names)
+    blocks = {"": whole.blueprint.terms, "scale:": whole.blueprint.scale.names}
+    parts = {f"{prefix}{term}": {(prefix, f) for f in term.factors} for prefix, own in blocks.items() for term in own}
+
+    def zeros(terms: list[str]) -> np.ndarray:
+        positions = np.array([at for term in terms for at in places[term]], int)
+        return model.aliases.testable_part(1.0 * (positions[:, None] == np.arange(size)))
+
+    hypotheses = []
+    for term in places:
+        containing = [other for other in places if parts[term] < parts[other]]
+        hypotheses.append(Hypothesis(zeros([term, *containing]), granted=zeros(containing)))
     tests = joint_tests(record, hypotheses, method)
     return pd.DataFrame(tests, pd.Index(places, name="term"), ["statistic", "df", "p_value"])
 
@@ -51,14 +66,18 @@ def contrast_test(
         raise DataError("A contrast maps parameter names to multipliers, as in {'x': 1, 'z': -1}.")
     if np.shape(value) not in ((), (len(contrasts),)) or not np.isfinite(value).all():
         raise DataError(f"value must be one finite number, or one for each of the {len(contrasts)} contrasts.")
-    rows, targets = np.zeros((len(contrasts), len(model.flat_names))), np.zeros(len(contrasts)) + value
+    whole = model.complete
+    rows, targets = np.zeros((len(contrasts), len(whole.flat_names))), np.zeros(len(contrasts)) + value
     for row, contrast in zip(rows, contrasts, strict=True):
-        row[positions_of(list(contrast), model.parameter_positions)] = list(contrast.values())
-
-    hypotheses = [*zip(rows[:, None], targets[:, None], strict=True), *[(rows, targets)] * (len(rows) > 1)]
+        row[positions_of(list(contrast), whole.parameter_positions)] = list(contrast.values())
     names = [" ".join(f"{factor:+g} {name}" for name, factor in contrast.items()) for contrast in contrasts]
+    if unknown := list(compress(names, ~model.aliases.is_estimable(rows))):
+        raise DataError(
+            f"The data cannot estimate {listing(unknown)}: it depends on an aliased column. See the summary."
+        )
+    rows = rows[:, ~model.aliases.dropped]
+
+    hypotheses = [*map(Hypothesis, rows[:, None], targets[:, None]), *[Hypothesis(rows, targets)] * (len(rows) > 1)]
     table = pd.DataFrame(joint_tests(record, hypotheses, method))
-    estimate, se = rows @ optimum.parameters.flat(), optimum.covariance.errors_of(rows)
-    reach = record.reach(level) * se
-    each = pd.DataFrame({"estimate": estimate, "se": se, "lower": estimate - reach, "upper": estimate + reach})
+    each = pd.DataFrame(wald_estimates(optimum, record.reach(level), rows)._asdict()).drop(columns="z")
     return each.join(table, how="right").set_axis(pd.Index([*names, "joint"][: len(table)], name="contrast"))

@@ -1,7 +1,8 @@
 """Profile intervals and joint tests of a fit's named parameters."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -10,6 +11,7 @@ from jaxordinal.api.record import Record
 from jaxordinal.errors import DataError, check_choice, listing, suggestion
 from jaxordinal.estimation.optimum import Optimum
 from jaxordinal.inference import wald
+from jaxordinal.inference.hypotheses import Hypothesis, ratio_tests, wald_test
 from jaxordinal.inference.restricted import Restricted
 
 
@@ -30,11 +32,10 @@ def restricted(record: Record, tool: str) -> Iterator[Restricted]:
 
 def ratio_test(small: Optimum, large: Optimum) -> wald.Test:
     """The likelihood-ratio test of two nested fits."""
-    ratio, df = max(2 * (large.loglik - small.loglik), 0), large.n_params - small.n_params
-    return wald.Test(ratio, df, float(wald.p_value(ratio, df, None)))
+    return wald.chi_squared_test(2 * (large.loglik - small.loglik), large.n_params - small.n_params)
 
 
-def positions_of(names: Sequence[str], known: dict[str, int]) -> list[int]:
+def positions_of(names: Sequence[str], known: Mapping[str, Any]) -> list[Any]:
     for name in names:
         if name not in known:
             hint = suggestion(name, known) or f" It has {listing(known, 12)}."
@@ -47,37 +48,16 @@ def profile_intervals(record: Record, names: Sequence[str] | None, level: float)
     known = model.parameter_positions | model.deviation_positions
     banded = len(model.cutpoints) if record.optimum.covariance.band is not None else 0
     names = list(known)[banded:] if names is None else names
-    deviations = np.isin(names, list(model.deviation_positions))
     with restricted(record, "A profile interval") as refits:
-        pairs = zip(positions_of(names, known), deviations, strict=True)
-        bounds = np.reshape([refits.interval(at, reach, variance=sd) for at, sd in pairs], (-1, 2))
+        ends = [(np.nan, np.nan) if at is None else refits.interval(at, reach) for at in positions_of(names, known)]
+    bounds, deviations = np.reshape(ends, (-1, 2)), np.isin(names, list(model.deviation_positions))
     bounds[deviations] = np.sqrt(bounds[deviations])
     return pd.DataFrame(bounds, list(names), ["lower", "upper"])
 
 
-def joint_tests(record: Record, hypotheses: Sequence[tuple[np.ndarray, np.ndarray]], method: str) -> list[wald.Test]:
-    """Each hypothesis is rows @ `Parameters.flat()` = target."""
+def joint_tests(record: Record, hypotheses: Sequence[Hypothesis], method: str) -> list[wald.Test]:
     check_choice("method", method, ("wald", "lr"))
-    optimum, standardized = record.optimum, []
-    for rows, target in hypotheses:
-        used = np.flatnonzero(rows.any(0))
-        own, covariance = rows[:, used], optimum.model_covariance.between(used)
-        mix = wald.independent_rows(own @ covariance @ own.T, np.abs(own) @ np.sqrt(np.diag(covariance)))
-        # Redundant rows drop out, so what the kept ones imply for them must be what was asked.
-        miss, among = rows @ optimum.parameters.flat() - target, own @ covariance @ own.T
-        if not np.allclose(among @ mix.T @ (mix @ miss), miss, rtol=1e-4, atol=1e-4 * np.sqrt(np.abs(among).max())):
-            raise DataError("The hypotheses contradict each other, or the structure of the model.")
-        standardized.append((mix @ rows, mix @ target, used))
     if method == "wald":
-        flat = optimum.parameters.flat()
-        return [
-            wald.joint_test(
-                rows @ flat - target,
-                rows[:, used] @ optimum.covariance.between(used) @ rows[:, used].T,
-                optimum.clusters,
-            )
-            for rows, target, used in standardized
-        ]
+        return [wald_test(record.optimum, hypothesis) for hypothesis in hypotheses]
     with restricted(record, "A likelihood-ratio test") as refits:
-        ratios = [(refits.likelihood_ratio(rows, target), len(rows)) for rows, target, _ in standardized]
-    return [wald.Test(ratio, df, float(wald.p_value(ratio, df, None))) for ratio, df in ratios]
+        return ratio_tests(refits, record.optimum, hypotheses)

@@ -1,19 +1,30 @@
 """What a reader of a summary must know beyond its tables."""
 
 from collections.abc import Iterator
+from itertools import compress, islice
 
 import numpy as np
 
 from jaxordinal.api.record import Record
 from jaxordinal.errors import listing
+from jaxordinal.frames.aliasing import empty_cells
+from jaxordinal.frames.domain import describe_point
 from jaxordinal.kernels.families import FAMILIES
 from jaxordinal.kernels.links import LINKS
 
 _SPARSE = 5  # observations in a level
+_MOST_CELLS = 6
 
 
 def notes(record: Record) -> list[str]:
-    return [*_reading(record), *_rows(record), *_random_effects(record), *_validity(record), *_missing_errors(record)]
+    return [
+        *_reading(record),
+        *_rows(record),
+        *_aliases(record),
+        *_random_effects(record),
+        *_validity(record),
+        *_missing_errors(record),
+    ]
 
 
 def _reading(record: Record) -> Iterator[str]:
@@ -22,6 +33,11 @@ def _reading(record: Record) -> Iterator[str]:
         direction = "moves mass to higher levels" if family.ordered else "favours its level over the first"
         conditional = " Slopes are conditional on the group." if model.blueprint.factors else ""
         yield f"A positive slope {direction}. Intervals and p-values are Wald's.{conditional}"
+    if record.optimum.scale_means.any():
+        yield (
+            "Estimates and errors are stated where the scale terms are 0. z and p are taken where they are at their "
+            "means, so no origin changes them, and the intervals agree with them."
+        )
     if model.penalised:
         yield (
             f"Penalised by {model.penalty}. The log-likelihood leaves the penalty out. Errors come from the "
@@ -45,16 +61,30 @@ def _rows(record: Record) -> Iterator[str]:
         )
 
 
+def _aliases(record: Record) -> Iterator[str]:
+    model = record.model
+    if model.blueprint.dependence is None:
+        return
+    if cells := [f"({describe_point(cell)})" for cell in islice(empty_cells(model.blueprint), _MOST_CELLS + 1)]:
+        more = ", and more" if len(cells) > _MOST_CELLS else ""
+        yield f"Empty cells, with no rows: {', '.join(cells[:_MOST_CELLS])}{more}."
+    dropped = compress(model.blueprint.complete.column_names, model.blueprint.dependence.dropped)
+    yield (
+        f"Aliased columns, which the others can make in these rows: {listing(dropped)}. Parameters, predictions and "
+        "effects that depend on them are NaN, and tests count only what the data can estimate."
+    )
+
+
 def _random_effects(record: Record) -> Iterator[str]:
     model, optimum = record.model, record.optimum
     factors = model.blueprint.factors
     for factor, matrix, effects in zip(factors, optimum.parameters.random, optimum.effects, strict=True):
         if effects.singular:
             zero = [effect for effect, variance in zip(factor.effects, np.diag(matrix), strict=True) if variance == 0]
-            cause = f"the variance of {listing(zero)} is 0" if zero else "its effects are perfectly correlated"
+            cause = f"the variance of {listing(zero)} is 0, and " if zero else ""
             yield (
-                f"Singular fit: {factor.name!r} is on the boundary, as {cause}. The other errors still hold; "
-                "a simpler random term fits as well."
+                f"Singular fit: {factor.name!r} is on the boundary, as {cause}its covariance has rank "
+                f"{_rank(matrix)} of {len(matrix)}. The other errors take that rank as known."
             )
     intercepts_only = all(factor.effects == ["Intercept"] for factor in factors)
     if factors and intercepts_only and model.family == "cumulative" and not model.blueprint.scale.names:
@@ -64,11 +94,19 @@ def _random_effects(record: Record) -> Iterator[str]:
         yield f"Latent intraclass correlation (each factor's share of the latent variance): {shares}."
     if factors and model.quadrature == "auto":
         if optimum.nodes > 1:
-            yield "Quadrature was used because it moved an estimate by over a quarter of its error from Laplace's."
+            yield "Quadrature was used, because it did not confirm Laplace's approximation."
         elif len(factors) == 1 and len(factors[0].effects) <= 3:
-            yield "Quadrature would move no estimate by a quarter of its error, so Laplace's was kept."
+            yield "Quadrature confirmed Laplace's approximation, so that was kept."
         else:
             yield "Quadrature cannot check this model. Laplace's method understates variances when groups are tiny."
+
+
+def _rank(covariance: np.ndarray) -> int:
+    """Of a singular covariance, judged from its correlations so that the effects' units do not matter."""
+    varies = np.diag(covariance) > 0
+    deviations = np.sqrt(np.diag(covariance)[varies])
+    eigenvalues = np.linalg.eigvalsh(covariance[np.ix_(varies, varies)] / np.outer(deviations, deviations))
+    return min(int((eigenvalues > 1e-10).sum()), len(covariance) - 1)
 
 
 def _validity(record: Record) -> Iterator[str]:

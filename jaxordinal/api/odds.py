@@ -9,6 +9,7 @@ import pandas as pd
 from jaxordinal.api import tables
 from jaxordinal.api.record import Record
 from jaxordinal.errors import DataError, listing
+from jaxordinal.estimation.problem import Design
 from jaxordinal.frames.blueprint import Blueprint
 from jaxordinal.frames.domain import check_names
 from jaxordinal.frames.new_rows import NewRows
@@ -51,9 +52,18 @@ def _between_profiles(record: Record, profile: Any, reference: Any) -> tuple[pd.
     rows = NewRows(blueprint, Table(pair), "none")
     if len(rows.rows) < 2:
         raise DataError(f"The reference or the profile has no value for {listing(pair.columns[pair.isna().any()])}.")
-    estimate, se = log_odds_ratios(record.latent(rows.design()), optimum.covariance)
+    estimate, se = log_odds_ratios(record.latent(_comparable(blueprint, rows, pair)), optimum.covariance)
     names = cutpoints if len(estimate) == len(cutpoints) else ["every cutpoint"]
     return pd.Series(estimate, names), pd.Series(se, names)
+
+
+def _comparable(blueprint: Blueprint, rows: NewRows, pair: pd.DataFrame) -> Design:
+    """The two profiles' design. What the fit cannot estimate of them may still cancel from their ratio."""
+    if blueprint.dependence is None or blueprint.scale.names:
+        return rows.design()
+    design = NewRows(blueprint.complete, Table(pair), "none").design()
+    first, second = blueprint.dependence.departures(design.location).T
+    return blueprint.dependence.kept_columns(design) if np.allclose(first, second, 1e-9, 0) else rows.design()
 
 
 def _cancelling(blueprint: Blueprint, profile: Mapping[str, Any]) -> dict[str, Any]:

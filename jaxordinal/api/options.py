@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from copy import deepcopy
 from typing import Any
 
+import numpy as np
+
 from jaxordinal.api.regions import Withheld
 from jaxordinal.errors import DataError, check_choice, check_count
 from jaxordinal.estimation.layout import THRESHOLDS
@@ -13,6 +15,8 @@ from jaxordinal.frames.table import Table
 
 def checked_options(options: dict[str, Any]) -> dict[str, Any]:
     """The options as a fit keeps them, safe from the caller's later edits."""
+    options = options | {name: _term_list(name, options[name]) for name in ("nonparallel", "scale")}
+    options = {name: value.item() if isinstance(value, np.generic) else value for name, value in options.items()}
     check_choice("thresholds", options["thresholds"], THRESHOLDS)
     check_choice("missing", options["missing"], ("raise", "drop"))
     check_count("max_steps", options["max_steps"], 1)
@@ -36,3 +40,12 @@ def checked_options(options: dict[str, Any]) -> dict[str, Any]:
         domain = options["valid_on"]
         copies["valid_on"] = domain if isinstance(domain, Table) else Table(domain).snapshot()
     return options | copies | {"penalty": (options["penalty"] or Ridge()).checked()}
+
+
+def _term_list(option: str, terms: Any) -> Any:
+    """None names no term, and a mapping names those that it marks as True."""
+    if isinstance(terms, Mapping):
+        if not all(isinstance(mark, bool | np.bool_) for mark in terms.values()):
+            raise DataError(f"{option}={terms!r} must mark each term as True or False, or be a list of terms.")
+        return [term for term, mark in terms.items() if mark]
+    return () if terms is None else terms

@@ -1,6 +1,7 @@
 """`proportional_odds_test`: do the slopes agree across cutpoints?"""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
@@ -11,9 +12,13 @@ from jaxordinal.api.likelihood import joint_tests, ratio_test, require_likelihoo
 from jaxordinal.api.record import Record
 from jaxordinal.api.result import Fit, record_of
 from jaxordinal.errors import DataError, SeparationError, check_choice, listing, warn
+from jaxordinal.estimation.aliasing import Aliases
 from jaxordinal.estimation.problem import FitFailure
 from jaxordinal.inference import wald
-from jaxordinal.inference.parallelism import brant_tests, score_tests
+from jaxordinal.inference.hypotheses import Hypothesis
+from jaxordinal.inference.parallelism import brant_tests, even_bins, score_tests
+
+_MOST_LEVELS, _BINS = 12, 5
 
 
 def proportional_odds_test(fit: Fit, method: str = "score") -> pd.DataFrame:
@@ -21,6 +26,7 @@ def proportional_odds_test(fit: Fit, method: str = "score") -> pd.DataFrame:
 
     A fit with no shared term is taken as the alternative, and all its terms are tested. In a mixed
     model the slopes are conditional on the group. With `cluster=`, the tests are cluster-robust.
+    With more than 12 levels, slopes are compared between fifths of the response, where the test has power.
 
     Args:
         method: "score" needs no second fit. "wald" and "lr" fit the cutpoint-specific slopes.
@@ -37,15 +43,21 @@ def proportional_odds_test(fit: Fit, method: str = "score") -> pd.DataFrame:
     check_choice("method", method, ("score", "wald", "lr", "brant"))
     record = record_of(fit)
     _check_testable(record)
-    blueprint = record.model.blueprint
+    blueprint, response = record.model.blueprint, record.model.blueprint.response
     tested = blueprint.shared if blueprint.shared.names else blueprint.varying
     terms = [str(term) for term in tested.names]
     sets = [*([term] for term in terms), terms]
+    bins = even_bins(response.counts[response.seen], _BINS) if record.model.n_categories > _MOST_LEVELS else None
+    # Merged levels of a cumulative model follow the same model. Other families keep theirs, and compare stretches.
+    models = _Models(record, bins if record.model.family == "cumulative" else None)
+    stretches = None if bins is None or models.bins is not None else bins[:-1]
+    free = [str(term) for term in blueprint.varying.names] if tested is blueprint.shared else []
     if method == "wald":
-        tests = _wald(record if tested is blueprint.varying else _freeing(record, terms), sets)
+        tests = _wald(models.freeing([*free, *terms]), sets, stretches)
+    elif method == "lr":
+        tests = _likelihood_ratios(models, free, sets)
     else:
-        null = record if tested is blueprint.shared else _refit(record, [])
-        tests = _likelihood_ratios(null, sets) if method == "lr" else _without_refit(null, sets, method)
+        tests = _without_refit(models.freeing(free), sets, method, stretches)
     return pd.DataFrame(tests, pd.Index([*terms, "overall"], name="term"))
 
 
@@ -59,35 +71,49 @@ def _check_testable(record: Record) -> None:
         raise DataError("A penalised fit cannot be tested, as shrinkage biases it. Fit without the penalty.")
 
 
-def _refit(record: Record, nonparallel: Sequence[str]) -> Record:
-    codes = {str(term): code for term, code in record.model.blueprint.term_codes.items()}
-    return refit(record, {"nonparallel": [codes[term] for term in nonparallel], "quadrature": record.optimum.nodes})
+@dataclass(frozen=True)
+class _Models:
+    """The variants of a fit that its tests compare. `bins` merges its response's levels."""
+
+    record: Record
+    bins: np.ndarray | None
+
+    def freeing(self, terms: Sequence[str]) -> Record:
+        """The fit in which just these terms are cutpoint-specific."""
+        blueprint = self.record.model.blueprint
+        if self.bins is None and set(terms) == set(map(str, blueprint.varying.names)):
+            return self.record
+        codes = {str(term): code for term, code in blueprint.term_codes.items()}
+        changes = {"nonparallel": [codes[term] for term in terms], "quadrature": self.record.optimum.nodes}
+        if self.bins is not None:
+            changes["thresholds"] = "flexible"
+        return refit(self.record, changes, bins=self.bins)
 
 
-def _freeing(record: Record, terms: Sequence[str]) -> Record:
-    return _refit(record, [*map(str, record.model.blueprint.varying.names), *terms])
-
-
-def _wald(full: Record, sets: Sequence[Sequence[str]]) -> list[wald.Test]:
+def _wald(full: Record, sets: Sequence[Sequence[str]], stretches: np.ndarray | None) -> list[wald.Test]:
     if full.optimum.active:
         raise DataError(
             "The fit with cutpoint-specific slopes lies on a validity constraint, where a Wald test of their "
             "equality is unreliable. Use method='lr' or method='score'."
         )
-    model, hypotheses = full.model, []
+    whole, hypotheses = full.model.complete, []
+    n_cuts = len(whole.cutpoints)
+    means = np.eye(n_cuts) if stretches is None else (np.unique(stretches)[:, None] == stretches) * 1.0
+    steps = np.diff(means / means.sum(1, keepdims=True), axis=0)
     for terms in sets:
-        places = np.concatenate([model.term_positions[term] for term in terms]).reshape(-1, len(model.cutpoints))
-        rows = np.diff(1.0 * (places[..., None] == np.arange(len(model.flat_names))), axis=1)
-        hypotheses.append((np.concatenate(rows), np.zeros(rows[..., 0].size)))
+        places = np.concatenate([whole.term_positions[term] for term in terms]).reshape(-1, n_cuts)
+        rows = np.concatenate(steps @ (places[..., None] == np.arange(len(whole.flat_names))))
+        hypotheses.append(Hypothesis(full.model.aliases.testable_part(rows)))
     return joint_tests(full, hypotheses, "wald")
 
 
-def _likelihood_ratios(null: Record, sets: Sequence[Sequence[str]]) -> list[wald.Test]:
-    require_likelihood(null, "A likelihood-ratio test", "Use method='score'.")
+def _likelihood_ratios(models: _Models, free: Sequence[str], sets: Sequence[Sequence[str]]) -> list[wald.Test]:
+    require_likelihood(models.record, "A likelihood-ratio test", "Use method='score'.")
+    null = models.freeing(free)
     tests: dict[tuple[str, ...], wald.Test] = {}
     for terms in dict.fromkeys(map(tuple, sets)):
         try:
-            freed = _freeing(null, terms).optimum
+            freed = models.freeing([*free, *terms]).optimum
         except SeparationError:
             warn(f"Freeing {listing(terms)} has no finite fit, so its test is NaN. method='score' needs none.")
             tests[terms] = wald.Test(np.nan, np.nan, np.nan)
@@ -96,14 +122,19 @@ def _likelihood_ratios(null: Record, sets: Sequence[Sequence[str]]) -> list[wald
     return [tests[tuple(terms)] for terms in sets]
 
 
-def _without_refit(null: Record, sets: Sequence[Sequence[str]], method: str) -> list[wald.Test]:
-    model, shared = null.model, null.model.blueprint.shared
-    owners = [str(term) for term, names in shared.names.items() for _ in names]
+def _without_refit(
+    null: Record, sets: Sequence[Sequence[str]], method: str, stretches: np.ndarray | None
+) -> list[wald.Test]:
+    model, whole = null.model, null.model.blueprint.complete
+    owners = [str(term) for encoding in whole.fixed[:2] for term, names in encoding.names.items() for _ in names]
     columns = [[at for at, owner in enumerate(owners) if owner in terms] for terms in sets]
+    aliases = Aliases.none(len(owners)) if model.blueprint.dependence is None else model.blueprint.dependence
+    n_varying, n_shared = (len(encoding.column_names) for encoding in model.blueprint.fixed[:2])
     if method == "score":
         if null.optimum.active:
             raise DataError("The fit lies on a validity constraint, so its score is not 0. Use method='lr'.")
-        return score_tests(null.task(), null.optimum, columns)
+        spans = [aliases.span(own)[n_varying : n_varying + n_shared] for own in columns]
+        return score_tests(null.task(), null.optimum, spans, stretches)
     if model.blueprint.factors:
         raise DataError("Brant's test would treat the rows of a group as independent. Use method='score'.")
     if (model.family, model.link, model.thresholds) != (
@@ -113,7 +144,10 @@ def _without_refit(null: Record, sets: Sequence[Sequence[str]], method: str) -> 
     ) or model.blueprint.scale.names:
         raise DataError("Brant's test is for the plain cumulative logit model. Use method='score'.")
     try:
-        return brant_tests(null.task(), null.optimum.clusters, columns)
+        contrasts = [
+            aliases.testable_part(np.eye(len(aliases.dropped))[own])[:, : n_varying + n_shared] for own in columns
+        ]
+        return brant_tests(null.task(), null.optimum.clusters, contrasts)
     except FitFailure as failure:
         if failure.kind != "separated":
             raise explain(failure, model, null.tally) from None

@@ -9,7 +9,7 @@ import pandas as pd
 from jaxordinal.api.record import Model, Record
 from jaxordinal.devices import check_memory
 from jaxordinal.errors import CrossingError, DataError, check_choice, listing
-from jaxordinal.frames.columns import as_numbers
+from jaxordinal.frames.labels import as_numbers
 from jaxordinal.frames.new_rows import NewRows, Reads
 from jaxordinal.frames.response import Response
 from jaxordinal.frames.table import Table
@@ -67,7 +67,7 @@ def read_all_rows(record: Record, table: Table, random: str) -> NewRows:
 
 
 def sound_rows(model: Model, latent: Latent, table: Table, on_crossing: str) -> np.ndarray:
-    """Which rows have valid probabilities."""
+    """Which rows have probabilities that the fit can estimate, and that are valid."""
     pairs = latent.crossed_pairs() if model.can_cross else np.full(table.n_rows, -1)
     crossed = np.flatnonzero(pairs >= 0)
     if crossed.size and on_crossing == "raise":
@@ -78,7 +78,7 @@ def sound_rows(model: Model, latent: Latent, table: Table, on_crossing: str) -> 
             "rows, with fewer nonparallel terms or with family='adjacent'; or pass on_crossing='nan' to predict to "
             "blank them. jo.check_validity gives the safe range."
         )
-    return pairs < 0
+    return (pairs < 0) & latent.design.estimable
 
 
 def as_levels(response: Response, codes: np.ndarray, index: pd.Index) -> pd.Series:

@@ -1,7 +1,7 @@
 """What a fit consists of, and the names of its parameters."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 from jaxordinal.api.regions import compile_domain
 from jaxordinal.devices import Devices
 from jaxordinal.errors import DataError
+from jaxordinal.estimation.aliasing import Aliases
 from jaxordinal.estimation.optimum import Optimum
 from jaxordinal.estimation.penalty import Ridge
 from jaxordinal.estimation.problem import Design, Problem
@@ -17,8 +18,9 @@ from jaxordinal.estimation.search import Options
 from jaxordinal.estimation.stream import NOT_IN_MEMORY, Data
 from jaxordinal.estimation.task import Quadrature, Task
 from jaxordinal.frames.blueprint import Blueprint
-from jaxordinal.frames.columns import label
 from jaxordinal.frames.files import Files
+from jaxordinal.frames.formula import expand_dot, parse, removed_factors
+from jaxordinal.frames.labels import label
 from jaxordinal.frames.plan import Request
 from jaxordinal.frames.selection import Tally, read_weights
 from jaxordinal.frames.table import Table
@@ -110,12 +112,46 @@ class Model:
 
     @cached_property
     def reported(self) -> np.ndarray:
-        """The flat positions of `Fit.params`."""
+        """The flat positions of the thresholds and slopes, in the order of `Fit.params`."""
         return np.array([*range(len(self.cutpoints)), *(at for own in self.term_positions.values() for at in own)])
 
     @property
-    def parameter_positions(self) -> dict[str, int]:
-        return {self.flat_names[at]: at for at in self.reported}
+    def complete(self) -> "Model":
+        """The model with every column of its formula, whose parameters are those that the user sees."""
+        return self._with_aliased or self
+
+    @cached_property
+    def _with_aliased(self) -> "Model | None":
+        return None if self.blueprint.dependence is None else replace(self, blueprint=self.blueprint.complete)
+
+    @cached_property
+    def aliases(self) -> Aliases:
+        """How the flat parameters of the `complete` model bear on the fitted ones."""
+        whole, size = self.blueprint.complete, len(self.complete.flat_names)
+        if self.blueprint.dependence is None:
+            return Aliases.none(size)
+        n_varying, n_shared = len(whole.varying.column_names), len(whole.shared.column_names)
+        return self.blueprint.dependence.of_parameters(n_varying, n_varying + n_shared, len(self.cutpoints), size)
+
+    @cached_property
+    def parameter_names(self) -> list[str]:
+        """The index of `Fit.params`."""
+        return [self.complete.flat_names[at] for at in self.complete.reported]
+
+    @cached_property
+    def sources(self) -> np.ndarray:
+        """The flat position of each of `Fit.params`, or -1 for one that the data cannot estimate."""
+        aliases, positions = self.aliases, np.full(len(self.complete.flat_names), -1)
+        positions[~aliases.dropped] = np.where(aliases.estimable, np.arange(len(self.flat_names)), -1)
+        return positions[self.complete.reported]
+
+    def as_reported(self, flat: np.ndarray) -> np.ndarray:
+        """Values for the flat parameters, along the last axis, as those for `Fit.params`."""
+        return np.where(self.sources < 0, np.nan, flat[..., self.sources])
+
+    @property
+    def parameter_positions(self) -> dict[str, int | None]:
+        return {name: None if at < 0 else at for name, at in zip(self.parameter_names, self.sources, strict=True)}
 
     @property
     def deviation_positions(self) -> dict[str, int]:
@@ -154,9 +190,33 @@ class Record:
     used: Table | None = None
     source: Table | Files | None = None
 
+    def with_fitted_rows_only(self) -> "Record":
+        """Without the columns that the model does not use and the rows that it left out."""
+        if self.used is None:
+            return self
+        request, blueprint = self.model.request, self.model.blueprint
+        groups = [name for factor in blueprint.factors for name in factor.members]
+        names = [
+            blueprint.response.name,
+            *blueprint.variables,
+            *groups,
+            request.weights,
+            request.offset,
+            request.cluster,
+        ]
+        # A refit reads the formula again, so a column that it subtracts keeps its name.
+        subtracted = [factor.expr for factor in removed_factors(expand_dot(parse(request.formula).fixed, ()))]
+        table = self.used.only([name for name in names if name is not None], subtracted, blueprint.response.name)
+        model = self.model
+        if isinstance(patterns := model.valid_on, Table):
+            model = replace(model, valid_on=patterns.only([name for name in blueprint.variables if name in patterns]))
+        return replace(self, model=model, used=table, source=table)
+
     @property
     def problem(self) -> Problem:
-        return self.task().problem
+        if self.data is None:
+            raise DataError(_NOT_HELD)
+        return self.data.in_memory
 
     @property
     def rows(self) -> Table:

@@ -75,7 +75,7 @@ def bootstrap(
         outcomes = resampling.refit_all(replace(record.task(), data=problem), record.optimum, drawn, bar.update)
 
     flat = np.array([np.full(len(model.flat_names), np.nan) if isinstance(own, str) else own for own in outcomes])
-    columns = {name: flat[:, at] for name, at in model.parameter_positions.items()}
+    columns = dict(zip(model.parameter_names, model.as_reported(flat).T, strict=True))
     columns |= {name: np.sqrt(flat[:, at]) for name, at in model.deviation_positions.items()}
     failures = pd.Series({number: own for number, own in enumerate(outcomes) if isinstance(own, str)}, dtype=object)
     result = Bootstrap(method, pd.DataFrame(columns), failures)

@@ -19,11 +19,21 @@ class Fit:
     """A converged ordinal regression, as `fit` returns it.
 
     Parameters are named "1|2" (thresholds), "x" (shared slopes), "x@1|2" (cutpoint-specific
-    slopes) and "scale:x". Errors come from the observed information, or from the sandwich.
+    slopes) and "scale:x". Errors come from the observed information, or from the sandwich. A
+    parameter that the data cannot estimate, as for an empty cell, is NaN.
     """
 
     def __init__(self, record: Record) -> None:
         self._record = record
+
+    def __reduce__(self) -> Any:
+        return Fit, (self._record.with_fitted_rows_only(),)
+
+    def __copy__(self) -> "Fit":
+        return Fit(self._record)
+
+    def __deepcopy__(self, memo: Any) -> "Fit":
+        return Fit(self._record)  # Nothing changes a record, and a copy stays in this process.
 
     def __repr__(self) -> str:
         model = self._record.model
@@ -44,7 +54,10 @@ class Fit:
         """The covariance of `params`, formed on each request."""
         names = self.params.index
         check_memory(f"The covariance of {len(names):,} parameters", 3 * len(names) ** 2, "Use se or contrast_test.")
-        return pd.DataFrame(self._record.optimum.covariance.between(self._record.model.reported), names, names)
+        sources = self._record.model.sources
+        matrix = self._record.optimum.covariance.between(np.maximum(sources, 0))
+        matrix[sources < 0] = matrix[:, sources < 0] = np.nan
+        return pd.DataFrame(matrix, names, names)
 
     @property
     def levels(self) -> list[Any]:

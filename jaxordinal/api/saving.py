@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 
 from jaxordinal.api import plain
-from jaxordinal.api.document import described, needed_functions, rebuilt
+from jaxordinal.api.document import described, migrated, needed_functions, rebuilt
 from jaxordinal.api.fitter import refit
 from jaxordinal.api.record import Record
 from jaxordinal.errors import DataError
-from jaxordinal.frames.columns import label
+from jaxordinal.frames.labels import label
 
-FORMAT, VERSION = "jaxordinal fit", 1
+FORMAT, VERSION = "jaxordinal fit", 2
 
 
 def save(record: Record, path: str | os.PathLike[str]) -> None:
@@ -27,6 +27,10 @@ def save(record: Record, path: str | os.PathLike[str]) -> None:
     rebuilt(plain.decoded(body), needed_functions(record))  # now, while the fit still exists, not on loading
     text = json.dumps({"format": FORMAT, "version": VERSION, "sha256": checksum(body), "fit": body}, indent=1)
     target = Path(path).resolve()
+    if target.exists() and not target.is_file():  # The rename would put a file in its place.
+        raise DataError(
+            f"{os.fspath(path)!r} is a folder, a pipe or a device. A fit is saved only to an ordinary file."
+        )
     draft = target.with_name(f".{uuid.uuid4().hex}.draft")
     try:
         with draft.open("x", encoding="ascii") as file:
@@ -50,13 +54,14 @@ def load(path: str | os.PathLike[str], functions: Mapping[str, Any]) -> Record:
         raise DataError(f"{name} is cut short, damaged, or not a file that Fit.save wrote: {error}") from error
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise DataError(f"{name} is not a file that Fit.save wrote.")
-    if (version := document.get("version")) != VERSION:
+    version: Any = document.get("version")
+    if version not in range(1, VERSION + 1):
         cause = "Upgrade jaxordinal" if isinstance(version, int) and version > VERSION else "It is damaged"
         raise DataError(f"{name} has format version {version!r}, but this jaxordinal reads up to {VERSION}. {cause}.")
     if document.get("sha256") != checksum(document.get("fit")):
         raise DataError(f"{name} was altered or damaged after it was saved: its checksum does not match.")
     try:
-        return rebuilt(plain.decoded(document["fit"]), functions)
+        return rebuilt(migrated(plain.decoded(document["fit"]), version), functions)
     except DataError as error:
         raise DataError(f"{name} cannot be loaded. {error}") from error
     except Exception as error:  # anyone can forge a checksum, and then any part may be anything
@@ -73,7 +78,7 @@ def with_rows(record: Record, data: Any) -> Record:
             f"{found.loglik:.6f}, differs from the saved one, of {record.tally.used:,} with {saved.loglik:.6f}. "
             "To fit other rows, use update(data=...)."
         )
-    optimum = replace(saved, scaling=found.scaling, internal=found.internal)
+    optimum = replace(saved, scaling=found.scaling, scale_means=found.scale_means, internal=found.internal)
     return replace(again, model=record.model, optimum=optimum)
 
 

@@ -7,6 +7,7 @@ import pandas as pd
 
 from jaxordinal.api.prediction import as_levels, read_rows, sound_rows
 from jaxordinal.api.result import Fit, record_of
+from jaxordinal.devices import check_memory
 from jaxordinal.errors import check_choice, check_count, seeded
 
 
@@ -29,6 +30,7 @@ def simulate(fit: Fit, data: Any = None, *, draws: int | None = None, random: st
     check_count("draws", 1 if draws is None else draws, 1)
     record, generator = record_of(fit), seeded(seed)
     table = record.table(data)
+    check_memory(f"{draws} draws of {table.n_rows:,} rows", (draws or 1) * (2 * table.n_rows + 100), "Ask for fewer.")
     new = read_rows(record, table, "zero" if random == "zero" else "fitted")
     latent = record.latent(new.design())
     sound_rows(record.model, latent, new.table, "raise")

@@ -11,7 +11,7 @@ import pandas as pd
 from jaxordinal.api import tables
 from jaxordinal.api.notes import notes
 from jaxordinal.api.record import Model, Record
-from jaxordinal.frames.columns import label
+from jaxordinal.frames.labels import label
 from jaxordinal.kernels.families import FAMILIES
 
 _WIDTH = 88

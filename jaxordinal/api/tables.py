@@ -8,6 +8,7 @@ import pandas as pd
 
 from jaxordinal.api.record import Record
 from jaxordinal.inference import wald
+from jaxordinal.inference.intervals import wald_estimates
 
 
 def estimates(record: Record) -> pd.Series:
@@ -19,10 +20,10 @@ def errors(record: Record) -> pd.Series:
 
 
 def coefficients(record: Record, level: float) -> pd.DataFrame:
-    estimate, se = estimates(record), errors(record)
-    z, reach = estimate / se, record.reach(level) * se
-    columns = {"estimate": estimate, "se": se, "z": z, "p_value": wald.p_value(z**2, 1, record.optimum.clusters)}
-    return pd.DataFrame(columns | {"lower": estimate - reach, "upper": estimate + reach})
+    model, optimum = record.model, record.optimum
+    estimate, se, z, lower, upper = map(model.as_reported, wald_estimates(optimum, record.reach(level)))
+    columns = {"estimate": estimate, "se": se, "z": z, "p_value": wald.p_value(z**2, 1, optimum.clusters)}
+    return pd.DataFrame(columns | {"lower": lower, "upper": upper}, model.parameter_names)
 
 
 def by_level(record: Record, values: Sequence[np.ndarray]) -> dict[str, pd.DataFrame]:
@@ -45,5 +46,4 @@ def variance_components(record: Record, level: float) -> pd.DataFrame:
 
 
 def _named(record: Record, flat: np.ndarray, name: str) -> pd.Series:
-    model = record.model
-    return pd.Series(flat[model.reported], [model.flat_names[at] for at in model.reported], name=name)
+    return pd.Series(record.model.as_reported(flat), record.model.parameter_names, name=name)

@@ -13,6 +13,7 @@ from jax.sharding import Mesh
 from jaxordinal.api.record import Record
 from jaxordinal.api.result import Fit, record_of
 from jaxordinal.api.validity_report import ValidityReport
+from jaxordinal.devices import check_memory
 from jaxordinal.errors import DataError, check_count, listing
 from jaxordinal.frames.domain import Extents, read_extents, read_patterns
 from jaxordinal.frames.gaps import GapDomain, tabulate
@@ -62,10 +63,14 @@ def check_validity(
     (True, True, 1.11)
     """
     record, domain, map_axes = record_of(fit), {} if domain is None else domain, list(map_axes)
-    model, parameters = record.model, record.optimum.parameters
-    gaps = Gaps(model.blueprint, np.diff(parameters.thresholds), np.diff(parameters.varying))
+    model = record.model
+    # Tolerances assume gaps of about 1, which a distant origin of a scale term upsets. A power of two rounds nothing.
+    unit = 2.0 ** round(record.optimum.log_unit / np.log(2))
+    parameters = record.optimum.parameters.in_units_of(unit)
+    gaps = Gaps(model.blueprint, np.diff(parameters.thresholds), np.diff(parameters.varying), unit)
     check_level(level)
     check_count("draws", draws)
+    check_memory(f"{draws:,} draws", 3 * draws, "Ask for fewer.")
     if grid is not None and not (isinstance(domain, Mapping) and isinstance(grid, int | np.integer) and grid > 1):
         raise DataError(f"grid={grid!r} must be a number of values above 1, with a mapping as the domain.")
     if grid is None and (map_axes or (first and isinstance(domain, Mapping))):
@@ -94,7 +99,9 @@ def check_validity(
         return np.where(worst.unbounded, -np.inf, -(worst.rows * differences.T).sum(1))
 
     size = len(rows) if compiled is None else max(compiled.gap.cells, len(gaps.differences) ** 2)
-    drawn = smallest_gap_draws(parameters, record.optimum.covariance, lowest, draws, seed, MAX_CELLS // size)
+    centred = record.optimum.at_mean_scale()
+    drawn = smallest_gap_draws(centred.parameters, centred.covariance, lowest, draws, seed, MAX_CELLS // size)
+    drawn *= np.exp(record.optimum.log_unit)
     lower, upper = np.quantile(drawn, [(1 - level) / 2, (1 + level) / 2], method="inverted_cdf")
     return replace(
         report, gap_interval=(float(lower), float(upper)), crossing_share=float((drawn < 0).mean()), level=level
@@ -138,11 +145,11 @@ def _on_grid(
     if map_axes and len(set(map_axes) & set(nodes)) != 2:
         raise DataError(f"map_axes={map_axes!r} must be two of the variables {listing(extents, 12)}.")
     terms = tabulate(blueprint, nodes)
-    shares = [-term.table @ gaps.differences[term.columns] for term in terms]
+    shares = [-gaps.unit * term.table @ gaps.differences[term.columns] for term in terms]
     names = list(nodes)
     with in_float64():
         result: Sweep = sweep(
-            jax.tree_util.Partial(_Lookup(tuple(term.variables for term in terms)), gaps.at_zero, shares),
+            jax.tree_util.Partial(_Lookup(tuple(term.variables for term in terms)), gaps.unit * gaps.at_zero, shares),
             Grid(*(np.arange(len(values)) for values in nodes.values())),
             first=first,
             map_axes=[names.index(name) for name in map_axes],
@@ -177,4 +184,8 @@ def _spaced(name: str, extent: Any, count: int) -> np.ndarray:
         return extent
     if not np.isfinite(extent).all():
         raise DataError(f"A grid needs finite bounds, but {name!r} has {extent}. Leave grid out for a proof.")
+    if count > MAX_CELLS:
+        raise DataError(
+            f"grid={count:,} is above the limit of {MAX_CELLS:,} values a variable. Leave grid out for a proof."
+        )
     return np.unique(np.linspace(extent[0], extent[1], count))

@@ -8,8 +8,9 @@ import numpy as np
 import pandas as pd
 
 from jaxordinal.api.record import Model
-from jaxordinal.frames.columns import label, rounded
+from jaxordinal.frames.columns import rounded
 from jaxordinal.frames.domain import Extents, describe_point
+from jaxordinal.frames.labels import label
 from jaxordinal.frames.safe_ranges import Finding, Gaps
 from jaxordinal.validity.sweeps import Sweep
 

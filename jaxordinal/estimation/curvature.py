@@ -1,6 +1,7 @@
 """The information at an optimum: its inverse in the user's parameters, and its flat directions."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import jax
 import numpy as np
@@ -69,9 +70,20 @@ def _with_band(root: np.ndarray, band: Band | None) -> np.ndarray:
     return np.hstack([root, np.pad(own, ((0, len(root) - len(own)), (0, 0)))])
 
 
+def directional_derivatives(
+    function: Callable[[np.ndarray], np.ndarray], point: np.ndarray, directions: np.ndarray
+) -> np.ndarray:
+    """The Jacobian of an analytic function of (..., size) times `directions` (size, m).
+
+    f(x + i h d) = f(x) + i h f'(x) d to second order, so its imaginary part is the derivative, with no
+    cancellation and nothing to compile.
+    """
+    return function(point + 1j * _COMPLEX_STEP * directions.T).imag.T / _COMPLEX_STEP
+
+
 def user_jacobian(layout: Layout, scaling: Scaling, params: np.ndarray, directions: np.ndarray) -> np.ndarray:
-    """The Jacobian of `Parameters.flat()` times `directions`, (size, m). A complex step compiles nothing."""
-    return scaling.to_user(layout.unpack(params + 1j * _COMPLEX_STEP * directions.T)).flat().imag.T / _COMPLEX_STEP
+    """The Jacobian of `Parameters.flat()` times `directions`."""
+    return directional_derivatives(lambda at: scaling.to_user(layout.unpack(at)).flat(), params, directions)
 
 
 class Curvature:
@@ -111,11 +123,16 @@ class Curvature:
     def in_user_units(self, directions: np.ndarray) -> np.ndarray:
         return user_jacobian(self._layout, self._scaling, self._params, directions)
 
+    def at_mean_scale(self, directions: np.ndarray) -> np.ndarray:
+        """As `in_user_units`, but free of the origin of any scale column."""
+        return user_jacobian(self._layout, replace(self._scaling, at_mean_scale=True), self._params, directions)
+
     def moved_by(self, directions: np.ndarray, share: float = 1e-4) -> np.ndarray:
         """Which of the user's parameters change along any of these unit directions."""
         generic = np.random.default_rng(0).normal(size=(self._layout.size, 16))
-        yardstick = np.abs(self.in_user_units(generic)).mean(1)
-        return np.abs(self.in_user_units(directions)).max(1, initial=0) > share * yardstick + 1e-12 * (yardstick < 1e-9)
+        with np.errstate(over="ignore", invalid="ignore"):  # Estimates that overflow are refused later.
+            yardstick, moves = np.abs(self.in_user_units(generic)).mean(1), np.abs(self.in_user_units(directions))
+        return moves.max(1, initial=0) > share * yardstick + 1e-12 * (yardstick < 1e-9)
 
     def sandwich(self, meat: np.ndarray) -> Covariance:
         root = _with_band(self.root, self._band)

@@ -15,6 +15,7 @@ from jax.flatten_util import ravel_pytree
 from jax.scipy.linalg import cho_solve
 
 from jaxordinal.kernels.arrays import matmul
+from jaxordinal.kernels.slots import look_up, sum_into
 
 Steps = list[tuple[Array, Array]]  # of an LDL' factorisation: each pivot and the multipliers below it
 
@@ -50,13 +51,12 @@ class Groups(NamedTuple):
 
 def sum_by(values: Array, index: Array, size: int) -> Array:
     """Sum the last axis by `index`."""
-    sums = jax.ops.segment_sum(jnp.moveaxis(values, -1, 0), index, size, mode="promise_in_bounds")
-    return jnp.moveaxis(sums, 0, -1)
+    return jnp.moveaxis(sum_into(jnp.moveaxis(values, -1, 0), index, size), 0, -1)
 
 
 def pick(values: Array, index: Array) -> Array:
     """Index the last axis."""
-    return jnp.moveaxis(jnp.moveaxis(values, -1, 0).at[index].get(mode="promise_in_bounds"), 0, -1)
+    return jnp.moveaxis(look_up(jnp.moveaxis(values, -1, 0), index), 0, -1)
 
 
 class Elimination:

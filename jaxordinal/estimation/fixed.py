@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxordinal.estimation.layout import Layout
-from jaxordinal.estimation.rows import Rows, losses, predictors, row_derivatives
+from jaxordinal.estimation.rows import Rows, losses, predictors, row_derivatives, scaled_offset
 from jaxordinal.kernels.arrays import matmul
+from jaxordinal.kernels.slots import sum_into
 from jaxordinal.optim.information import Band, Evaluation, Information
 
 _LARGE_GRAM = 128
@@ -17,7 +18,8 @@ _LARGE_GRAM = 128
 
 def evaluate_fixed(layout: Layout, params: Array, rows: Rows) -> Evaluation:
     """The negative log-likelihood of the rows, with its gradient and Hessian."""
-    row = row_derivatives(partial(losses, layout, rows), predictors(layout, layout.unpack(params), rows))
+    coefficients = layout.unpack(params)
+    row = row_derivatives(partial(losses, layout, rows), predictors(layout, coefficients, rows))
     x, s = rows.shared, rows.scale
 
     cut_gradient = _free(layout, _sum_by_cut(layout, rows, row.gradient.cuts, None))
@@ -27,10 +29,22 @@ def evaluate_fixed(layout: Layout, params: Array, rows: Rows) -> Evaluation:
     if row.by_scale is not None:
         assert row.gradient.log_scale is not None
         assert row.by_scale.log_scale is not None
-        gradient.append(matmul(s, row.gradient.log_scale))
-        border = jnp.concatenate([border, _sum_by_cut(layout, rows, row.by_scale.cuts, s)], axis=-1)
-        mixed = _gram(x, row.by_scale.location, s)
-        slopes = jnp.block([[slopes, mixed], [mixed.T, _gram(s, row.by_scale.log_scale, s)]])
+        scale_gradient, scale_border = (
+            matmul(s, row.gradient.log_scale),
+            _sum_by_cut(layout, rows, row.by_scale.cuts, s),
+        )
+        mixed, own = _gram(x, row.by_scale.location, s), _gram(s, row.by_scale.log_scale, s)
+        if (means := rows.scale_means) is not None:
+            # The location holds offset * exp(-m'gamma). Its derivative in gamma is t, and its second is -m t'.
+            t = -means * scaled_offset(coefficients, rows)[None]
+            scale_gradient += matmul(t, row.gradient.location)
+            scale_border += _sum_by_cut(layout, rows, row.by_location.cuts, t)
+            mixed += _gram(x, row.by_location.location, t)
+            both = _gram(t, row.by_scale.location, s)
+            own += both + both.T + _gram(t, row.by_location.location, t) - _gram(means, row.gradient.location, t)
+        gradient.append(scale_gradient)
+        border = jnp.concatenate([border, scale_border], axis=-1)
+        slopes = jnp.block([[slopes, mixed], [mixed.T, own]])
     border = _free(layout, border)
 
     if layout.banded:
@@ -64,7 +78,7 @@ def _sum_by_cut(layout: Layout, rows: Rows, weights: Any, columns: Array | None)
     if layout.sparse_cuts:
         terms = jnp.stack(weights, axis=1)[:, :, None]
         terms = terms if columns is None else terms * columns.T[:, None]
-        by_category = jax.ops.segment_sum(terms, rows.y, count + 1)
+        by_category = sum_into(terms, rows.y, count + 1)
         return (by_category[1:, 0] + by_category[:-1, 1])[:, None]
     if layout.family.can_cross:
         cut, y = jnp.arange(count, dtype=rows.y.dtype)[:, None], rows.y[None]

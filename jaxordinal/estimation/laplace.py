@@ -2,9 +2,14 @@
 
 The effects are spherical, b = L u with u ~ N(0, I). Derivatives pass through the equation that
 defines the conditional mode, by its Lagrangian, and never through the search for it.
+
+With h(u) the negative log joint density, its minimum at the mode m, and H its Hessian there,
+Laplace's approximation of the negative log-likelihood is h(m) + log det H / 2. Adaptive
+quadrature sums exp(-h) over nodes that are placed around m (Liu and Pierce, Biometrika, 1994).
 """
 
 import itertools
+import math
 import operator
 from collections.abc import Callable
 from functools import partial
@@ -15,11 +20,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.flatten_util import ravel_pytree
+from scipy.special import roots_legendre
 
 from jaxordinal.estimation.elimination import Elimination, Groups, backward, pick, sum_by
-from jaxordinal.estimation.layout import Coefficients, Layout
+from jaxordinal.estimation.layout import MOST_HERMITE_NODES, Coefficients, Layout
 from jaxordinal.estimation.rows import Rows, losses, predictors, to_second_order
 from jaxordinal.kernels.families import Predictors
+from jaxordinal.kernels.tails import LOG_SQRT_TWO_PI
 from jaxordinal.optim.implicit import AlongRoot, as_root
 from jaxordinal.optim.information import Evaluation, Information
 from jaxordinal.optim.loops import Point, minimize_traced
@@ -28,6 +35,8 @@ from jaxordinal.optim.newton import Status
 Effects = tuple[Array, ...]  # (d, groups) for each factor
 Inputs = tuple[Predictors, list[Array]]  # each row's fixed predictors, and its L'z for each factor
 _MODE_STEPS = 200
+_TAIL_RISE = 32.0  # exp(-32) is lost in the rounding of the integral.
+_TAIL_BISECTIONS = 20
 
 
 class Modes(NamedTuple):
@@ -49,7 +58,8 @@ class _Joint:
     """
 
     def __init__(self, layout: Layout, inputs: Inputs, rows: Rows, groups: Groups, *, stored: bool = False) -> None:
-        self._layout, self._groups, self._losses = layout, groups, partial(losses, layout, rows)
+        self._layout, self._rows, self._groups = layout, rows, groups
+        self._losses = partial(losses, layout, rows)
         self._apply: Any = to_second_order if stored else operator.call
         self._fixed, self._loadings = inputs
 
@@ -74,6 +84,8 @@ class _Joint:
     def marginal(self, modes: Effects) -> tuple[Array, Effects]:
         """The negative marginal log-likelihood, and the gradient that vanishes at the modes."""
         value, condition, blocks = self.expand(modes)
+        if self._layout.nodes > MOST_HERMITE_NODES:
+            return self._integrate_between_tails(modes[0]), condition
         hessian = Elimination(blocks, _priors(modes), self._groups)
         if self._layout.nodes > 1:
             value = self._integrate(modes[0], hessian)
@@ -93,16 +105,52 @@ class _Joint:
 
     def _integrate(self, modes: Array, hessian: Elimination) -> Array:
         """What replaces the value at the mode under Gauss-Hermite quadrature, for one factor."""
-        (steps,), (index,) = hessian.steps, self._groups.of_row
+        (steps,) = hessian.steps
         roots = jnp.sqrt(jnp.stack([pivot for pivot, _ in steps]))
 
         def log_term(node: Array, log_weight: Array) -> Array:
-            u = modes + backward(steps, roots * node[:, None], None)
-            by_group = sum_by(self._apply(self._losses, self._point((u,))), index, u.shape[1])
-            return log_weight - by_group - (u * u).sum(0) / 2
+            return log_weight - self._by_group(modes + backward(steps, roots * node[:, None], None))
 
         nodes, log_weights = (jnp.asarray(part, modes.dtype) for part in _hermite_rule(self._layout.nodes, len(modes)))
         return -jax.nn.logsumexp(jax.vmap(log_term)(nodes, log_weights), axis=0).sum()
+
+    def _integrate_between_tails(self, modes: Array) -> Array:
+        """The negative marginal log-likelihood for one effect, by the Gauss-Legendre rule.
+
+        It spans the interval outside which the integrand is negligible. Any cliff of a log-concave
+        integrand lies next to an end of that, where these nodes crowd. The rule is exact to rounding,
+        so its ends are held constant in derivatives.
+        """
+        fixed = _Joint(self._layout, *jax.lax.stop_gradient(((self._fixed, self._loadings), self._rows, self._groups)))
+        lower, upper = fixed._tails(jax.lax.stop_gradient(modes))
+        nodes, weights = (jnp.asarray(part, modes.dtype) for part in roots_legendre(self._layout.nodes))
+
+        def log_term(node: Array, weight: Array) -> Array:
+            return jnp.log(weight) - self._by_group((upper + lower + node * (upper - lower)) / 2)
+
+        log_sums = jax.nn.logsumexp(jax.vmap(log_term)(nodes, weights), axis=0)
+        return -(log_sums + jnp.log((upper - lower)[0] / 2) - LOG_SQRT_TWO_PI).sum()
+
+    def _tails(self, modes: Array) -> Array:
+        """Below and above each mode, where h has risen by `_TAIL_RISE`. The prior alone does that within `farthest`."""
+        level, farthest = self._by_group(modes)[None] + _TAIL_RISE, math.sqrt(2 * _TAIL_RISE)
+
+        def end(side: Array) -> Array:
+            def bisect(_: int, bracket: tuple[Array, Array]) -> tuple[Array, Array]:
+                near, far = bracket
+                middle = jnp.sqrt(near * far)
+                inside = self._by_group(modes + side * middle)[None] < level
+                return jnp.where(inside, middle, near), jnp.where(inside, far, middle)
+
+            bracket = jnp.full_like(modes, 1e-8), jnp.full_like(modes, farthest)
+            return modes + side * jax.lax.fori_loop(0, _TAIL_BISECTIONS, bisect, bracket)[1]
+
+        return jax.vmap(end)(jnp.array([-1, 1], modes.dtype))
+
+    def _by_group(self, u: Array) -> Array:
+        """h for each group of the only factor."""
+        losses = self._apply(self._losses, self._point((u,)))
+        return sum_by(losses, self._groups.of_row[0], u.shape[1]) + (u * u).sum(0) / 2
 
 
 def evaluate_marginal(

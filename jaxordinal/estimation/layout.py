@@ -17,7 +17,9 @@ MAX_DENSE_PARAMETERS = 10_000
 MAX_COUPLED_CUTPOINTS = 500
 _MANY_CUTPOINTS = 32
 _START_DEVIATION = 0.5
-_MOST_NODES = {1: 150, 2: 31, 3: 10}  # by the number of effects in a group
+MOST_HERMITE_NODES = 150  # Rules with more nodes are Gauss-Legendre.
+MAX_EFFECTS = 50  # Of one row, over all factors. Their elimination is compiled step by step.
+_MOST_NODES = {1: 321, 2: 31, 3: 10}  # by the number of effects in a group
 
 
 class Coefficients(NamedTuple):
@@ -134,6 +136,11 @@ class Layout:
             raise DataError(
                 f"The {self.link.name} link cannot take random effects: a group can have several modes, "
                 "so the marginal likelihood would be unreliable. Use another link."
+            )
+        if (effects := sum(map(sum, self.random))) > MAX_EFFECTS:
+            raise DataError(
+                f"The random terms give each row {effects:,} effects; the limit is {MAX_EFFECTS}. For a factor v with "
+                "many levels, write (1 | g) + (1 | g:v) in place of (v | g)."
             )
         simple = self.sparse_cuts and not self.random and self.thresholds != "symmetric" and not robust
         if self.cutpoints > MAX_COUPLED_CUTPOINTS and not simple:

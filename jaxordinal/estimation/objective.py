@@ -145,6 +145,10 @@ class Objective:
     def __call__(self, params: Any) -> Evaluation:
         return _with_penalty(self._penalty, params, self.chunks.sums(self.layout, self._nothing, params))
 
+    def detached(self) -> "Objective":
+        """A copy for trials, which leave this one's modes where they are."""
+        return Objective(self.layout, self.resident.thinned(1), self.penalty)
+
     def on_host(self, params: np.ndarray) -> Evaluation:
         return jax.device_get(self(params))
 

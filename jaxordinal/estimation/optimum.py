@@ -1,26 +1,28 @@
 """Maximum likelihood for arrays on the host, from a problem to estimates in the user's units."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from operator import or_
 
-import jax
 import numpy as np
 
-from jaxordinal.errors import ConvergenceError
+from jaxordinal.estimation.confounding import imitates_noise
 from jaxordinal.estimation.curvature import Covariance
-from jaxordinal.estimation.layout import Coefficients, Layout
+from jaxordinal.estimation.layout import Coefficients
 from jaxordinal.estimation.problem import FitFailure, Problem
+from jaxordinal.estimation.quadrature import node_ladder, refine
 from jaxordinal.estimation.regions import clear_rounding
+from jaxordinal.estimation.remote import Fences
 from jaxordinal.estimation.scaling import Parameters, Scaling
 from jaxordinal.estimation.scores import meat
 from jaxordinal.estimation.search import Search
-from jaxordinal.estimation.starts import by_reused_hessian, climb
+from jaxordinal.estimation.starts import climb
 from jaxordinal.estimation.sums import quadratic
-from jaxordinal.estimation.task import Quadrature, Task
-from jaxordinal.estimation.verdict import Peak, verify
+from jaxordinal.estimation.task import Task
+from jaxordinal.estimation.verdict import DOUBTFUL_CONDITION, Peak, verify
 
-_NODE_LADDERS = {1: (13, 41, 101, 151), 2: (7, 15, 25, 35), 3: (5, 9, 11)}  # by the number of effects in a group
-_TOLERATED_MOVE = 0.25  # standard errors
+_LARGEST_LOG_UNIT = 150  # The variance of a random effect's variance grows with the unit's fourth power.
 _ZERO_ROOT = 1e-5
 
 
@@ -28,7 +30,7 @@ _ZERO_ROOT = 1e-5
 class RandomEffects:
     """One factor's conditional modes b (groups, d), and their covariances (groups, d, d).
 
-    `singular` says that G is on the boundary: a variance of 0 or a correlation of +-1.
+    `singular` says that G is on the boundary: it has less than full rank.
     """
 
     modes: np.ndarray
@@ -43,6 +45,7 @@ class Optimum:
     Attributes:
         covariance: of `parameters.flat()`: the sandwich if there is one, and else `model_covariance`.
         clusters: the number of independent units behind the sandwich, or None.
+        scale_means: the weighted mean of each scale column.
         internal: the parameters under `scaling`, from which the fit can be taken up again.
         passes: over the data.
         decrement: g' H^-1 g before the last step.
@@ -55,6 +58,7 @@ class Optimum:
     model_covariance: Covariance
     clusters: float | None
     scaling: Scaling
+    scale_means: np.ndarray
     internal: np.ndarray
     loglik: float
     n_params: int
@@ -64,66 +68,97 @@ class Optimum:
     nodes: int
     active: frozenset[tuple[int, int]]
 
+    @property
+    def log_unit(self) -> float:
+        """The log of the latent scale where the scale columns are at their means."""
+        return float(self.scale_means @ self.parameters.scale)
+
+    def at_mean_scale(self) -> "Optimum":
+        """The same fit as if the scale columns had been centred, where tests do not depend on their origin."""
+        if not self.scale_means.any():
+            return self
+        parameters, powers, unit = self.parameters, self.parameters.unit_powers(), np.exp(self.log_unit)
+
+        def moved(covariance: Covariance) -> Covariance:
+            # The derivative of theta / unit^k is (d theta - k theta m' d gamma) / unit^k.
+            root, band = covariance.root, covariance.band
+            root = (root - np.outer(powers * parameters.flat(), self.scale_means @ root[powers == 0])) / unit ** powers[
+                :, None
+            ]
+            if band is None or covariance.band_variances is None:
+                return Covariance(root)
+            band = band._replace(diagonal=band.diagonal * unit**2, off_diagonal=band.off_diagonal * unit**2)
+            return Covariance(root, band, covariance.band_variances / unit**2)
+
+        return replace(
+            self,
+            parameters=parameters.in_units_of(unit),
+            covariance=moved(self.covariance),
+            model_covariance=moved(self.model_covariance),
+            scaling=replace(self.scaling, at_mean_scale=True),
+            scale_means=np.zeros_like(self.scale_means),
+        )
+
 
 def maximize(task: Task) -> Optimum:
     """Raises `FitFailure` unless there is a unique finite maximum, and it was reached."""
-    first, *finer = _node_ladder(task.layout, task.quadrature)
-    with task.search(first) as search:
-        peak = _refine_quadrature(search, verify(search, climb(search)), finer)
-        return _in_user_units(search, peak, task.layout.size)
+    _check_noise_is_identified(task)
+    try:
+        found, doubtful = _maximize(task)
+    except FitFailure:
+        if not (fences := Fences.of(task.data)).any_remote:
+            raise
+        return _maximize_around_remote_rows(task, fences)
+    # A remote row can also stop Newton's method early, with curvature that it would go on to lose.
+    if doubtful and (fences := Fences.of(task.data)).any_remote:
+        with suppress(FitFailure):  # The other rows may have no fit without it.
+            return _maximize_around_remote_rows(task, fences)
+    return found
 
 
-def _refine_quadrature(search: Search, laplace: Peak, ladder: Sequence[int]) -> Peak:
-    """Refit with more nodes until the next rule confirms the fit. The last rule only checks."""
-    peak: Peak | None = laplace
-    for nodes in ladder:
-        if peak is not None and _is_confirmed(search, peak, nodes):
-            return peak
-        if nodes == ladder[-1]:
-            raise ConvergenceError(
-                f"Quadrature has not settled at {search.layout.nodes} nodes, which happens when groups are tiny and a "
-                "variance is huge. Simplify the random term, or choose quadrature= yourself and compare the fits."
-            )
-        search.use_nodes(nodes)
-        start = by_reused_hessian(search, laplace.minimum.params, laplace.minimum.evaluation.information)
-        try:
-            peak = verify(search, search.descend(start))
-        except FitFailure:  # a coarse rule can have a false ridge
-            if nodes == ladder[-2]:
-                raise
-            peak = None
-    return laplace
+def _check_noise_is_identified(task: Task) -> None:
+    layout, rows = task.layout, task.data.outline
+    layout.check(offset=rows.design.offset is not None, robust=rows.robust)
+    # Other families draw noise anew at each cutpoint, and an offset has a known slope. Either sets the scale.
+    if not (layout.family.can_cross or layout.cutpoints == 1) or not layout.random:
+        return
+    if rows.design.offset is None or not np.ptp(rows.design.offset):
+        for factor, grouping in enumerate(rows.design.groupings):
+            if imitates_noise(grouping, rows.weights):
+                raise FitFailure("confounded", [factor])
 
 
-def _node_ladder(layout: Layout, quadrature: Quadrature) -> Sequence[int]:
-    """The node counts to fit with, each only if it would move the fit before it."""
-    effects = sum(layout.random[0]) if len(layout.random) == 1 else 0
-    if quadrature == "auto":
-        return (1, *_NODE_LADDERS.get(effects, ()))
-    return (layout.with_nodes(quadrature).nodes,)
+def _maximize(task: Task, scaling: Scaling | None = None, start: np.ndarray | None = None) -> tuple[Optimum, bool]:
+    """The optimum, and whether its information is badly conditioned."""
+    automatic = task.quadrature == "auto"
+    nodes = 1 if automatic else task.layout.with_nodes(task.quadrature).nodes
+    with task.search(nodes, scaling) as search:
+        minimum = climb(search) if start is None else search.descend(search.padded(start))
+        peak = refine(search, minimum) if automatic and node_ladder(task.layout) else verify(search, minimum)
+        return _in_user_units(search, peak, task.layout.size), peak.curvature.condition > DOUBTFUL_CONDITION
 
 
-def _is_confirmed(search: Search, peak: Peak, nodes: int) -> bool:
-    """Whether one Newton step under a finer quadrature would leave every estimate nearly as it is."""
-    (params, _, evaluation, _), curvature = peak.minimum, peak.curvature
-    finer = jax.device_get(search.objective.with_information(evaluation.information, params, nodes))
-    change = finer.gradient - evaluation.gradient  # the latter is not 0 where a constraint binds
-    root = curvature.in_user_units(curvature.root)
-    errors = np.linalg.norm(root, axis=1)
-    moves = np.abs(root @ (change @ curvature.root)) / np.where(errors > 0, errors, 1)
-    # A rule that is too coarse has false maxima, whose huge errors hide any move. Its value gives it away.
-    honest = search.layout.nodes == 1 or abs(finer.value - evaluation.value) <= 0.05 + 1e-4 * abs(finer.value)
-    return bool(honest and moves.max() <= _TOLERATED_MOVE)
+def _maximize_around_remote_rows(task: Task, fences: Fences) -> Optimum:
+    """Fit the other rows, admit the remote ones that contradict that fit, and end with those that agree with it."""
+    scaling = None
+    while True:
+        rough, _ = _maximize(replace(task, data=task.data.changed(fences.without_remote)), scaling)
+        contradicted = task.data.reduce(partial(fences.contradicted, task.layout, rough.scaling, rough.internal), or_)
+        if not contradicted.any():
+            return _maximize(task, rough.scaling, rough.internal)[0]
+        fences, scaling = fences.admitting(contradicted, rough.scaling)
 
 
 def _in_user_units(search: Search, peak: Peak, n_params: int) -> Optimum:
     layout, minimum = search.layout, peak.minimum
     internal = layout.unpack(minimum.params)
     internal = internal._replace(roots=tuple(np.where(np.abs(root) < _ZERO_ROOT, 0, root) for root in internal.roots))
+    if not abs(log_unit := search.scaling.log_unit(internal)) < _LARGEST_LOG_UNIT:
+        raise FitFailure("overflowing", [], f"{log_unit:.0f}")
     parameters = search.scaling.to_user(internal)
     if search.regions:
         reach = search.data.reduce(_reach, lambda first, second: np.maximum(first, second))
-        parameters = clear_rounding(parameters, search.regions, reach)
+        parameters = clear_rounding(parameters, search.regions, reach, np.exp(log_unit))
     penalty = quadratic(search.objective.penalty, minimum.params).value
     robust, covariance = search.sample.robust, peak.curvature.covariance()
     return Optimum(
@@ -132,6 +167,7 @@ def _in_user_units(search: Search, peak: Peak, n_params: int) -> Optimum:
         covariance,
         float(search.data.n_clusters or search.data.counts().sum()) if robust else None,
         search.scaling,
+        search.scaling.scale.centre,
         minimum.params[search.real],
         float(penalty - minimum.state.value),
         n_params,

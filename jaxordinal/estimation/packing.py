@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxordinal.devices import on_cpu
-from jaxordinal.estimation.layout import Layout
+from jaxordinal.estimation.layout import MOST_HERMITE_NODES, Layout
 from jaxordinal.estimation.problem import Problem
 from jaxordinal.estimation.rows import Rows
 from jaxordinal.estimation.scaling import Scaling
@@ -16,6 +16,7 @@ from jaxordinal.estimation.threads import across_cores
 SMALL_CHUNK = 1024
 SMALL_DATA = 4 * SMALL_CHUNK
 _CPU_CHUNK, _ACCELERATOR_CHUNK = 2**13, 2**20
+_FINE_RULE_CHUNK = 128  # With hundreds of nodes a row, even a small chunk's padding would be most of the work.
 _WIDE = 64  # columns, from which a full chunk leaves the cache, until adding up Hessians costs more
 _CPU_NUMBERS, _ACCELERATOR_NUMBERS = 2**22, 2**27
 
@@ -25,6 +26,8 @@ def chunk_rows(layout: Layout, n_rows: int) -> int:
     touched = 2 if layout.family.can_cross else layout.cutpoints
     by_cut = 1 if layout.sparse_cuts else layout.cutpoints * (1 + layout.varying)
     numbers_in_row = layout.shared + touched * by_cut + layout.nodes ** sum(map(sum, layout.random)) * touched
+    if on_cpu() and layout.nodes > MOST_HERMITE_NODES:
+        return _FINE_RULE_CHUNK
     if on_cpu():
         wanted, numbers = _CPU_CHUNK >> (2 * (_WIDE < layout.shared < 10 * _WIDE)), _CPU_NUMBERS
     else:
@@ -50,6 +53,9 @@ def pack_rows(
     store = _aligned_zeros((len(members), 2 + q + layout.shared + layout.scale, size))
     codes = np.zeros((len(members), size), np.int32)
     packed: list[Any] = [None] * len(members)
+    means = None
+    if layout.scale and design.offset is not None:
+        means = np.outer(scaling.scale.at_centre(scaling.scale.slopes(np.eye(layout.scale))), np.ones(size))
 
     def fill(numbers: Iterable[int]) -> None:
         for number in numbers:
@@ -62,7 +68,7 @@ def pack_rows(
                 offset[0, : len(y)] = design.offset[rows] - scaling.offset
             scaling.location.write(columns, rows, location[: len(columns), : len(y)])
             scaling.scale.write(design.scale, rows, scale[:, : len(y)])
-            packed[number] = codes[number], weights[0], offset[0], location[:q], location[q:], scale
+            packed[number] = codes[number], weights[0], offset[0], location[:q], location[q:], scale, means
 
     if threaded:
         across_cores(fill, len(members))

@@ -46,6 +46,11 @@ class Design:
         """Cutpoint-specific, shared, scale, then random."""
         return [*self.location, *self.scale, *(c for grouping in self.groupings for c in grouping.columns)]
 
+    @property
+    def estimable(self) -> np.ndarray:
+        """A mask of the rows. Where an aliased fit can say nothing, the offset is NaN."""
+        return np.ones(self.n_rows, bool) if self.offset is None else ~np.isnan(self.offset)
+
     def take(self, rows: np.ndarray) -> "Design":
         def of(columns: Columns) -> Columns:
             return [column[rows] for column in columns]
@@ -112,6 +117,10 @@ class Problem:
         """With other columns, which `change` must make row by row."""
         return change(self)
 
+    def with_merged_levels(self, bins: np.ndarray) -> "Problem":
+        """`bins` is the new category of each old one."""
+        return replace(self, y=bins[self.y], n_categories=int(bins[-1]) + 1)
+
     def reduce(self, measure: Callable[["Problem"], T], combine: Callable[[T, T], T]) -> T:
         """`measure` of every part of the rows, combined. Here there is one part."""
         return measure(self)
@@ -140,19 +149,25 @@ def stacked(columns: Columns, n_rows: int) -> np.ndarray:
     return np.array(columns, dtype=float).reshape(len(columns), n_rows)
 
 
+FailureKind = Literal[
+    "collinear",  # Of columns: cutpoint-specific, shared, scale, then random.
+    "separated",  # Of columns.
+    "unidentified",  # Of `Parameters.flat()`.
+    "unconverged",  # Of `Parameters.flat()`.
+    "confounded",  # Of grouping factors, whose effects can imitate the noise.
+    "runaway",  # The only grouping factor's variance grows for ever.
+    "unsettled",  # No finer quadrature confirms the fit.
+    "overflowing",  # The scale columns lie so far from 0 that the estimates are beyond any float.
+]
+
+
 class FitFailure(Exception):
     """A fit that cannot be returned. The caller, who has the names, words the error.
 
     Attributes:
-        culprits: indices of columns (cutpoint-specific, shared, scale, then random) for "collinear"
-            and "separated", and of `Parameters.flat()` otherwise.
+        culprits: positions in what `FailureKind` says.
     """
 
-    def __init__(
-        self,
-        kind: Literal["collinear", "separated", "unidentified", "unconverged"],
-        culprits: Sequence[int],
-        detail: str = "",
-    ) -> None:
+    def __init__(self, kind: FailureKind, culprits: Sequence[int], detail: str = "") -> None:
         super().__init__(kind, culprits, detail)
         self.kind, self.culprits, self.detail = kind, list(culprits), detail

@@ -70,11 +70,12 @@ def as_oracle(region: Region, layout: Layout, scaling: Scaling, *, of_rays: bool
     return oracle
 
 
-def clear_rounding(parameters: Parameters, regions: Sequence[Region], reach: np.ndarray) -> Parameters:
+def clear_rounding(parameters: Parameters, regions: Sequence[Region], reach: np.ndarray, unit: float) -> Parameters:
     """Widen the thresholds by a few ulps, so that a gap of 0 cannot be computed as negative.
 
     Args:
         reach: (q,), the largest magnitude of each column among the observed rows.
+        unit: the size of the latent scale, against which a widening is large or small.
     """
     thresholds, slopes = parameters.thresholds, parameters.varying
     differences = np.diff(slopes)
@@ -83,8 +84,8 @@ def clear_rounding(parameters: Parameters, regions: Sequence[Region], reach: np.
         rows = region(differences).sum(1)
         gaps = np.diff(thresholds) - (rows * differences.T).sum(1)
         terms = np.abs(thresholds).max() + np.maximum(reach, np.abs(rows)) @ np.abs(slopes).max(1)
-        shortfall = max(shortfall, (_MARGIN * (1 + terms) - gaps).max())
-    if not shortfall <= _LARGEST_WIDENING:
+        shortfall = max(shortfall, (_MARGIN * (unit + terms) - gaps).max())
+    if not shortfall <= _LARGEST_WIDENING * unit:
         raise DataError(
             "The domain reaches so far beyond the data that rounding would decide whether the curves cross. "
             "Narrow valid_on, centre the cutpoint-specific variables, or make those terms' slopes shared."

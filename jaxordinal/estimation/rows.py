@@ -11,10 +11,16 @@ from jax import Array
 from jaxordinal.estimation.layout import Coefficients, Layout
 from jaxordinal.kernels.arrays import matmul
 from jaxordinal.kernels.families import Predictors
+from jaxordinal.kernels.slots import look_up
 
 
 class Rows(NamedTuple):
-    """Rows run along the last axis. Padding has weight 0, category 0 and zeros elsewhere."""
+    """Rows run along the last axis. Padding has weight 0, category 0 and zeros elsewhere.
+
+    Attributes:
+        scale_means: with both an offset and scale terms, the m by which those were centred, repeated
+            for every row. The offset's slope of 1 is then exp(-m'gamma) at the mean scale.
+    """
 
     y: Array
     weights: Array
@@ -22,6 +28,7 @@ class Rows(NamedTuple):
     varying: Array
     shared: Array
     scale: Array
+    scale_means: Array | None = None
 
     @property
     def cut_design(self) -> Array:
@@ -43,11 +50,20 @@ def predictors(layout: Layout, coefficients: Coefficients, rows: Rows) -> Predic
     cuts: Any = matmul(coefficients.cuts, rows.cut_design) if layout.varying else coefficients.cuts
     if layout.family.can_cross:
         touched = layout.family.touched(rows.y, layout.cutpoints + 1)
-        cuts = tuple(jnp.take_along_axis(cuts, index[None], axis=0, mode="clip")[0] for index in touched)
+        if layout.varying:
+            cuts = tuple(jnp.take_along_axis(cuts, index[None], axis=0, mode="clip")[0] for index in touched)
+        else:
+            cuts = tuple(look_up(cuts[:, 0], index) for index in touched)
     else:
         cuts = jnp.broadcast_to(cuts, (layout.cutpoints, len(rows.y)))
-    location = matmul(coefficients.shared, rows.shared) + rows.offset
+    location = matmul(coefficients.shared, rows.shared) + scaled_offset(coefficients, rows)
     return Predictors(cuts, location, matmul(coefficients.scale, rows.scale) if layout.scale else None)
+
+
+def scaled_offset(coefficients: Coefficients, rows: Rows) -> Array:
+    if rows.scale_means is None:
+        return rows.offset
+    return rows.offset * jnp.exp(-matmul(coefficients.scale, rows.scale_means))
 
 
 def ordered_rows(layout: Layout, coefficients: Coefficients, rows: Rows) -> Array:

@@ -17,7 +17,7 @@ from jaxordinal.estimation.stream import Data
 from jaxordinal.kernels.arrays import matmul
 
 _WELL_CONDITIONED = 1e-5  # the smallest eigenvalue of a correlation matrix that needs no rotation
-_DEPENDENT = 1e-7  # a column's share that the earlier columns leave unexplained
+DEPENDENT = 1e-7  # a column's share that the earlier columns leave unexplained
 _SLAB = 2**21
 
 
@@ -42,6 +42,15 @@ class Parameters(NamedTuple):
         batch = self.thresholds.shape[:-1]
         parts = (*self[:-1], *self.random)
         return np.concatenate([p.reshape(*batch, np.prod(p.shape[len(batch) :], dtype=int)) for p in parts], -1)
+
+    def unit_powers(self) -> np.ndarray:
+        """The power of the latent scale's unit in each entry of `flat`: 0 for a scale slope, 2 for a variance."""
+        sizes = [self.thresholds.size + self.varying.size + self.shared.size, self.scale.size]
+        return np.repeat([1, 0, 2], [*sizes, sum(matrix.size for matrix in self.random)])
+
+    def in_units_of(self, unit: float) -> "Parameters":
+        random = tuple(matrix / unit**2 for matrix in self.random)
+        return Parameters(self.thresholds / unit, self.varying / unit, self.shared / unit, self.scale, random)
 
 
 class Basis(NamedTuple):
@@ -74,12 +83,21 @@ class Basis(NamedTuple):
 
 @dataclass(frozen=True)
 class Scaling:
-    """The bases of every block of columns."""
+    """The bases of every block of columns.
+
+    The scale columns are centred at their weighted means m, which divides the whole latent scale by
+    the *unit* exp(m'gamma). Parameters *at the mean scale* are those before that is undone. Unlike
+    the user's, they do not depend on where a scale column has its origin.
+
+    Attributes:
+        at_mean_scale: whether `to_user` leaves the parameters there.
+    """
 
     location: Basis
     scale: Basis
     random: tuple[Basis, ...] = ()
     offset: Any = 0.0
+    at_mean_scale: bool = False
 
     def to_user(self, internal: Coefficients) -> Parameters:
         """Works on NumPy and JAX arrays. It is analytic, so a complex step differentiates it."""
@@ -98,16 +116,21 @@ class Scaling:
             thresholds, varying = thresholds + shift, own[..., :q] + shared[..., :q]
         random = tuple(matmul(root, root.mT) for root in self.roots(internal))
         scale = self.scale.slopes(internal.scale)
-        return Parameters(unit[..., 0] * thresholds + self.offset, varying.mT, shared[..., 0, q:], scale, random)
+        offset = self.offset
+        if self.at_mean_scale and offset:
+            offset = offset * np.exp(-self.log_unit(internal))[..., None]
+        return Parameters(unit[..., 0] * thresholds + offset, varying.mT, shared[..., 0, q:], scale, random)
 
     def roots(self, internal: Coefficients) -> list[Any]:
         """For each factor, the matrix that takes spherical effects u to the user's b."""
         pairs = zip(self.random, internal.roots, strict=True)
         return [self._unit(internal) * basis.slopes(root.mT).mT for basis, root in pairs]
 
+    def log_unit(self, internal: Coefficients) -> Any:
+        return self.scale.at_centre(self.scale.slopes(internal.scale))
+
     def _unit(self, internal: Coefficients) -> Any:
-        """What the whole latent scale was divided by when the scale columns were centred."""
-        log_unit = self.scale.at_centre(self.scale.slopes(internal.scale))
+        log_unit = 0 * self.log_unit(internal) if self.at_mean_scale else self.log_unit(internal)
         return internal.scale.__array_namespace__().exp(log_unit)[..., None, None]
 
 
@@ -128,8 +151,11 @@ def choose_scaling(data: Data, sample: Problem, ridge: Ridge) -> Scaling:
         q = len(design.varying)
         location.rotation[:q, :q] = np.eye(q)
     scale = _basis(data, sample, attrgetter("design.scale"), len(design.location))
-    if penalised or (design.offset is not None and np.ptp(design.offset)):  # the latent scale then has its own unit
-        scale = scale._replace(centre=np.zeros_like(scale.centre))
+    if design.scale:
+        moments = data.reduce(lambda part: Moments.of(part.design.scale, part.frequencies), Moments.joined)
+        scale = scale._replace(centre=moments.mean)
+    if not ridge.standardize:  # In a column's own units, a tiny spread would make its penalty dwarf all else.
+        location = location._replace(spread=np.hypot(location.spread, np.sqrt(ridge.slopes / data.counts().sum())))
     first, random = len(design.location) + len(design.scale), []
     for grouping in design.groupings:
         rotations = []
@@ -148,16 +174,27 @@ def _basis(
     if not columns(sample):
         return Basis(np.zeros(0), np.ones(0))
     for rows in (sample, data):
-        _, centre, variance = rows.reduce(lambda part: Moments.of(columns(part)), Moments.joined)
-        # A constant column keeps a rounding error of its mean, which must not be blown up.
-        constant = np.sqrt(variance) <= 1e-14 * np.abs(centre)
-        basis = Basis(centre, np.where(constant, 1 + np.abs(centre), np.sqrt(variance)))
+        basis, constant = _standardizing(rows, columns)
         if not constant.any() and (not check or _least_eigenvalue(basis, rows, columns) > _WELL_CONDITIONED):
             return basis
     if not check:
         return basis
-    upper = data.reduce(lambda part: _triangle(basis, columns(part)), _joined_triangles)
-    return basis._replace(rotation=_rotation(upper / np.sqrt(data.n_rows), first))
+    basis, upper = standardized_triangle(data, columns)
+    return basis._replace(rotation=_rotation(upper, first))
+
+
+def standardized_triangle(data: Data, columns: Callable[[Problem], Columns]) -> tuple[Basis, np.ndarray]:
+    """The columns' means and deviations, and the triangle R for which R'R is their correlation matrix."""
+    basis, _ = _standardizing(data, columns)
+    return basis, data.reduce(lambda part: _triangle(basis, columns(part)), _joined_triangles) / np.sqrt(data.n_rows)
+
+
+def _standardizing(rows: Data, columns: Callable[[Problem], Columns]) -> tuple[Basis, np.ndarray]:
+    """The basis of means and deviations, and which columns are constant."""
+    _, centre, variance = rows.reduce(lambda part: Moments.of(columns(part)), Moments.joined)
+    # A constant column keeps a rounding error of its mean, which must not be blown up.
+    constant = np.sqrt(variance) <= 1e-14 * np.abs(centre)
+    return Basis(centre, np.where(constant, 1 + np.abs(centre), np.sqrt(variance))), constant
 
 
 def _least_eigenvalue(basis: Basis, rows: Data, columns: Callable[[Problem], Columns]) -> float:
@@ -185,7 +222,7 @@ def _joined_triangles(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 
 def _rotation(upper: np.ndarray, first: int) -> np.ndarray:
     """What makes the columns with this triangle orthonormal."""
-    dependent = np.flatnonzero(np.abs(np.diag(upper)) < _DEPENDENT)
+    dependent = np.flatnonzero(np.abs(np.diag(upper)) < DEPENDENT)
     if dependent.size:
         last = int(dependent[0])
         recipe = solve_triangular(upper[:last, :last], upper[:last, last])

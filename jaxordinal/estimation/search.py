@@ -85,7 +85,11 @@ class Search:
         return params
 
     def use_nodes(self, nodes: int) -> None:
-        self.objective.layout = replace(self.layout, nodes=nodes)
+        """Switch to another quadrature, with smaller chunks if its nodes would not fit in the present ones."""
+        layout, chunks = replace(self.layout, nodes=nodes), self.objective.chunks
+        if (size := chunk_rows(layout, self.data.n_rows // self.options.devices.count)) < self._chunk:
+            self._chunk, chunks = size, self.chunks_of(layout, self.data, size)
+        self.objective = Objective(layout, chunks, self.objective.penalty)
 
     def descend(
         self, start: np.ndarray, objective: Callable[[np.ndarray], Evaluation] | None = None, max_steps: int = 0
@@ -132,10 +136,12 @@ class Search:
         return Cone(oracles)
 
     def _deviations(self) -> np.ndarray:
-        """Of the internal columns, for a ridge penalty."""
+        """What turns the slope of each internal column into the b that a ridge penalises."""
         ridge, spread = self.options.penalty, self.scaling.location.spread
         if not (ridge.slopes or ridge.differences):
             return np.zeros(len(spread))
+        if not ridge.standardize:
+            return 1 / spread
         moments = self.data.reduce(lambda part: Moments.of(part.design.location, part.frequencies), Moments.joined)
         deviations = np.sqrt(moments.variance) / spread
         return np.where(deviations > 1e-12, deviations, 1)  # a constant column's slope is held at 0

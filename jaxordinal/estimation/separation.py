@@ -92,7 +92,7 @@ class _Program:
     def _survey(self, part: Problem) -> tuple[np.ndarray, float]:
         """The sum of all margins, and the largest entry of a column."""
         sums = [(self._constraints(x, y).sum(0), np.abs(x).max()) for x, y in self._slabs(part)]
-        return np.sum([gain for gain, _ in sums], axis=0), max(reach for _, reach in sums)
+        return sum((gain for gain, _ in sums), np.zeros(self._layout.size)), max((r for _, r in sums), default=0)
 
     def _violated(self, direction: np.ndarray) -> sparse.csr_array:
         def thinned(*found: Violations) -> Violations:
@@ -112,6 +112,7 @@ class _Program:
 
     def _slabs(self, part: Problem) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Standardised columns (rows, c), and responses."""
+        part = part if part.weights is None or part.weights.all() else part.take(np.flatnonzero(part.weights))
         columns = part.design.location
         numbers_in_row = self._margins[0].size * (1 + self._layout.varying) + len(self._margins[0]) * len(columns)
         height = max(_SLAB // numbers_in_row, 1)

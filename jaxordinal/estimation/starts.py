@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from itertools import product
 
 import numpy as np
 from jax import Array
@@ -22,6 +23,10 @@ from jaxordinal.programs import compiled
 
 _FEWEST_IN_LEVEL = 10
 _MANY_CHUNKS, _LEAST_ROOT = 8, 0.02
+# A row can make a maximum of its own if it is this many deviations out in a scale column,
+# with this share of its variance.
+_OUTLYING, _OUTLYING_SHARE = 3.5, 0.02
+_SCALE_PUSHES, _MOST_PUSHED, _FINALISTS = (-1.0, 1.0), 4, 2
 _COSTLY_HESSIAN = 100  # columns
 
 
@@ -34,10 +39,10 @@ def climb(search: Search) -> Minimum:
     best = search.descend(start)
     if best.state.status == Status.NOT_FINITE and start is not null:
         best = search.descend(null)
-    if search.layout.link.log_concave:
-        return best
-    rivals = [search.descend(other) for other in _robust_starts(search, null)]
-    return search.descend(np.asarray(min([best, *rivals], key=lambda minimum: float(minimum.state.value)).state.anchor))
+    rivals = [search.descend(other) for other in _rival_starts(search, null)]
+    highest = min([best, *rivals], key=_value)
+    # A descent leaves its modes and its active constraints in the search, so the winner must be the last.
+    return search.descend(np.asarray(highest.state.anchor)) if rivals else best
 
 
 def by_reused_hessian(search: Search, start: np.ndarray, information: Information) -> np.ndarray:
@@ -105,8 +110,39 @@ def _by_optimizer(search: Search, null: np.ndarray) -> np.ndarray:
     return start
 
 
-def _robust_starts(search: Search, null: np.ndarray) -> list[np.ndarray]:
+def _rival_starts(search: Search, null: np.ndarray) -> list[np.ndarray]:
+    """Where else a maximum may be. With a log-concave link and no scale terms there is only one."""
+    layout, design = search.layout, search.sample.design
+    far = max(_OUTLYING, np.sqrt(_OUTLYING_SHARE * design.n_rows))
+    outlying_scale = any(np.abs(column - column.mean()).max() > far * column.std() for column in design.scale)
+    starts = []
+    if layout.scale and design.offset is not None:
+        # Far from the scale terms' origin, one maximum heeds the offset, and another all but ignores it.
+        rows = _representative(search)
+        starts.append(_rough(search, replace(rows, design=replace(rows.design, offset=None)), null))
+    if layout.link.log_concave and not outlying_scale:
+        return starts
+
     rows = _representative(search)
-    columns = stacked(rows.design.location, len(rows.y))
-    discounted = replace(rows, weights=discount_outliers(columns, rows.frequencies))
-    return rival_starts(np.asarray(search.descend_on(discounted, null, 2 * ROUGH_STEPS).state.anchor))
+    columns = stacked([*rows.design.location, *rows.design.scale], len(rows.y))
+    robust = _rough(search, replace(rows, weights=discount_outliers(columns, rows.frequencies)), null)
+    guesses = rival_starts(robust)
+    if not layout.scale:
+        return starts + guesses
+    # A scale slope can excuse an outlier by its size, or by its sign. Only the best few of these meet all the rows.
+    scale = layout.slices[2]
+    guesses[1][scale] = robust[scale]
+    for column, push, origin in product(range(layout.scale)[:_MOST_PUSHED], _SCALE_PUSHES, (null, robust)):
+        guesses.append(origin.copy())
+        guesses[-1][scale.start + column] += push
+    ends = sorted((search.descend_on(rows, guess, 2 * ROUGH_STEPS) for guess in guesses), key=_value)
+    _, distinct = np.unique(np.round([_value(end) for end in ends], 4), return_index=True)
+    return starts + [np.asarray(ends[at].state.anchor) for at in distinct[:_FINALISTS]]
+
+
+def _rough(search: Search, rows: Problem, null: np.ndarray) -> np.ndarray:
+    return np.asarray(search.descend_on(rows, null, 2 * ROUGH_STEPS).state.anchor)
+
+
+def _value(minimum: Minimum) -> float:
+    return float(minimum.state.value)

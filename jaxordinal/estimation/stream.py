@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -47,10 +48,15 @@ class Stream:
         return self.outline
 
     def changed(self, change: Callable[[Problem], Problem]) -> "Stream":
-        def reduce(measure: Callable[[Problem], Any], combine: Callable[[Any, Any], Any]) -> Any:
-            return self.reduce(lambda part: measure(change(part)), combine)
+        return replace(self, reduce=partial(_reduce_changed, self.reduce, change), outline=change(self.outline))
 
-        return replace(self, reduce=reduce, outline=change(self.outline))
+    def with_merged_levels(self, bins: np.ndarray) -> "Stream":
+        merged = self.changed(partial(Problem.with_merged_levels, bins=bins))
+        return replace(merged, totals=np.bincount(bins, self.totals))
+
+
+def _reduce_changed(reduce: Reduction, change: Callable[[Problem], Problem], measure: Any, combine: Any) -> Any:
+    return reduce(lambda part: measure(change(part)), combine)
 
 
 Data = Problem | Stream

@@ -13,7 +13,7 @@ from jaxordinal.optim.loops import Minimum
 from jaxordinal.optim.newton import Status
 
 _ESCAPES = 3
-_DOUBTFUL_CONDITION = 1e5
+DOUBTFUL_CONDITION = 1e5
 _SEPARATED_CONDITION = 1e9
 
 
@@ -37,7 +37,7 @@ def verify(search: Search, minimum: Minimum) -> Peak:
         escape[search.layout.slices[0]] = 0
         minimum = search.descend(minimum.params + escape)
         curvature = _curvature(search, minimum)
-    if minimum.converged and curvature.condition > _DOUBTFUL_CONDITION:
+    if minimum.converged and curvature.condition > DOUBTFUL_CONDITION:
         minimum = search.descend(minimum.params)  # a singular Hessian shows only at the very optimum
         curved = minimum.converged and (search.layout.scale or search.layout.random) and not search.cone.active
         curvature = _curvature(search, minimum, np.abs(minimum.evaluation.gradient).max() if curved else 0)

@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from formulaic.parser.types import Term
 
 from jaxordinal.errors import DataError, listing
+from jaxordinal.estimation.aliasing import Dependence
 from jaxordinal.estimation.problem import Design
 from jaxordinal.frames.encoding import Encoding
 from jaxordinal.frames.formula import expression, names_in
@@ -29,6 +30,7 @@ class Blueprint:
         factors: in the order of elimination.
         dot: the columns that a '.' in the formula stood for.
         probed: what `probe` gave when the fit was made, if the formula uses objects of the caller's.
+        dependence: among the fixed columns, if some are aliased. The encodings then leave those out.
     """
 
     response: Response
@@ -41,10 +43,26 @@ class Blueprint:
     factors: tuple[GroupFactor, ...]
     dot: tuple[str, ...]
     probed: np.ndarray | None = None
+    dependence: Dependence | None = None
+    _complete: "Blueprint | None" = None
+
+    @property
+    def complete(self) -> "Blueprint":
+        """With every column of the formula, aliased or not."""
+        return self._complete or self
+
+    def without_aliased(self, dependence: Dependence) -> "Blueprint":
+        ends = np.cumsum([len(self.varying.column_names), len(self.shared.column_names)])
+        varying, shared, scale = map(Encoding.without, self.fixed, np.split(dependence.dropped, ends))
+        return replace(self, varying=varying, shared=shared, scale=scale, dependence=dependence, _complete=self)
+
+    @property
+    def fixed(self) -> list[Encoding]:
+        return [self.varying, self.shared, self.scale]
 
     @property
     def encodings(self) -> list[Encoding]:
-        return [self.varying, self.shared, self.scale, *(e for factor in self.factors for e, _ in factor.encodings)]
+        return [*self.fixed, *(e for factor in self.factors for e, _ in factor.encodings)]
 
     def scopes(self, encoding: Encoding) -> dict[Term, list[str]]:
         """The variables of each term."""
@@ -77,10 +95,18 @@ class Blueprint:
         groups: Sequence[tuple[np.ndarray, int]],
         table: Table,
     ) -> Design:
-        """Of the table's rows, from their variables' codes and numbers, and each factor's groups and their count."""
+        """Of the table's rows, from their variables' codes and numbers, and each factor's groups and their count.
+
+        A row that the fit cannot estimate, such as one in an empty cell, has NaN as its offset, and so in every result.
+        """
+        if self.dependence is not None:
+            design = self.complete.design(values, offset, groups, table)
+            unknown = self.dependence.departures([*design.location, *design.scale]).any(0)
+            offset = np.where(unknown, np.nan, 0 if offset is None else offset)
+            return replace(self.dependence.kept_columns(design), offset=offset)
         decoded = {name: self.variables[name].decode(own) for name, own in values.items()}
         groupings = [factor.grouping(*own, decoded) for factor, own in zip(self.factors, groups, strict=False)]
-        varying, shared, scale = (encoding.columns(decoded, table.n_rows) for encoding in self.encodings[:3])
+        varying, shared, scale = (encoding.columns(decoded, table.n_rows) for encoding in self.fixed)
         design = Design(table.n_rows, varying, shared, scale, offset, groupings)
         self.check_finite(design, table)
         return design
@@ -89,7 +115,7 @@ class Blueprint:
         """Every column at a few made-up rows, from which a change of a term's meaning shows."""
         values = {name: variable.decode(variable.spread(_PROBES)) for name, variable in self.variables.items()}
         columns = [np.zeros(0)]
-        for encoding in self.encodings:
+        for encoding in self.complete.encodings:
             with suppress(DataError):  # a term need not be defined there
                 columns += encoding.columns(values, len(_PROBES))
         return np.concatenate(columns)

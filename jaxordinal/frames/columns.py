@@ -1,17 +1,17 @@
 """One column as numbers or as labels."""
 
-import unicodedata
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from jaxordinal.errors import DataError, listing
+from jaxordinal.frames.labels import FLOATS, TEXT, as_numbers, distinct, label
+from jaxordinal.frames.rounding import is_short
 from jaxordinal.frames.table import Table
 
-_INVISIBLE = "\0\u200b\u200e\u200f\u2060\ufeff"
+_QUANTITY_DIGITS = 4
+_FIRST_ROWS = 32
 _HUGE = 1e100  # squares of sums of squares must not overflow
 _NUMERIC_OBJECTS = {"integer", "floating", "mixed-integer-float", "decimal", "boolean", "empty"}
 
@@ -33,6 +33,15 @@ class Numbers:
 
     def missing(self) -> np.ndarray | None:
         return np.isnan(self.values) if np.isnan(self.bounds[0]) else None
+
+    def between_bounds(self) -> list[int]:
+        """The position of some value between the bounds, unless the column has only those two."""
+        lower, upper = self.bounds
+        # Nearly always the first rows settle it, which spares a pass over the column.
+        for values in (self.values[:_FIRST_ROWS], self.values):
+            if (inside := (values > lower) & (values < upper)).any():
+                return [int(inside.argmax())]
+        return []
 
     def take(self, rows: np.ndarray) -> "Numbers":
         return Numbers.of(self.values[rows])
@@ -60,21 +69,17 @@ class Labels:
     def recoded(self, new_codes: np.ndarray, levels: pd.Index) -> "Labels":
         return replace(self, codes=np.append(new_codes, -1)[self.codes], levels=levels)
 
+    def merged(self) -> "Labels":
+        """With the same labels as one level."""
+        codes, levels = distinct(self.levels)
+        return self if levels is self.levels else self.recoded(codes, levels)
+
     def seen(self) -> np.ndarray:
         return np.bincount(self.codes + 1, minlength=len(self.levels) + 1)[1:] > 0
 
     def without_unseen(self) -> "Labels":
         seen = self.seen()
         return self if seen.all() else self.recoded(np.cumsum(seen) - 1, self.levels[seen])
-
-
-def label(value: Any) -> str:
-    """A level as text. A whole number reads the same whether it arrived as an integer or a float."""
-    if isinstance(value, float | np.floating) and value.is_integer() and abs(float(value)) < 1e16:
-        return str(int(value))
-    if isinstance(value, pd.Timestamp) and value.tz is None and value == value.normalize():
-        return str(value.date())
-    return unicodedata.normalize("NFC", str(value)).strip().strip(_INVISIBLE).strip()
 
 
 def rounded(value: float) -> str:
@@ -113,7 +118,10 @@ def read_numbers(table: Table, name: str, column: pd.Series | None = None) -> Nu
 
 
 def read_labels(table: Table, name: str, column: pd.Series | None = None) -> Labels:
-    """A column as levels: a categorical's own, or else sorted. Text is stripped, and a blank is missing."""
+    """A column as levels: a categorical's own, or else sorted. Text is trimmed, and a blank is missing.
+
+    Which floats are the same depends on the whole column, of which this may be a part, so they are not yet `merged`.
+    """
     column = table[name] if column is None else column
     if isinstance(column.dtype, pd.CategoricalDtype):
         labels = Labels(column.array.codes.astype(np.intp), column.cat.categories, True, bool(column.cat.ordered))
@@ -129,9 +137,8 @@ def read_labels(table: Table, name: str, column: pd.Series | None = None) -> Lab
         labels = labels.recoded(np.where(present, np.cumsum(present) - 1, -1), labels.levels[present])
     if labels.levels.dtype.kind == "c":
         raise DataError(f"Column {name!r} holds complex numbers. Take their real part or their size.")
-    if labels.levels.inferred_type in ("string", "mixed", "mixed-integer"):
-        codes, levels = pd.factorize(np.array([label(level) or None for level in labels.levels], object))
-        labels = labels.recoded(codes, pd.Index(levels, dtype=object))
+    if labels.levels.inferred_type in TEXT:
+        labels = labels.merged()
     if labels.declared:
         return labels
     order = labels.levels.argsort()
@@ -150,25 +157,24 @@ def check_complete(subject: str, column: Numbers | Labels, table: Table) -> None
         raise DataError(f"{subject} is missing in {table.describe(np.flatnonzero(missing))}.")
 
 
-def as_numbers(levels: pd.Index) -> np.ndarray:
-    """Each level's numeric value, or NaN."""
-    if levels.dtype.kind in "mM":
-        return np.full(len(levels), np.nan)
-    return np.asarray(pd.to_numeric(levels, errors="coerce"), float)
+def check_identifiers(name: str, labels: Labels) -> None:
+    """Floats cannot hold long identifiers, and those that were rounded to one float can never be told apart."""
+    if labels.levels.inferred_type not in FLOATS:
+        return
+    values = labels.levels[labels.seen()].to_numpy(float)
+    precision = np.finfo(labels.levels.dtype if labels.levels.dtype.kind == "f" else float)
+    large = values[np.isfinite(values) & (np.abs(values) >= 2.0 ** (precision.nmant + 1))]
+    # A round number such as 1e18 is a quantity that was meant, if it differs from the others in its first digits.
+    if not is_short(large, _QUANTITY_DIGITS).all():
+        raise DataError(
+            f"Column {name!r} holds labels as {precision.dtype}, such as {large[0]:.0f}, which is too long for that "
+            "type, so different labels may have been rounded into one. One blank makes pandas read whole numbers as "
+            "floats: read the column again with dtype='Int64' or dtype=str."
+        )
 
 
-def positions(values: pd.Index, known: Sequence[Any]) -> np.ndarray:
-    """Where each value is among the known levels, or -1. A number matches its own text."""
-    comparable = (values.dtype.kind == "M") == (pd.Index(known).dtype.kind == "M")
-    found = pd.Index(known).get_indexer(values) if comparable else np.full(len(values), -1)
-    if (found < 0).any():
-        by_text = {label(level): at for at, level in enumerate(_scalars(pd.Index(known)))}
-        if pd.Index(known).dtype.kind == "b":
-            by_text |= {label(int(level)): at for at, level in enumerate(known)}
-        found[found < 0] = [by_text.get(label(value), -1) for value in _scalars(values[found < 0])]
-    return found
-
-
-def _scalars(levels: pd.Index) -> Any:
-    """A float32 reads as 0.1 only while it is still a float32."""
-    return levels.to_numpy() if levels.dtype.kind == "f" else levels
+def read_groups(table: Table, name: str) -> Labels:
+    """A column whose labels say which rows belong together."""
+    labels = read_labels(table, name)
+    check_identifiers(name, labels)
+    return labels

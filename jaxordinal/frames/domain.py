@@ -9,7 +9,8 @@ import pandas as pd
 from jaxordinal.errors import DataError, listing, suggestion
 from jaxordinal.estimation.problem import stacked
 from jaxordinal.frames.blueprint import Blueprint
-from jaxordinal.frames.columns import check_complete, label, positions, rounded
+from jaxordinal.frames.columns import check_complete, rounded
+from jaxordinal.frames.labels import label, positions
 from jaxordinal.frames.table import Table
 from jaxordinal.frames.variables import Variable
 
@@ -59,15 +60,25 @@ def read_patterns(blueprint: Blueprint, table: Table) -> np.ndarray:
 def varying_design(blueprint: Blueprint, values: Mapping[str, np.ndarray], n_rows: int) -> np.ndarray:
     """The cutpoint-specific columns (q, n) at these codes and numbers."""
     decoded = {name: blueprint.variables[name].decode(column) for name, column in values.items()}
-    design = stacked(blueprint.varying.columns(decoded, n_rows), n_rows)
+    design = stacked(blueprint.complete.varying.columns(decoded, n_rows), n_rows)
+
+    def point(row: int) -> str:
+        return describe_point({name: blueprint.variables[name].display(at[row]) for name, at in values.items()})
+
     if not np.isfinite(design).all():
         column, row = np.argwhere(~np.isfinite(design))[0]
-        point = describe_point({name: blueprint.variables[name].display(at[row]) for name, at in values.items()})
         raise DataError(
-            f"The term {blueprint.varying.column_names[column]} is {design[column, row]} at {point}, "
+            f"The term {blueprint.complete.varying.column_names[column]} is {design[column, row]} at {point(row)}, "
             "so the model is not defined on all of the domain. Narrow the domain."
         )
-    return design
+    if blueprint.dependence is None or not len(design):
+        return design
+    if (unknown := np.flatnonzero(blueprint.dependence.departures(list(design)).any(0))).size:
+        raise DataError(
+            f"The domain includes {point(unknown[0])}, where the data leave the gaps undetermined, as in an empty "
+            "cell. Narrow the domain, or give it as a table of the patterns that matter."
+        )
+    return design[~blueprint.dependence.dropped[: len(design)]]
 
 
 def describe_point(point: Mapping[str, Any]) -> str:

@@ -9,10 +9,11 @@ from typing import Any, TypeVar
 from jaxordinal.devices import Devices
 from jaxordinal.errors import DataError
 from jaxordinal.estimation.threads import across_cores
-from jaxordinal.frames.table import Table
+from jaxordinal.frames.table import UNLISTED_LEVELS, Table
 from jaxordinal.progress import progress_bar
 
 T = TypeVar("T")
+_OTHER_FORMATS = (".csv", ".csv.gz", ".tsv", ".txt", ".xls", ".xlsx", ".dta", ".sav", ".rds", ".json")
 
 
 def names_files(data: Any) -> bool:
@@ -38,31 +39,46 @@ class Files:
     """The rows of some files. Hosts may list the same files or their own: each distinct one is read once.
 
     Attributes:
+        given: the path, paths or dataset.
         header: a table with the columns, and no rows.
         n_rows: on all hosts.
     """
 
     def __init__(self, data: Any, devices: Devices, progress: bool) -> None:
-        self.devices, self._n_hosts, self._progress = devices, devices.n_hosts, progress
+        self.given, self.devices, self._n_hosts, self._progress = data, devices, devices.n_hosts, progress
         try:
             import pyarrow as pa
 
             from jaxordinal.frames import parquet
         except ImportError as error:
             raise DataError("A path is read as Parquet, which needs pyarrow: install the parquet extra.") from error
+        if isinstance(data, str | os.PathLike) and os.fspath(data).lower().endswith(_OTHER_FORMATS):
+            raise DataError(
+                f"{os.fspath(data)!r} is not Parquet. Read it first, as with pd.read_csv, and pass the table."
+            )
         pieces: list[parquet.Piece] = []
 
-        def listed() -> tuple[Any, Any, dict[Any, int]]:
-            pieces[:], types, metadata = parquet.discover(data)
+        def listed() -> tuple[parquet.Columns, dict[Any, int]]:
+            pieces[:], columns = parquet.discover(data)
             keys = parquet.identities(pieces) if devices.n_hosts > 1 else range(len(pieces))
-            return types, metadata, {key: piece.n_rows for key, piece in zip(keys, pieces, strict=True)}
+            return columns, {key: piece.n_rows for key, piece in zip(keys, pieces, strict=True)}
 
-        self._types, metadata, listings = zip(*devices.share(listed), strict=True)
-        self.header = Table(pa.table({name: [] for own in self._types for name in own}, metadata=metadata[0]))
+        columns, listings = zip(*devices.share(listed), strict=True)
+        self._types = parquet.joint_types(columns)
+        self.header = Table(pa.table({name: [] for name in self._types}, metadata=columns[0].metadata))
         rows = {key: count for own in listings for key, count in own.items()}
         mine = _dealt(rows, listings, devices.host)
         self._pieces = [piece for piece, key in zip(pieces, listings[devices.host], strict=True) if key in mine]
         self.n_rows = sum(rows.values())
+
+    def has_lost_order(self, name: str) -> bool:
+        """Whether a column was an ordered categorical whose levels the files do not list."""
+        return (self._field(self.header.header(name)).metadata or {}).get(UNLISTED_LEVELS) == b"ordered"
+
+    def _field(self, header: str) -> Any:
+        from jaxordinal.frames.parquet_types import common_field
+
+        return common_field(header, self._types[header])
 
     def reduce(
         self, columns: Iterable[str], height: int, measure: Callable[[Batch], T | None], combine: Callable[[T, T], T]
@@ -70,14 +86,11 @@ class Files:
         """`measure` of every batch of about `height` rows, combined in the files' order. None counts for nothing."""
         import pyarrow as pa
 
-        from jaxordinal.frames.parquet import common_type, naming
+        from jaxordinal.frames.parquet import naming
 
         if self.devices.n_hosts != self._n_hosts:
             raise DataError("The rows of this fit lie on several hosts, which a copy of it cannot reach. Fit it anew.")
-        types = {
-            name: [t for own in self._types for t in own.get(name, ())] for name in map(self.header.header, columns)
-        }
-        schema = pa.schema({name: common_type(name, own) for name, own in types.items()})
+        schema = pa.schema(map(self._field, dict.fromkeys(map(self.header.header, columns))))
 
         def combined(results: Iterable[T | None]) -> T | None:
             total = None

@@ -2,6 +2,7 @@
 
 import ast
 import re
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -22,7 +23,16 @@ _R_HABITS = {
     "as.factor": "write C(x)",
     "ordered": "write C(x)",
     "offset": "pass the column as offset=",
+    "as.ordered": "write C(x)",
+    "relevel": "write C(x, Treatment('reference'))",
     "ns": "write cr(x, df=3, constraints='center')",
+    "rcs": "for rcs(x, k), write cr(x, df=k - 1, constraints='center'), which places its knots differently",
+    "pol": "write poly(x, 2)",
+    "ifelse": "write np.where(condition, yes, no)",
+    "pmax": "write np.maximum(x, z)",
+    "pmin": "write np.minimum(x, z)",
+    "as.numeric": "write x.astype(float)",
+    "interaction": "write a:b",
 }
 
 
@@ -54,9 +64,11 @@ class ParsedFormula:
 def parse(formula: str) -> ParsedFormula:
     tokens = _tokens(formula)
     if len(tokens) < 3 or tokens[0].kind is not Token.Kind.NAME or not tokens[1].token.startswith("~"):
+        hint = "Put a name with spaces between backticks."
+        if tokens and tokens[0].kind is Token.Kind.PYTHON:
+            hint = "Write the column's name alone, as in 'y ~ x'. Its order is numeric, or that of levels=."
         raise DataError(
-            f"The formula {formula!r} must read 'response ~ terms', with one column as the response. "
-            "Put a name with spaces between backticks."
+            f"The formula {formula!r} must read 'response ~ terms', with one column as the response. {hint}"
         )
     start = formula.index("~", _span(tokens[0])[1]) + 1
     fixed, random, depth, opened = "", list[RandomTerm](), 0, 0
@@ -85,10 +97,10 @@ def parse_terms(text: str) -> tuple[Term, ...]:
     for before, token in zip([None, *tokens], tokens, strict=False):
         if token.kind is Token.Kind.OPERATOR and ("|" in token.token or "~" in token.token):
             raise DataError(f"{text.strip()!r} has a stray {token.token!r}. A random term needs brackets: (1 | group).")
+        if token.kind is Token.Kind.PYTHON and token.token.startswith("as."):  # Python cannot even parse these.
+            raise DataError(f"{token.token} cannot be parsed.{r_spelling(token.token.partition('(')[0])}")
         if token.kind is Token.Kind.OPERATOR and token.token in ("^", "**") and before and before.token != ")":
             raise DataError(f"In a formula, {before.token}{token.token}2 is not a power. Write I({before.token} ** 2).")
-        if token.kind is Token.Kind.PYTHON and (habit := _R_HABITS.get(token.token.split("(")[0])):
-            raise DataError(f"{token.token} is R's spelling; {habit}.")
     try:
         terms = tuple(Formula(f"1 + {plain}" if tokens else "1", _parser=_PARSER))
         for factor in (factor for term in terms for factor in term.factors):
@@ -96,6 +108,26 @@ def parse_terms(text: str) -> tuple[Term, ...]:
         return terms
     except (FormulaicError, SyntaxError, ValueError, KeyError, AttributeError, TypeError, IndexError) as error:
         raise DataError(f"The terms {text.strip()!r} cannot be parsed: {_first_line(error)}") from error
+
+
+def r_spelling(function: str) -> str:
+    """A sentence with the counterpart of one of R's functions, or nothing."""
+    return f" That is R's spelling; {_R_HABITS[function]}." if function in _R_HABITS else ""
+
+
+@lru_cache(maxsize=256)
+def removed_factors(text: str) -> tuple[Factor, ...]:
+    """The factors that a right-hand side only subtracts, and never adds."""
+    minuses = [token for token in _tokens(text) if token.kind is Token.Kind.OPERATOR and "-" in token.token]
+    if not minuses:
+        return ()
+    pieces = [token for token in _tokens(_rewritten(text)) if token.kind in (Token.Kind.NAME, Token.Kind.PYTHON)]
+    kept = {factor.expr for term in parse_terms(text) for factor in term.factors}
+    factors = [
+        parse_terms(f"`{p.token}`" if p.kind is Token.Kind.NAME else f"{{{p.token}}}")[1].factors[0] for p in pieces
+    ]
+    written = Counter(factor.expr for factor in factors)
+    return tuple(factor for factor in factors if factor.expr not in kept and written[factor.expr] == 1)
 
 
 def expand_dot(text: str, columns: Iterable[str]) -> str:
@@ -126,7 +158,7 @@ def _expression(code: str) -> ast.expr:
         def visit_Call(self, node: ast.Call) -> ast.AST:
             match node:
                 case ast.Call(ast.Name("Q"), [ast.Constant(str(name))]):
-                    return ast.Name(name)
+                    return ast.Name(name, ast.Load())
             return self.generic_visit(node)
 
     return Unquote().visit(ast.parse(quoted.strip(), mode="eval").body)
@@ -134,7 +166,11 @@ def _expression(code: str) -> ast.expr:
 
 def expression(factor: Factor) -> ast.expr:
     """A factor as Python syntax, in which a quoted column is a plain name."""
-    return ast.Name(factor.expr) if factor.eval_method is Factor.EvalMethod.LOOKUP else _expression(factor.expr)
+    return (
+        ast.Name(factor.expr, ast.Load())
+        if factor.eval_method is Factor.EvalMethod.LOOKUP
+        else _expression(factor.expr)
+    )
 
 
 def names_in(node: ast.AST) -> list[str]:

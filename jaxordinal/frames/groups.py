@@ -8,10 +8,11 @@ import pandas as pd
 
 from jaxordinal.errors import DataError, listing
 from jaxordinal.estimation.problem import Grouping, lies_within
-from jaxordinal.frames.columns import Labels, as_numbers, label, positions
-from jaxordinal.frames.encoding import Encoding, Scope, Values
+from jaxordinal.frames.columns import Labels
+from jaxordinal.frames.encoding import Encoding, Scope
 from jaxordinal.frames.formula import RandomTerm
-from jaxordinal.frames.spelling import likeness
+from jaxordinal.frames.labels import label, lookalikes, positions
+from jaxordinal.frames.materializer import Values
 
 
 @dataclass(frozen=True)
@@ -94,17 +95,9 @@ def _check_new(name: str, new: pd.Index, known: pd.Index) -> None:
     """A known group under another spelling would silently lose its effect."""
     if not len(new) or (new.dtype.kind in "iu" and known.dtype.kind in "iu"):
         return
-    # Text that was read as numbers on one side only has lost its zeros.
-    as_text = new.dtype.kind not in "iuf" and known.dtype.kind not in "iuf"
-
-    def looks(levels: pd.Index) -> list[str]:
-        numbers = np.full(len(levels), np.nan) if as_text else as_numbers(levels)
-        pairs = zip(levels.tolist(), numbers, strict=True)
-        return [likeness(number if abs(number) < 2**53 else level) for level, number in pairs]
-
-    spellings = dict(zip(looks(known), known.tolist(), strict=True))
-    for level, look in zip(new.tolist(), looks(new), strict=True):
-        if (twin := spellings.get(look)) is not None:
+    for level, twins in zip(new.tolist(), lookalikes(new, known), strict=True):
+        if twins:
+            twin = known[twins].tolist()[0]
             raise DataError(
                 f"Column {name!r} has the group {level!r}, which looks like the fitted group {twin!r}. "
                 "Spell it as in the fit, or give a new group a name of its own."

@@ -6,19 +6,19 @@ from dataclasses import replace
 
 import numpy as np
 
-from jaxordinal.devices import check_memory
 from jaxordinal.errors import DataError, listing
-from jaxordinal.estimation.layout import MAX_DENSE_PARAMETERS
 from jaxordinal.estimation.problem import Design, Grouping, Problem, elimination_order, lies_within
 from jaxordinal.frames.blueprint import Blueprint
-from jaxordinal.frames.columns import Labels
-from jaxordinal.frames.encoding import MAX_FACTOR_LEVELS, Encoding, Scope, Values, with_intercept
+from jaxordinal.frames.columns import Labels, check_identifiers
+from jaxordinal.frames.encoding import Encoding, Scope, with_intercept
 from jaxordinal.frames.formula import expression, names_in
 from jaxordinal.frames.groups import GroupFactor, learn_groups
+from jaxordinal.frames.materializer import MAX_FACTOR_LEVELS, Values
 from jaxordinal.frames.plan import Plan, Request
 from jaxordinal.frames.response import Response, read_response
 from jaxordinal.frames.selection import Selection
 from jaxordinal.frames.spelling import check_not_numbers, check_spelling
+from jaxordinal.frames.transforms import check_width
 from jaxordinal.frames.variables import Usage, Variable
 
 
@@ -72,11 +72,12 @@ def encode(
     return Blueprint(response, variables, names, *encodings, plan.request.offset, (), plan.dot), Design(n_rows, v, x, s)
 
 
-def check_level_count(name: str, count: int, n_rows: int) -> None:
-    if count > MAX_FACTOR_LEVELS or count == n_rows > 50:
+def check_level_count(name: str, count: int, n_rows: int | None = None) -> None:
+    """`n_rows` is left out for a part of the rows, which may well hold each level once."""
+    if count > MAX_FACTOR_LEVELS or (count == n_rows and count > 50):
         raise DataError(
-            f"Column {name!r} has {count:,} levels in {n_rows:,} rows, like an identifier; a factor may "
-            f"have up to {MAX_FACTOR_LEVELS:,}, and fewer than the rows. Remove it, or use (1 | {name})."
+            f"Column {name!r} has {count:,} levels or more, like an identifier; a factor may have up to "
+            f"{MAX_FACTOR_LEVELS:,}, and fewer than the rows. Remove it, or use (1 | {name})."
         )
 
 
@@ -91,14 +92,9 @@ def _check_size(plan: Plan, variables: Mapping[str, Variable], n_rows: int) -> N
         term: math.prod(contrasts.get(name, 1) for factor in term.factors for name in names_in(expression(factor)))
         for term in plan.terms.all
     }
-    if (width := sum(widths.values())) > MAX_DENSE_PARAMETERS:
+    if widths:
         widest = max(widths, key=widths.__getitem__)
-        raise DataError(
-            f"The formula makes {width:,} columns or more, {widths[widest]:,} of them for {widest}; the limit is "
-            f"{MAX_DENSE_PARAMETERS:,}. Merge levels, or make that term a random effect."
-        )
-    remedy = "Make a large factor a random effect, or stream the rows from Parquet."
-    check_memory(f"{n_rows:,} rows of {width:,} columns", 2 * n_rows * width, remedy)
+        check_width("The formula", sum(widths.values()), n_rows, f", {widths[widest]:,} of them for {widest}")
 
 
 def _clusters(
@@ -123,14 +119,15 @@ def _clusters(
 
 def _checked(selection: Selection, usage: Usage) -> Selection:
     """Predictors and groups keep only the levels that their rows have, and must look intended."""
-    selection = selection.without_unseen()
+    selection = selection.settled()
     for (role, name), column in selection.columns.items():
         if not isinstance(column, Labels) or role == "response":
             continue
         if role == "variable" and name not in usage.wrapped and column.levels.dtype.kind != "b":
             check_not_numbers(name, column)
         if role == "variable":
-            check_level_count(name, len(column.levels), len(column.codes))
+            check_level_count(name, len(column.levels), selection.tally.used)
+            check_identifiers(name, column)
         check_spelling(name, column)
         if role == "variable" and len(column.levels) == 1:
             raise DataError(

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxordinal.estimation.problem import Design
 from jaxordinal.frames.blueprint import Blueprint
-from jaxordinal.frames.columns import read_labels, read_numbers
+from jaxordinal.frames.columns import read_groups, read_numbers
 from jaxordinal.frames.table import Table
 
 Reads = Literal["none", "effects", "groups"]  # of the random terms
@@ -25,11 +25,11 @@ class NewRows:
     def __init__(self, blueprint: Blueprint, table: Table, random: Reads) -> None:
         self._blueprint, self._factors = blueprint, () if random == "none" else blueprint.factors
         blueprint.check_unchanged()
-        used = blueprint.variables_of(*blueprint.encodings[: None if self._factors else 3])
+        used = blueprint.variables_of(*(blueprint.encodings if self._factors else blueprint.fixed))
         variables = {variable.name: variable.read(table) for variable in used}
         offsets = [] if blueprint.offset is None else [read_numbers(table, blueprint.offset)]
         names = [name for factor in self._factors for name in factor.members] if random == "groups" else []
-        groups = {name: read_labels(table, name) for name in names}
+        groups = {name: read_groups(table, name) for name in names}
 
         gaps = [mask for c in (*variables.values(), *offsets, *groups.values()) if (mask := c.missing()) is not None]
         self.rows = np.flatnonzero(~np.logical_or.reduce(gaps)) if gaps else np.arange(table.n_rows)
@@ -46,9 +46,9 @@ class NewRows:
         """`base` is a design without these changes, whose columns are kept where the changes cannot reach."""
         blueprint, changes = self._blueprint, changes or {}
         offset = changes.get(blueprint.offset or "", self._offset)  # it may also be a variable
-        if base is None:
+        if base is None or blueprint.dependence is not None:
             return blueprint.design({**self.values, **changes}, offset, self._groups, self.table)
-        scopes = [blueprint.scopes(encoding) for encoding in blueprint.encodings[:3]]
+        scopes = [blueprint.scopes(encoding) for encoding in blueprint.fixed]
         reached = [[term for term, scope in own.items() if changes.keys() & scope] for own in scopes]
         narrow = [encoding.only(terms) for encoding, terms in zip(blueprint.encodings, reached, strict=False)]
         partial = replace(blueprint, varying=narrow[0], shared=narrow[1], scale=narrow[2])

@@ -1,23 +1,26 @@
-"""What some files hold: their pieces, and one type for each column. This module needs pyarrow."""
+"""What some files hold: their pieces, and their columns. This module needs pyarrow."""
 
 import hashlib
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any
+from itertools import takewhile
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 import numpy as np
 import pyarrow as pa
-from pyarrow import dataset, parquet
+from pyarrow import dataset, fs, parquet
 
 from jaxordinal.errors import DataError, listing
+from jaxordinal.frames.parquet_types import Unlisted, is_parquet_file, key_types, stored_types, type_of_keys
 
 _PIECE_ROWS = 2**18
 _BUFFER_BYTES = 2**20
+_TABLE_LOGS = ("_delta_log", ".hoodie", "_spark_metadata")
 _NO_KEY = "__HIVE_DEFAULT_PARTITION__"
 
 
@@ -70,7 +73,9 @@ class Piece:
     def _column(self, batch: Any, field: Any) -> Any:
         stored = field.name in batch.schema.names
         column = batch[field.name] if stored else pa.repeat(self.keys[field.name], len(batch))
-        return pa.nulls(len(batch), field.type) if column.null_count == len(batch) else column.cast(field.type)
+        if column.null_count == len(batch):
+            return pa.nulls(len(batch), field.type)
+        return column.cast(field.type)
 
 
 @contextmanager
@@ -86,50 +91,112 @@ def naming(name: str) -> Iterator[None]:
         raise DataError(f"{name} cannot be read as Parquet: {error}") from error
 
 
-def discover(data: Any) -> tuple[list[Piece], dict[str, set[Any]], Any]:
-    """The pieces, the types that each column has among them, and the first file's metadata."""
+class Columns(NamedTuple):
+    """What one host's files hold.
+
+    Attributes:
+        types: those that each column has among the files.
+        keys: the values that folders named key=value give each column that the files do not store.
+        enclosing: the keys of folders that hold all the files, which may be no part of the table.
+        metadata: of the first file.
+    """
+
+    types: dict[str, set[Any]]
+    keys: dict[str, set[str | None]]
+    enclosing: set[str]
+    metadata: Any
+
+
+def discover(data: Any) -> tuple[list[Piece], Columns]:
     given = isinstance(data, dataset.Dataset)
     paths: Any = data if given else list(map(os.fspath, data)) if isinstance(data, list | tuple) else os.fspath(data)
     with naming("the dataset" if given else listing(np.atleast_1d(paths).tolist())):
         source = data if given else dataset.dataset(paths, format="parquet")
-        try:
-            fragments = list(source.get_fragments())
-        except ValueError as error:
-            raise DataError(
-                "a filter hides the files, which then cannot be checked. List the files you want."
-            ) from error
-        if not fragments:
-            raise DataError("there are no files.")
-        folder = isinstance(paths, str) and os.path.isdir(paths)
-        for path in Path(paths).rglob("[!._]*") if folder else ():
-            path.stat()  # pyarrow passes over a link whose target is gone
+        fragments = _fragments(source)
+        folder = _folder(paths) if isinstance(paths, str) else ""
 
     pieces: list[Piece] = []
-    types: dict[str, set[Any]] = {field.name: {field.type} for field in source.schema} if given else {}
+    types: dict[str, set[Any]] = {field.name: set() for field in source.schema} if given else {}
+    keys: dict[str, set[str | None]] = {}
     for fragment in fragments:
-        keys = dataset.get_partition_keys(fragment.partition_expression)
-        if folder:
-            keys = _folder_keys(Path(os.path.relpath(fragment.path, paths)))
+        own = dataset.get_partition_keys(fragment.partition_expression) if given else _folder_keys(fragment.path)
         with naming(name := repr(fragment.path) if hasattr(fragment, "path") else "the dataset"):
-            pieces += _split(Piece(name, fragment, keys, fragment.count_rows()))
-            for column, kind in _types(fragment):
-                if not given or column in types:
-                    types.setdefault(column, set()).add(kind)
-    for column in dict.fromkeys(column for piece in pieces for column in piece.keys if column not in types):
-        types[column] = {_key_type([piece.keys.get(column) for piece in pieces])}
-    return pieces, types, source.schema.metadata
+            pieces += _split(Piece(name, fragment, own, fragment.count_rows()))
+            stored = {column: kind for column, kind in stored_types(fragment) if not given or column in types}
+            recorded = key_types(fragment) if own else {}
+        own_keys = [] if given else [key for key in own if key not in stored]
+        for column, kind in (stored | {key: recorded[key] for key in own_keys if key in recorded}).items():
+            types.setdefault(column, set()).add(kind)
+        for key in own_keys:
+            keys.setdefault(key, set()).add(own[key])
+    if given:  # A dataset's schema adds its partition keys, and any type that it casts a column to.
+        stored_schema = fragments[0].physical_schema
+        for field in source.schema:
+            if field.name not in stored_schema.names or stored_schema.field(field.name).type != field.type:
+                types[field.name].add(field.type)
+    enclosing = set(_folder_keys(f"{folder}/file")) if folder else set(keys)
+    return pieces, Columns(types, keys, enclosing, source.schema.metadata)
 
 
-def common_type(name: str, types: Iterable[Any]) -> Any:
-    """One file may hold fractions where another has whole numbers, or text where another has categories."""
-    kinds = [kind for kind in types if not pa.types.is_null(kind)] or [pa.null()]
-    coded = all(map(pa.types.is_dictionary, kinds))
-    schemas = [pa.schema([(name, kind.value_type if pa.types.is_dictionary(kind) else kind)]) for kind in kinds]
+def joint_types(hosts: Sequence[Columns]) -> dict[str, list[Any]]:
+    """The types that each column has among the files of all hosts."""
+    names = dict.fromkeys(name for own in hosts for name in own.types if name not in own.keys)
+    names |= dict.fromkeys(name for own in hosts for name in own.keys)
+    types = {}
+    for name in names:
+        kinds = [kind for own in hosts for kind in own.types.get(name, ())]
+        if values := {value for own in hosts for value in own.keys.get(name, ())}:
+            if len(values) == 1 and not kinds and all(name in own.enclosing for own in hosts):
+                continue
+            judged = type_of_keys(values)
+            kinds = [kind._replace(value_type=judged) if isinstance(kind, Unlisted) else kind for kind in kinds] or [
+                judged
+            ]
+        types[name] = kinds
+    return types
+
+
+def _fragments(source: Any) -> list[Any]:
     try:
-        plain = pa.unify_schemas(schemas, promote_options="permissive").field(0).type
-    except pa.ArrowException as error:
-        raise DataError(f"The files disagree about the type of column {name!r}: {error}") from error
-    return pa.dictionary(pa.int32(), plain, all(kind.ordered for kind in kinds)) if coded else plain
+        fragments = list(source.get_fragments())
+    except ValueError as error:
+        raise DataError("a filter hides the files, which then cannot be checked. List the files you want.") from error
+    if not fragments:
+        raise DataError("there are no files.")
+    seen: dict[tuple[str, int], str] = {}
+    for fragment in filter(is_parquet_file, fragments):
+        place = os.path.realpath(fragment.path) if fragment.filesystem.type_name == "local" else fragment.path
+        for group in fragment.row_groups:
+            if (place, group.id) in seen:
+                raise DataError(f"{seen[place, group.id]!r} and {fragment.path!r} are one file. List it once.")
+            seen[place, group.id] = fragment.path
+    return fragments
+
+
+def _folder(path: str) -> str:
+    """The folder that a path or URI names, as pyarrow spells it, or nothing if it names a file."""
+    system, folder = fs.FileSystem.from_uri(path) if "://" in path else (fs.LocalFileSystem(), _absolute(path))
+    if system.get_file_info(folder).type != fs.FileType.Directory:
+        return ""
+    for entry in Path(folder).rglob("[!._]*") if system.type_name == "local" else ():
+        entry.stat()  # pyarrow passes over a link whose target is gone.
+    # A table's log may also lie above the folder, which is then one of its partitions.
+    place = PurePosixPath(folder)
+    roots = [own.parent for own in takewhile(lambda own: "=" in own.name, (place, *place.parents))]
+    entries = system.get_file_info(fs.FileSelector(folder, recursive=True))
+    entries += system.get_file_info([f"{root}/{log}" for root in roots for log in _TABLE_LOGS])
+    if logs := [
+        entry.path for entry in entries if entry.base_name in _TABLE_LOGS and entry.type != fs.FileType.NotFound
+    ]:
+        raise DataError(
+            f"{logs[0]!r} is the log of a table whose files also hold deleted and replaced rows. Read the table with "
+            "its own library, and pass that, or write it out as plain Parquet."
+        )
+    return folder
+
+
+def _absolute(path: str) -> str:
+    return Path(path).expanduser().absolute().as_posix()
 
 
 def identities(pieces: Sequence[Piece]) -> list[tuple[Any, ...]]:
@@ -147,12 +214,8 @@ def identities(pieces: Sequence[Piece]) -> list[tuple[Any, ...]]:
     return found
 
 
-def _is_parquet_file(fragment: Any) -> bool:
-    return isinstance(fragment, dataset.ParquetFileFragment) and fragment.filesystem is not None
-
-
 def _split(whole: Piece) -> list[Piece]:
-    if not _is_parquet_file(fragment := whole.fragment):
+    if not is_parquet_file(fragment := whole.fragment):
         return [whole]
     sizes = np.array([fragment.metadata.row_group(at).num_rows for at in range(fragment.metadata.num_row_groups)])
     starts, stamp = np.cumsum([0, *sizes]), _stamp(fragment)
@@ -165,32 +228,10 @@ def _split(whole: Piece) -> list[Piece]:
     ]
 
 
-def _types(fragment: Any) -> Iterator[tuple[str, Any]]:
-    """A column with no values has no type, and categories whose list was not stored have no order."""
-    filled: dict[str, list[Any]] = {field.name: [] for field in fragment.physical_schema}
-    for group in (group.metadata for group in fragment.row_groups) if _is_parquet_file(fragment) else ():
-        for chunk in map(group.column, range(group.num_columns)):
-            if not (chunk.is_stats_set and chunk.statistics.null_count == group.num_rows) and group.num_rows:
-                filled.setdefault(chunk.path_in_schema, []).append(chunk.has_dictionary_page)
-    for field in fragment.physical_schema:
-        if _is_parquet_file(fragment) and not filled[field.name] and not pa.types.is_nested(field.type):
-            yield field.name, pa.null()
-        else:
-            lost = pa.types.is_dictionary(field.type) and not all(filled[field.name])
-            yield field.name, field.type.value_type if lost else field.type
-
-
-def _folder_keys(path: Path) -> dict[str, Any]:
+def _folder_keys(path: str) -> dict[str, Any]:
     """From folders named key=value. pyarrow's own reading fails where the files hold the key too."""
-    pairs = (part.partition("=") for part in path.parent.parts if "=" in part)
+    pairs = (part.partition("=") for part in PurePosixPath(path).parent.parts if "=" in part)
     return {unquote(key): None if value == _NO_KEY else unquote(value) for key, _, value in pairs}
-
-
-def _key_type(values: list[Any]) -> Any:
-    for kind in (pa.int64(), pa.float64()):
-        with suppress(pa.ArrowException):
-            return pa.array(values).cast(kind).type
-    return pa.string()
 
 
 def _stamp(fragment: Any) -> tuple[Any, ...]:

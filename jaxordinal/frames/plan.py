@@ -5,11 +5,19 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from formulaic.parser.types import Term
+from formulaic.parser.types import Factor, Term
 
 from jaxordinal.errors import DataError, listing, suggestion
-from jaxordinal.frames.columns import read_labels, read_numbers
-from jaxordinal.frames.formula import RandomTerm, expand_dot, named_terms, parse, parse_terms, without_intercept
+from jaxordinal.frames.columns import read_groups, read_labels, read_numbers
+from jaxordinal.frames.formula import (
+    RandomTerm,
+    expand_dot,
+    named_terms,
+    parse,
+    parse_terms,
+    removed_factors,
+    without_intercept,
+)
 from jaxordinal.frames.selection import Column, Key, Selection, select_rows
 from jaxordinal.frames.table import Table
 from jaxordinal.frames.variables import Usage, find_usage
@@ -77,6 +85,7 @@ class Plan:
             taken |= set(table.index_columns)
             dot = tuple(str(name).strip() for name in table.names if name not in taken)
         terms = Terms.of(request, dot, ordered=ordered)
+        _check_removals(expand_dot(parsed.fixed, dot), table, dot)
         usage = find_usage(terms.all, table, caller)
         if table.header(parsed.response) in map(table.header, (*usage.columns, *parsed.groups)):
             raise DataError(f"The response {parsed.response!r} cannot also be a predictor or a group.")
@@ -91,13 +100,24 @@ class Plan:
         request = self.request
         readers: dict[Key, Callable[[Table, str], Column]] = {("response", self.response): read_labels}
         readers |= {("variable", name): self.usage.read for name in self.usage.columns}
-        readers |= {("group", name): read_labels for name in parse(request.formula).groups}
+        readers |= {("group", name): read_groups for name in parse(request.formula).groups}
         readers |= {("offset", name): read_numbers for name in [request.offset] if name is not None}
-        readers |= {("cluster", name): read_labels for name in [request.cluster] if name is not None}
+        readers |= {("cluster", name): read_groups for name in [request.cluster] if name is not None}
         return readers | {("weights", name): read_numbers for name in [request.weights] if name is not None}
 
     def select(self, table: Table) -> Selection:
         return select_rows(table, self.readers, self.request.weights, self.request.missing)
+
+
+def _check_removals(text: str, table: Table, dot: Sequence[str]) -> None:
+    """To subtract a misspelt term would keep the very one that was to go. A column that was never in is harmless."""
+    in_dot = set(map(table.header, dot))
+    for factor in removed_factors(text):
+        if factor.eval_method is not Factor.EvalMethod.LOOKUP or table.header(factor.expr) in in_dot:
+            raise DataError(
+                f"The formula subtracts {factor.expr}, which it does not contain. Name the term as it was added: "
+                "under '.', that is the column's name alone."
+            )
 
 
 def _nonparallel_terms(fixed: Sequence[Term], nonparallel: bool | str | Sequence[str], ordered: bool) -> list[Term]:

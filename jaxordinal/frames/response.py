@@ -9,7 +9,9 @@ import numpy as np
 import pandas as pd
 
 from jaxordinal.errors import DataError, listing
-from jaxordinal.frames.columns import Labels, as_numbers, check_complete, label, positions, read_labels
+from jaxordinal.frames.columns import Labels, check_complete, read_labels
+from jaxordinal.frames.labels import as_numbers, distinct, label, lookalikes, positions
+from jaxordinal.frames.rounding import representatives
 from jaxordinal.frames.spelling import check_spelling
 from jaxordinal.frames.table import Table
 
@@ -41,6 +43,11 @@ class Response:
         """Where each of some distinct values is among the declared levels."""
         return _in_given_order(self.name, Labels(np.arange(len(values)), pd.Index(values)), self.levels).codes
 
+    def merged(self, bins: np.ndarray) -> "Response":
+        """`bins` is the new category of each seen level. Each is named after its highest."""
+        highest = np.flatnonzero(np.diff(bins, append=-1))
+        return Response(self.name, self.levels[self.seen][highest], np.bincount(bins, self.counts[self.seen]))
+
     def cutpoint_names(self, ordered: bool) -> list[str]:
         labels = [label(level) for level in self.levels[self.seen].tolist()]
         return [f"{low if ordered else labels[0]}|{high}" for low, high in pairwise(labels)]
@@ -53,7 +60,7 @@ def read_response(
     if levels is not None:
         labels = _in_given_order(name, labels, levels)
     else:
-        labels = labels if labels.declared else labels.without_unseen()
+        labels = (labels if labels.declared else labels.without_unseen()).merged()
         check_spelling(name, labels)
         labels = labels if labels.ordered else _in_natural_order(name, labels, ordered)
     response = Response(name, labels.levels, np.bincount(labels.codes, weights, len(labels.levels)).astype(float))
@@ -68,13 +75,13 @@ def _in_given_order(name: str, labels: Labels, levels: Sequence[Any]) -> Labels:
     if isinstance(levels, str | set | frozenset | dict) or not np.iterable(levels):
         raise DataError(f"levels={levels!r} must be a list of the response's levels, lowest first.")
     given = pd.Index(list(levels))
-    if len({label(level) for level in given}) < len(given) or given.hasnans:
+    if given.hasnans or not given.is_unique or len(distinct(given)[1]) < len(given):
         raise DataError(f"levels has a repeated or missing entry: {listing(given, 12)}.")
     labels = labels.without_unseen()
     codes = positions(labels.levels, given)
-    folded = {label(level).casefold(): at for at, level in enumerate(given)}
-    if len(folded) == len(given):
-        codes[codes < 0] = [folded.get(label(level).casefold(), -1) for level in labels.levels[codes < 0]]
+    if (codes < 0).any():
+        alike = lookalikes(labels.levels[codes < 0], given)
+        codes[codes < 0] = [twins[0] if len(twins) == 1 else -1 for twins in alike]
     if (codes < 0).any():
         raise DataError(
             f"The response {name!r} has {listing(labels.levels[codes < 0])}, which levels does not list "
@@ -97,7 +104,8 @@ def _in_natural_order(name: str, labels: Labels, order_matters: bool) -> Labels:
     if not order_matters and labels.declared:
         return labels
     order = np.argsort(numbers, kind="stable")
-    if labels.levels.dtype.kind not in "iu" and (twins := np.flatnonzero(np.diff(numbers[order]) == 0)).size:
+    as_text = labels.levels.dtype.kind not in "iuf"
+    if as_text and (twins := np.flatnonzero(np.diff(numbers[representatives(numbers)][order]) == 0)).size:
         raise DataError(
             f"The response {name!r} writes one number in two ways: {listing(labels.levels[order[twins[0] :][:2]])}. "
             "Convert it with pd.to_numeric."

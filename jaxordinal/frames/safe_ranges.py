@@ -26,11 +26,12 @@ class Finding:
 
 @dataclass(frozen=True)
 class Gaps:
-    """The gaps `at_zero - row @ differences` of one fit, as functions of the user's variables."""
+    """The gaps `unit * (at_zero - row @ differences)` of one fit, as functions of the user's variables."""
 
     blueprint: Blueprint
     at_zero: np.ndarray
     differences: np.ndarray
+    unit: float
 
     def smallest(self, extents: Extents) -> Finding:
         domain = GapDomain(self.blueprint, extents)
@@ -38,7 +39,7 @@ class Gaps:
         gaps = np.where(worst.unbounded, -np.inf, self.at_zero - (worst.rows * self.differences.T).sum(1))
         pair = int(gaps.argmin())
         point = {name: values[pair] for name, values in worst.point.items()}
-        return Finding(float(gaps[pair]), pair, point, not domain.searched)
+        return Finding(self.unit * float(gaps[pair]), pair, point, not domain.searched)
 
     def safe_levels(self, extents: Extents, name: str) -> np.ndarray:
         """The codes at which the model is valid whatever the other variables are."""

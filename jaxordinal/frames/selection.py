@@ -57,10 +57,11 @@ class Selection:
     def labels(self, role: str) -> dict[str, Labels]:
         return {key[1]: column for key, column in self.columns.items() if key[0] == role and isinstance(column, Labels)}
 
-    def without_unseen(self) -> "Selection":
-        """Only the response keeps levels that no row has."""
+    def settled(self) -> "Selection":
+        """With the levels that a fit takes from these rows. The response has rules of its own."""
         labelled = {key: c for key, c in self.columns.items() if isinstance(c, Labels) and key[0] != "response"}
-        return replace(self, columns=self.columns | {key: column.without_unseen() for key, column in labelled.items()})
+        settled = {key: column.without_unseen().merged() for key, column in labelled.items()}
+        return replace(self, columns=self.columns | settled)
 
     def _numbers(self, role: str) -> np.ndarray | None:
         return next((column.array for key, column in self.columns.items() if key[0] == role), None)

@@ -1,30 +1,19 @@
 """The checks that catch labels which are slips of typing, or numbers that were read as text."""
 
 import re
-import unicodedata
 from numbers import Real
-from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from jaxordinal.errors import DataError, listing, warn
-from jaxordinal.frames.columns import Labels, as_numbers, label
+from jaxordinal.frames.columns import Labels
+from jaxordinal.frames.labels import as_numbers, likeness
 
 _NUMBER_LIKE = re.compile(
     r"[<>~]?\s*[-+\N{MINUS SIGN}(]?[$€£]?\s*[-+]?(\d[\d\s.,'_]*|[.,]\d+)([eE][-+]?\d+)?\s*[%$€£)]?"
 )
-_WHOLE_NUMBER = re.compile(r"(-?\d+)\.0")  # other spellings, such as 1.10 and 01, may well be codes
 _WITH_UNIT = re.compile(r"[-+]?\d[\d.,]* ?[^\W\d_][\w/]{,7}")
 _GAP_MARKS = {".", "?", "-", "--", "na", "n/a", "nan", "null"}
-
-
-def likeness(level: Any) -> str:
-    """What is left of a label without the differences that are more often slips than meant."""
-    text = label(level.tz_localize(None) if isinstance(level, pd.Timestamp) else level)
-    text = " ".join((text if text.isascii() else unicodedata.normalize("NFKC", text)).casefold().split())
-    text = text.removesuffix(".") or text
-    return whole[1] if (whole := _WHOLE_NUMBER.fullmatch(text)) else text
 
 
 def check_spelling(name: str, labels: Labels) -> None:

@@ -17,9 +17,11 @@ from jaxordinal.estimation.problem import Problem
 from jaxordinal.estimation.stream import Stream
 from jaxordinal.frames.blueprint import Blueprint
 from jaxordinal.frames.columns import Labels, Numbers
-from jaxordinal.frames.encoding import Scope, Values
+from jaxordinal.frames.encoding import Scope
 from jaxordinal.frames.files import Batch, Files
+from jaxordinal.frames.labels import distinct
 from jaxordinal.frames.learning import check_level_count, learn, learn_variables
+from jaxordinal.frames.materializer import Values
 from jaxordinal.frames.plan import Plan
 from jaxordinal.frames.selection import Selection, Tally
 from jaxordinal.frames.spelling import check_spelling
@@ -59,6 +61,7 @@ def learn_stream(plan: Plan, files: Files) -> tuple[Blueprint, Stream, Selection
             "Random effects cannot stream: a group's rows must be together, and its mode is kept between passes. "
             "Read the columns into memory, as with pd.read_parquet, or use cluster= instead."
         )
+    _check_orders(plan, files)
     width = len(plan.readers)
     measure = partial(_survey, plan, _SAMPLE_NUMBERS / width / max(files.n_rows, 1))
     survey = files.reduce(_columns(plan), _height(width), measure, partial(_joined, plan))
@@ -68,10 +71,12 @@ def learn_stream(plan: Plan, files: Files) -> tuple[Blueprint, Stream, Selection
 
     def sample(count: int) -> Selection:
         spread = drawn.take(np.arange(0, len(drawn), max(len(drawn) // count, 1)))
-        return replace(plan.select(Table(pa.concat_tables([survey.witnesses, spread]))), tally=survey.tally)
+        # A small table is its own sample, with no row twice, so that its fit takes the same path as in memory.
+        rows = spread if len(spread) == survey.tally.used else pa.concat_tables([survey.witnesses, spread])
+        return replace(plan.select(Table(rows)), tally=survey.tally)
 
     few = sample(_LEARNING_ROWS)
-    reading = _Reading(plan, files, learn_variables(plan, few.without_unseen()), survey.tally)
+    reading = _Reading(plan, files, learn_variables(plan, few.settled()), survey.tally)
     state = settle_transforms(plan.terms.all, plan.usage.context, reading.values(few), reading.reduce_values)
     blueprint, problem = learn(plan, few, Scope(plan.usage.context, state))
 
@@ -80,10 +85,10 @@ def learn_stream(plan: Plan, files: Files) -> tuple[Blueprint, Stream, Selection
     totals, counts = np.bincount(codes, survey.counts, problem.n_categories), np.zeros(len(response.levels))
     counts[response.seen] = totals
     blueprint = replace(blueprint, response=replace(response, counts=counts))
-    clusters = _cluster_levels(plan, survey)
+    clusters = _cluster_codes(plan, survey)
     parts = _Parts(reading, blueprint, problem.robust, clusters)
     outline = parts.problem(sample(_SAMPLE_NUMBERS // parts.width))
-    stream = Stream(parts.reduce, outline, survey.tally.used, totals, None if clusters is None else len(clusters))
+    stream = Stream(parts.reduce, outline, survey.tally.used, totals, None if clusters is None else clusters.nunique())
     return blueprint, stream, few
 
 
@@ -130,7 +135,7 @@ class _Parts:
     reading: _Reading
     blueprint: Blueprint
     robust: bool
-    clusters: np.ndarray | None
+    clusters: pd.Series | None
 
     @property
     def width(self) -> int:
@@ -145,8 +150,20 @@ class _Parts:
         y = response.matched(selection.labels("response")[response.name])
         if self.clusters is not None:
             (labels,) = selection.labels("cluster").values()
-            clusters = np.searchsorted(self.clusters, labels.levels.to_numpy())[labels.codes]
+            clusters = self.clusters.to_numpy()[self.clusters.index.get_indexer(labels.levels)][labels.codes]
         return Problem(design, y, int(response.seen.sum()), selection.weights, self.robust, clusters)
+
+
+def _check_orders(plan: Plan, files: Files) -> None:
+    """Sorted order in place of a declared one could flip every slope, or move a reference level."""
+    cause = "It was written as an ordered categorical, but the files do not list its levels."
+    if plan.ordered and plan.request.levels is None and files.has_lost_order(plan.response):
+        raise DataError(
+            f"The order of the response {plan.response!r} is unknown. {cause} Pass levels=[lowest, ..., highest]."
+        )
+    for name in plan.usage.columns:
+        if name not in plan.usage.wrapped and files.has_lost_order(name):
+            raise DataError(f"The order of {name!r} is unknown. {cause} Write C({name}, levels=[first, ..., last]).")
 
 
 def _columns(plan: Plan) -> list[str]:
@@ -165,7 +182,7 @@ def _survey(plan: Plan, share: float, batch: Batch) -> _Survey:
     response = selection.labels("response")[plan.response].without_unseen()
     counts = pd.Series(np.bincount(response.codes, selection.weights, len(response.levels)), response.levels, float)
     clusters = [labels.without_unseen().levels.to_numpy() for labels in selection.labels("cluster").values()]
-    witnesses = batch.arrow.take(kept[_witnesses(selection, selection.tally.used)])
+    witnesses = batch.arrow.take(kept[_witnesses(selection)])
     return _Survey(witnesses, [batch.arrow.take(drawn)], selection.tally, counts, clusters)
 
 
@@ -177,23 +194,24 @@ def _joined(plan: Plan, first: _Survey, second: _Survey) -> _Survey:
     clusters = [own for own in (*first.clusters, *second.clusters) if len(own)]
     if sum(map(len, clusters[1:])) > sum(map(len, clusters[:1])):  # seldom enough to keep the cost linear
         clusters = [pd.unique(np.concatenate(clusters))]
-    witnesses = both.take(_witnesses(plan.select(Table(both)), tally.used))
+    witnesses = both.take(_witnesses(plan.select(Table(both))))
     counts = counts.groupby(level=0, sort=False).sum()
     return _Survey(witnesses, [*first.drawn, *second.drawn], tally, counts, clusters)
 
 
-def _witnesses(selection: Selection, n_rows: int) -> np.ndarray:
-    """The positions of rows that show every level, every extreme and any fractional weight, among `n_rows`."""
+def _witnesses(selection: Selection) -> np.ndarray:
+    """The positions of rows that show every level, every extreme, a value between them and any fractional weight."""
     if not selection.tally.used:
         return np.zeros(0, int)
     rows: list[Any] = [] if selection.weights is None else [(selection.weights % 1).argmax()]
     for (role, name), column in selection.columns.items():
         if isinstance(column, Numbers) or role == "cluster":
             rows += [column.array.argmin(), column.array.argmax()]
+            rows += column.between_bounds() if isinstance(column, Numbers) else []
             continue
         firsts = np.flatnonzero(~pd.Series(column.codes).duplicated())
         if role == "variable":
-            check_level_count(name, len(firsts), n_rows + 1)  # a small file may well hold each level once
+            check_level_count(name, len(firsts))
         elif len(firsts) > MAX_STREAMED_LEVELS:
             raise DataError(
                 f"The response {name!r} has over {MAX_STREAMED_LEVELS:,} levels, too many to stream. Round it."
@@ -202,9 +220,12 @@ def _witnesses(selection: Selection, n_rows: int) -> np.ndarray:
     return np.unique(rows)
 
 
-def _cluster_levels(plan: Plan, survey: _Survey) -> np.ndarray | None:
+def _cluster_codes(plan: Plan, survey: _Survey) -> pd.Series | None:
+    """The cluster of each label that any batch has."""
     if plan.request.cluster is None:
         return None
-    levels = np.sort(pd.unique(np.concatenate(survey.clusters)))
-    check_spelling(plan.request.cluster, Labels(np.arange(len(levels)), pd.Index(levels, levels.dtype)))
-    return levels
+    found = np.sort(pd.unique(np.concatenate(survey.clusters)))
+    labels = pd.Index(found, found.dtype)
+    codes, levels = distinct(labels)
+    check_spelling(plan.request.cluster, Labels(codes, levels))
+    return pd.Series(codes, labels)

@@ -1,7 +1,8 @@
 """Any supported data frame, read one column at a time and never changed."""
 
+import os
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import narwhals as nw
@@ -10,6 +11,7 @@ import pandas as pd
 
 from jaxordinal.errors import DataError, listing, suggestion
 
+UNLISTED_LEVELS = b"jaxordinal.unlisted"  # Marks an Arrow field as a categorical whose levels are to be sorted.
 _COPY_ON_WRITE = int(pd.__version__.split(".")[0]) >= 3
 
 
@@ -57,6 +59,8 @@ class Table:
         return self.names[self._position(name)]
 
     def _position(self, name: str) -> int:
+        if isinstance(name, list | set):
+            raise DataError(f"This takes the name of one column, not {name!r}. Combine them into one column.")
         positions = self._positions.get(_key(name), [])
         positions = [at for at in positions if self.names[at] == name] or positions
         if not positions:
@@ -72,13 +76,17 @@ class Table:
 
     def at(self, position: int) -> pd.Series:
         if not isinstance(self._data, pd.DataFrame):
-            column = _to_pandas(self._data[self.names[position]])
+            column, native = _to_pandas(self._data[self.names[position]]), self._data.to_native()
+            if nw.dependencies.is_pyarrow_table(native) and UNLISTED_LEVELS in (native.field(position).metadata or ()):
+                column = column.astype("category")
         elif self._data.columns.is_unique:
             column = self._data[self.names[position]]
         else:
             column = self._data.iloc[:, position]
         if isinstance(column.dtype, pd.ArrowDtype) and str(column.dtype).startswith("dictionary"):
             column = _from_dictionary(self.names[position], column.array.__arrow_array__())
+        if isinstance(column.dtype, np.dtype) and not column.dtype.isnative:  # pandas cannot hash or index these.
+            column = pd.Series(column.to_numpy().astype(column.dtype.newbyteorder("=")), column.index)
         return column if self._rows is None else column.iloc[self._rows]
 
     def take(self, rows: np.ndarray) -> "Table":
@@ -88,6 +96,24 @@ class Table:
         """A table that the caller's later edits leave alone."""
         data = self._data.copy(deep=not _COPY_ON_WRITE) if isinstance(self._data, pd.DataFrame) else self._data.clone()
         return Table(data, self._rows)
+
+    def only(self, names: Iterable[str], blanks: Iterable[str] = (), response: str | None = None) -> "Table":
+        """A copy of these columns at the chosen rows, with no trace of any other column or row.
+
+        Args:
+            blanks: columns that keep their names and lose their values.
+            response: the column that keeps any declared levels that no row has.
+        """
+        index = self.index
+        index = index.remove_unused_levels() if isinstance(index, pd.MultiIndex) else index
+        index = index.remove_unused_categories() if isinstance(index, pd.CategoricalIndex) else index
+        columns = {self.header(name): np.full(self.n_rows, np.nan) for name in blanks if name in self}
+        for name in names:
+            array = self[name].array.take(np.arange(self.n_rows))  # A slice would still hold all of its source.
+            trimmed = isinstance(array, pd.Categorical) and name != response
+            columns[self.header(name)] = array.remove_unused_categories() if trimmed else array
+        columns = {name: columns[name] for name in self.names if name in columns}
+        return Table(pd.DataFrame(columns, index.take(np.arange(self.n_rows))))
 
     def describe(self, rows: np.ndarray) -> str:
         """Names the rows at these positions by their index labels."""
@@ -108,6 +134,8 @@ def _as_narwhals(data: Any) -> nw.DataFrame:
         raise DataError(f"Columns share a name. Rename or drop all but one. {error}") from error
     if not isinstance(frame, nw.DataFrame):
         hint = " Call .collect() first." if hasattr(data, "collect") else ""
+        if isinstance(data, str | os.PathLike):
+            hint = " Read the file first, as with pd.read_csv or pd.read_parquet."
         raise DataError(f"The data must be a pandas, polars or pyarrow table, not {type(data).__name__}.{hint}")
     return frame
 
@@ -134,8 +162,10 @@ def _to_pandas(column: nw.Series) -> pd.Series:
             return pd.Series(pd.arrays.ArrowExtensionArray(native.cast("large_string")))
     if isinstance(column.dtype, nw.Enum):
         return pd.Series(pd.Categorical(column.to_numpy(), column.dtype.categories, ordered=True))
-    if column.dtype.is_integer() and column.null_count():  # as floats, long identifiers would merge
-        return pd.Series(pd.array(column.to_list()))
+    if column.dtype in (nw.Int128, nw.UInt128):  # NumPy has no such type, and Python's integers have any size.
+        return pd.Series(column.to_list(), dtype=object)
+    if column.dtype.is_integer() and column.null_count():  # As floats, long identifiers would merge.
+        return pd.Series(pd.array(column.to_list(), str(column.dtype)))
     if zone := getattr(column.dtype, "time_zone", None):
         instants = column.dt.convert_time_zone("UTC").dt.replace_time_zone(None).to_numpy()
         return pd.Series(instants).dt.tz_localize("UTC").dt.tz_convert(zone)

@@ -1,6 +1,5 @@
 """The state that formulaic's transforms would learn from a whole column, found in passes over its parts."""
 
-import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -15,10 +14,10 @@ from formulaic.utils.stateful_transforms import stateful_eval
 
 from jaxordinal.errors import DataError
 from jaxordinal.estimation.moments import Moments
-from jaxordinal.frames.encoding import BUILT_IN, Values
 from jaxordinal.frames.formula import expression, functions_in, names_in
+from jaxordinal.frames.materializer import Values, read_only
+from jaxordinal.frames.transforms import BUILT_IN, State, checked_arguments, mend_knots
 
-State = dict[str, Any]
 Reduce = Callable[[Callable[[np.ndarray], Any], Callable[[Any, Any], Any]], Any]  # over the parts of one column
 MAX_DISTINCT_VALUES = 2**20
 _SIGN = np.uint64(1 << 63)
@@ -70,9 +69,7 @@ def _waiting(name: str) -> Callable[..., Any]:
     def call(
         column: Any, *arguments: Any, _state: State, _context: Any, _metadata: Any, _spec: Any, **words: Any
     ) -> Any:
-        bound = inspect.signature(transform).bind(column, *arguments, **words)
-        bound.apply_defaults()
-        options = {key: value for key, value in list(bound.arguments.items())[1:] if key != "_state"}
+        options = checked_arguments(name, column, *arguments, **words)
         if not _state and not options.get("raw"):
             raise _Unsettled(name, column, options, _state)
         return transform(column, *arguments, _state=_state, **words)
@@ -82,12 +79,14 @@ def _waiting(name: str) -> Callable[..., Any]:
 
 
 def _first_unsettled(factor: Factor, known: Mapping[str, Any], states: dict[str, State], values: Values) -> Any:
-    columns = {name: pd.Series(column, copy=False) for name, column in values.items()}
+    columns = {name: pd.Series(read_only(column), copy=False) for name, column in values.items()}
     try:
         with np.errstate(all="ignore"):
             stateful_eval(factor.expr, {**known, **columns}, None, states, None)
     except _Unsettled as call:
         return call
+    except DataError:
+        raise
     except Exception as error:  # the user's own code
         raise DataError(f"{factor.expr} cannot be evaluated: {error}") from error
     return None
@@ -134,7 +133,14 @@ def _b_spline(name: str, options: State, reduce: Reduce) -> State:
     """formulaic learns from the exact quantiles, which as a column have themselves as quantiles."""
     inner = max(options["df"] - options["degree"] - options["include_intercept"], 0) if options["df"] else 0
     trimmed = _inside(options, reduce) if options["extrapolation"] in ("clip", "na", "zero") else reduce
-    return _learned(name, options, _quantiles(trimmed, np.linspace(0, 1, inner + 2)))
+    state = _learned(name, options, _quantiles(trimmed, np.linspace(0, 1, inner + 2)))
+
+    def quantiles(shares: np.ndarray, tied: np.ndarray) -> np.ndarray:
+        rest = _filtered(_inside(options, reduce), lambda x: ~np.isin(x, tied))
+        return _quantiles(rest, shares) if rest(len, add) else shares * np.nan
+
+    mend_knots(state, options, quantiles)
+    return state
 
 
 def _cubic_spline(name: str, options: State, reduce: Reduce) -> State:
@@ -168,7 +174,11 @@ def _learned(name: str, options: State, column: np.ndarray) -> State:
 
 def _inside(options: State, reduce: Reduce) -> Reduce:
     lower, upper = (options[key] if options[key] is not None else end for key, end in _BOUNDS.items())
-    return lambda measure, combine: reduce(lambda x: measure(x[(x >= lower) & (x <= upper)]), combine)
+    return _filtered(reduce, lambda x: (x >= lower) & (x <= upper))
+
+
+def _filtered(reduce: Reduce, keep: Callable[[np.ndarray], np.ndarray]) -> Reduce:
+    return lambda measure, combine: reduce(lambda x: measure(x[keep(x)]), combine)
 
 
 def _quantiles(reduce: Reduce, shares: np.ndarray) -> np.ndarray:

@@ -16,8 +16,9 @@ from formulaic.parser.types import Term
 from formulaic.transforms import TRANSFORMS
 
 from jaxordinal.errors import DataError, listing
-from jaxordinal.frames.columns import Labels, Numbers, holds_numbers, positions, read_labels, read_numbers
-from jaxordinal.frames.formula import expression, functions_in, names_in
+from jaxordinal.frames.columns import Labels, Numbers, holds_numbers, read_labels, read_numbers
+from jaxordinal.frames.formula import expression, functions_in, names_in, r_spelling
+from jaxordinal.frames.labels import positions
 from jaxordinal.frames.table import Table
 
 
@@ -26,6 +27,7 @@ class Variable:
     """A column that the formula uses: its levels, or its observed range if it has none.
 
     Its values are held as codes into the levels, or as floats. `example` is a rough mean, or the first level.
+    `two_valued` says that a number takes only its two bounds, as a 0/1 treatment does. None if that is not known.
     """
 
     name: str
@@ -33,13 +35,15 @@ class Variable:
     bounds: tuple[float, float]
     example: Any
     dtype: Any = float
+    two_valued: bool | None = False
 
     @classmethod
     def of(cls, name: str, column: Numbers | Labels, computed: bool) -> "Variable":
         """`computed` says that Python code handles the column, and so expects the type that it had."""
         if isinstance(column, Numbers):
             mean = column.values[:: 1 + len(column.values) // 1024].mean()
-            return cls(name, None, column.bounds, float(np.clip(mean, *column.bounds)))
+            two_valued = column.bounds[0] < column.bounds[1] and not column.between_bounds()
+            return cls(name, None, column.bounds, float(np.clip(mean, *column.bounds)), two_valued=two_valued)
         levels = column.levels
         if levels.dtype.kind == "f" and not computed and (np.abs(levels) < 2**53).all() and not (levels % 1).any():
             levels = levels.astype(np.int64)  # one missing value makes pandas read whole numbers as floats
@@ -64,6 +68,12 @@ class Variable:
         lower, upper = self.bounds
         values = np.clip(lower + shares * (upper - lower), lower, upper)
         return values if self.levels is None else np.rint(values).astype(int)
+
+    def all_values(self) -> np.ndarray:
+        """Its codes, or its two numbers. None for a number that takes more."""
+        if self.levels is None:
+            return np.array(self.bounds if self.two_valued else ())
+        return np.arange(len(self.levels))
 
     def display(self, value: Any) -> Any:
         return float(value) if self.levels is None else self.levels[int(value) : int(value) + 1].tolist()[0]
@@ -131,14 +141,15 @@ def find_usage(terms: Sequence[Term], table: Table, caller: Mapping[str, Any]) -
                     usage.wrapped.add(name)
         if any(isinstance(part, ast.BitXor) for part in ast.walk(node)):
             raise DataError(f"In {factor.expr}, ^ is not a power in Python. Write ** instead.")
-        for name in names_in(node):
+        # Functions come first: an unknown one explains the odd names among its arguments.
+        for name in sorted(names_in(node), key=lambda name: name not in functions):
             if name in table and name not in functions:
                 usage.columns.append(name)
                 usage.computed |= {name} - usage.wrapped
             elif name in caller and (name not in TRANSFORMS or _replaces(name, caller[name], functions)):
                 usage.context[name] = _caller_object(name, caller[name], table)
             elif name in functions and name not in TRANSFORMS and not hasattr(builtins, name):
-                hint = f" Write np.{name}." if hasattr(np, name) else ""
+                hint = r_spelling(name) or (f" Write np.{name}." if hasattr(np, name) else "")
                 raise DataError(f"{factor.expr} calls {name}, which is not defined.{hint}")
             elif name not in TRANSFORMS and not hasattr(builtins, name):
                 usage.columns.append(name)  # reading it gives the error, with a suggestion

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxordinal.devices import check_memory
 from jaxordinal.estimation.scores import sums_by_label
 from jaxordinal.inference.prediction import Latent
 
@@ -48,6 +49,7 @@ def cumulative_shares(latent: Latent, y: np.ndarray, weights: np.ndarray, bins: 
 
 def equal_bins(values: np.ndarray, weights: np.ndarray, count: int) -> np.ndarray:
     """Up to `count` bins of about equal weight, numbered from 0. Ties stay together."""
+    check_memory(f"{count:,} bins", 8 * count, "Ask for fewer.")
     edges = np.quantile(values, np.arange(1, count) / count, weights=weights, method="inverted_cdf")
     return np.unique(np.searchsorted(edges, values), return_inverse=True)[1]
 

@@ -13,7 +13,8 @@ from jax.flatten_util import ravel_pytree
 from jaxordinal.errors import DataError
 from jaxordinal.estimation.curvature import Covariance
 from jaxordinal.estimation.scaling import Parameters
-from jaxordinal.inference.prediction import Latent, Slab, averaged, compiled_by_model
+from jaxordinal.inference.averaging import Rule, averaged
+from jaxordinal.inference.prediction import Latent, Slab, compiled_by_model, in_row_order
 from jaxordinal.programs import compiled, in_float64
 
 T = TypeVar("T")
@@ -31,8 +32,13 @@ def weighted_sum(latent: Latent, weights: np.ndarray) -> np.ndarray:
     """(K, 1 + parameters): the weighted sum of the rows' probabilities, then its Jacobian in `Parameters.flat()`."""
 
     def work(rows: slice, slab: Slab) -> np.ndarray:
-        padded, nodes = np.pad(weights[rows], (0, len(slab.shift) - len(weights[rows]))), _nodes(latent, slab)
-        return np.asarray(_weighted_sum(latent.parameters, slab, padded, nodes, family=latent.family, link=latent.link))
+        total: Any = 0
+        for own, part, rule in latent.by_cost(rows, slab):
+            padded = np.pad(weights[rows][own], (0, len(part.shift) - len(own)))
+            total += np.asarray(
+                _weighted_sum(latent.parameters, part, padded, rule, family=latent.family, link=latent.link)
+            )
+        return total
 
     return np.sum(latent.by_slab(work, (len(latent.parameters.thresholds) + 1) ** 2), axis=0)
 
@@ -41,9 +47,12 @@ def probability_changes(latent: Latent, root: np.ndarray, summarize: Callable[[n
     """Summaries of each slab's probabilities (rows, K), and their change (columns of `root`, rows, K)."""
 
     def work(rows: slice, slab: Slab) -> T:
-        found = _changes(latent.parameters, slab, root, _nodes(latent, slab), family=latent.family, link=latent.link)
-        probs, changes = jax.device_get(found)
-        return summarize(probs[: rows.stop - rows.start], changes[:, : rows.stop - rows.start])
+        probs, changes = [], []
+        for own, part, rule in latent.by_cost(rows, slab):
+            found = _changes(latent.parameters, part, root, rule, family=latent.family, link=latent.link)
+            probs.append((own, found[0]))
+            changes.append((own, found[1]))
+        return summarize(in_row_order(probs), in_row_order(changes))
 
     return latent.by_slab(work, (len(latent.parameters.thresholds) + 1) * root.shape[1])
 
@@ -66,10 +75,6 @@ def log_odds_ratios(pair: Latent, covariance: Covariance) -> tuple[np.ndarray, n
     return estimate, covariance.errors_of(jacobian)
 
 
-def _nodes(latent: Latent, slab: Slab) -> int | None:
-    return latent.count_nodes(slab.predictors(latent.parameters)[1]) if slab.unknown else None
-
-
 @compiled
 def _difference(parameters: Parameters, slab: Slab, cuts: Array) -> tuple[Array, Array]:
     flat, split = ravel_pytree(parameters)
@@ -82,21 +87,21 @@ def _difference(parameters: Parameters, slab: Slab, cuts: Array) -> tuple[Array,
 
 
 @compiled_by_model
-def _changes(parameters: Parameters, slab: Slab, root: Array, nodes: Array | None, **model: Any) -> tuple[Array, Array]:
+def _changes(parameters: Parameters, slab: Slab, root: Array, rule: Rule | None, **model: Any) -> tuple[Array, Array]:
     flat, split = ravel_pytree(parameters)
-    probs, change = jax.linearize(lambda flat: averaged(*slab.predictors(split(flat)), nodes, **model), flat)
+    probs, change = jax.linearize(lambda flat: averaged(*slab.predictors(split(flat)), rule, **model), flat)
     return probs, jax.vmap(change)(root.T)
 
 
 @compiled_by_model
-def _weighted_sum(parameters: Parameters, slab: Slab, weights: Array, nodes: Array | None, **model: Any) -> Array:
+def _weighted_sum(parameters: Parameters, slab: Slab, weights: Array, rule: Rule | None, **model: Any) -> Array:
     # Forward through each row's few predictors, then backward through the design, once for each level.
     flat, split = ravel_pytree(parameters)
     (eta, spread), pull_back = jax.vjp(lambda flat: slab.predictors(split(flat)), flat)
 
     def along(unit: Array) -> tuple[Array, Array]:
         tangents = jnp.broadcast_to(unit[None, :-1], eta.shape), jnp.broadcast_to(unit[-1], spread.shape)
-        return jax.jvp(partial(averaged, nodes=nodes, **model), (eta, spread), tangents)
+        return jax.jvp(partial(averaged, rule=rule, **model), (eta, spread), tangents)
 
     probs, changes = jax.vmap(along, out_axes=(None, 0))(jnp.eye(eta.shape[1] + 1))
     jacobian = jax.vmap(lambda level: pull_back((level[:-1].T, level[-1]))[0], 2)(changes * weights[None, :, None])

@@ -20,8 +20,25 @@ from jaxordinal.inference import wald
 from jaxordinal.kernels.families import in_expectation
 
 
-def score_tests(task: Task, optimum: Optimum, column_sets: Sequence[Sequence[int]]) -> list[wald.Test]:
-    """For each set of shared columns, from one pass of the model that frees them all, at the fit's estimates."""
+def even_bins(counts: np.ndarray, count: int) -> np.ndarray:
+    """For each level, one of `count` runs of about equal weight. A very common level is a run by itself."""
+    bins, start = np.zeros(len(counts), int), 0
+    for left in range(count, 1, -1):
+        running = np.cumsum(counts[start:])
+        start += 1 + int(np.abs(running - running[-1] / left)[: len(running) - left + 1].argmin())
+        bins[start:] += 1
+    return bins
+
+
+def score_tests(
+    task: Task, optimum: Optimum, spans: Sequence[np.ndarray], stretches: np.ndarray | None
+) -> list[wald.Test]:
+    """From one pass of the model that frees all shared columns, at the fit's estimates.
+
+    Args:
+        spans: for each test, (shared columns, m): the moves of the slopes that may differ by cutpoint.
+        stretches: if they may differ only between runs of cutpoints, each one's run.
+    """
     problem, design = task.data.outline, task.data.outline.design
     wider = replace(task, data=task.data.changed(_freed), options=Options(Ridge(), devices=task.options.devices))
     with wider.search(optimum.nodes, optimum.scaling) as search:
@@ -40,10 +57,16 @@ def score_tests(task: Task, optimum: Optimum, column_sets: Sequence[Sequence[int
     rotation, count = optimum.scaling.location.rotation, layout.varying
     own_slope = np.eye(count) if rotation is None else np.linalg.inv(rotation)
     nuisance = linalg.pinvh(embedding.T @ information @ embedding) @ embedding.T @ information
+    profiles = np.eye(layout.free_cuts)
+    if stretches is not None and layout.thresholds == "flexible":
+        profiles = 1.0 * (stretches[:, None] == np.unique(stretches))
+    profiles = profiles @ linalg.null_space((constant @ profiles)[None])
+    own_slope = (own_slope * optimum.scaling.location.spread)[:, len(design.varying) :]
     tests = []
-    for columns in column_sets:
-        slopes = np.pad(own_slope[:, len(design.varying) + np.array(columns)], ((1, 0), (0, 0)))
-        departures = np.kron(linalg.null_space(constant[None]), slopes)
+    for span in spans:
+        slopes = own_slope @ span[:, span.any(0)]
+        slopes = np.pad(linalg.orth(slopes / np.linalg.norm(slopes, axis=0), 1e-12), ((1, 0), (0, 0)))
+        departures = np.kron(profiles, slopes)
         departures = np.pad(departures, ((0, layout.size - len(departures)), (0, 0)))
         efficient = departures - embedding @ (nuisance @ departures)
         tests.append(_score_test(gradient @ efficient, efficient.T @ variability @ efficient, optimum.clusters))
@@ -96,6 +119,8 @@ def _embedding(null: Layout, wider: Layout) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _score_test(score: np.ndarray, variance: np.ndarray, clusters: float | None) -> wald.Test:
+    if not len(score):
+        return wald.NOTHING_TO_TEST
     df, values = len(score), np.linalg.eigvalsh(variance)
     wald.check_enough_clusters(df, clusters)
     if not values[0] > 1e-10 * values[-1]:
@@ -109,13 +134,17 @@ def _score_test(score: np.ndarray, variance: np.ndarray, clusters: float | None)
     return wald.Test(statistic, df, float(wald.p_value(stretched, df, clusters)))
 
 
-def brant_tests(task: Task, clusters: float | None, column_sets: Sequence[Sequence[int]]) -> list[wald.Test]:
-    """Wald tests on a separate logistic regression at each cutpoint, allowing for the rows that they share."""
+def brant_tests(task: Task, clusters: float | None, contrasts: Sequence[np.ndarray]) -> list[wald.Test]:
+    """Wald tests on a separate logistic regression at each cutpoint, allowing for the rows that they share.
+
+    Each of `contrasts`, (m, location columns), picks the slopes that one test compares.
+    """
     problem, design = task.problem, task.problem.design
     columns, n_rows, n_cuts = design.location, design.n_rows, problem.n_categories - 1
     weights = problem.frequencies
     x = stacked(columns, n_rows)
-    x = (x - x.mean(1, keepdims=True)) / x.std(1, keepdims=True)
+    spread = x.std(1)
+    x = (x - x.mean(1, keepdims=True)) / spread[:, None]
     plain = Design(n_rows, shared=list(x), offset=design.offset)
     x = np.vstack([-np.ones(n_rows), x])
 
@@ -140,8 +169,8 @@ def brant_tests(task: Task, clusters: float | None, column_sets: Sequence[Sequen
     bread = linalg.block_diag(*(np.linalg.inv(block(j, j)) for j in range(n_cuts)))
 
     tests = []
-    for chosen in column_sets:
-        rows = np.kron(np.diff(np.eye(n_cuts), axis=0), np.eye(len(x))[1 + len(design.varying) + np.array(chosen)])
-        rows = wald.independent_rows(rows @ bread @ rows.T, np.zeros(len(rows))) @ rows
+    for chosen in contrasts:
+        rows = np.kron(np.diff(np.eye(n_cuts), axis=0), np.pad(chosen / spread, ((0, 0), (1, 0))))
+        rows = wald.independent_rows(rows @ bread @ rows.T, np.zeros(len(rows))) @ rows if len(rows) else rows
         tests.append(wald.joint_test(rows @ np.ravel(estimates), rows @ bread @ filling @ bread @ rows.T, clusters))
     return tests

@@ -1,30 +1,25 @@
 """Probabilities and simulated responses for the rows of a design."""
 
-import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxordinal.estimation.problem import Columns, Design
 from jaxordinal.estimation.scaling import Parameters
 from jaxordinal.estimation.threads import across_cores, serial_blas
-from jaxordinal.kernels.probabilities import category_probs
+from jaxordinal.inference.averaging import Rule, averaged, choose_rule, cost_classes
 from jaxordinal.kernels.sampling import sample
 from jaxordinal.programs import compiled, in_float64
 
 T = TypeVar("T")
 compiled_by_model = partial(compiled, static_argnames=("family", "link"))
 _SLAB_NUMBERS = 2**16
-_REACH = 9.0  # standard deviations of a random effect
-_SPACING = 0.35  # of the trapezoid rule, whose error falls exponentially for these smooth integrands
-_GENTLE_SPACING = 0.55  # for those with no pole within pi of the real line
 
 
 class Slab(NamedTuple):
@@ -51,6 +46,9 @@ class Slab(NamedTuple):
         variance = sum(((z * (matrix @ z)).sum(0) for z, matrix in pairs), xp.zeros_like(scale))
         return eta, xp.where(variance > 0, xp.sqrt(xp.where(variance > 0, variance, 1)), 0) / scale
 
+    def take(self, rows: np.ndarray) -> "Slab":
+        return jax.tree.map(lambda array: array[..., rows], self)
+
     def cuts(self, parameters: Parameters) -> Any:
         return parameters.thresholds[None] - self.varying.T @ parameters.varying
 
@@ -75,7 +73,7 @@ class Latent:
     def by_slab(self, work: Callable[[slice, Slab], T], numbers_in_row: int = 0) -> list[T]:
         """`work` on each slab, across the cores. With only three heights, little is ever compiled."""
         n_rows, width = self.design.n_rows, numbers_in_row or len(self.parameters.thresholds) + 1
-        height = min(16 if n_rows <= 16 else 512 if n_rows <= 4096 else 8192, max(8 * _SLAB_NUMBERS // width, 1))
+        height = min(_height(n_rows), max(8 * _SLAB_NUMBERS // width, 1))
         spans = [slice(start, min(start + height, n_rows)) for start in range(0, n_rows, height)]
 
         def run(numbers: Iterable[int]) -> list[T]:
@@ -87,11 +85,17 @@ class Latent:
             with serial_blas():
                 return list(chain(*across_cores(run, len(spans), device_work=True)))
 
-    def count_nodes(self, spread: np.ndarray) -> int | None:
-        """To each side of 0, or None if there is nothing to integrate."""
-        gentle = self.family == "cumulative" and self.link in ("logit", "probit")
-        spacing = _GENTLE_SPACING / max(spread.max(), 1) if gentle else _SPACING / max(spread.max(), 0.5)
-        return math.ceil(_REACH / spacing) if spread.any() else None
+    def by_cost(self, rows: slice, slab: Slab) -> Iterator[tuple[np.ndarray, Slab, Rule | None]]:
+        """A slab in parts whose rows need about as many nodes: their positions, their own slab, and their rule."""
+        count = rows.stop - rows.start
+        if not any(columns.any() for columns in slab.unknown):
+            yield np.arange(count), slab, None
+            return
+        eta, spread = slab.predictors(self.parameters)
+        for own in cost_classes(spread[:count]):
+            height = len(spread) if len(own) > len(spread) // 16 else min(_height(len(own)), len(spread))
+            padded = np.pad(own, (0, height - len(own)), mode="edge")
+            yield own, slab.take(padded), choose_rule(eta[padded], spread[padded], self.family, self.link)
 
     def crossed_pairs(self) -> np.ndarray:
         """For each row, its most negative pair, or -1."""
@@ -103,15 +107,17 @@ class Latent:
                 pairs[rows] = np.where(gaps.min(1) < 0, gaps.argmin(1), -1)
 
         replace(self, design=Design(len(pairs), self.design.varying)).by_slab(mark)
-        return pairs
+        return np.where(self.design.estimable, pairs, -1)
 
     def summaries(self, summarize: Callable[[slice, np.ndarray], T]) -> list[T]:
         """Of each slab's signed probabilities, so that they are never all held."""
 
         def work(rows: slice, slab: Slab) -> T:
-            eta, spread = slab.predictors(self.parameters)
-            probs = _averaged(eta, spread, self.count_nodes(spread), family=self.family, link=self.link)
-            return summarize(rows, np.asarray(probs)[: rows.stop - rows.start])
+            parts = [
+                (own, _averaged(*part.predictors(self.parameters), rule, family=self.family, link=self.link))
+                for own, part, rule in self.by_cost(rows, slab)
+            ]
+            return summarize(rows, in_row_order(parts))
 
         return self.by_slab(work)
 
@@ -153,19 +159,16 @@ class Latent:
         return Slab(block(design.varying), block(design.shared), block(design.scale), shift, tuple(unknown))
 
 
-def averaged(eta: Array, spread: Array, nodes: Array | None, *, family: str, link: str) -> Array:
-    """The mean of the probabilities over a normal shift of the location."""
-    if nodes is None:
-        return category_probs(eta, family=family, link=link)
+def in_row_order(parts: Sequence[tuple[np.ndarray, Any]]) -> np.ndarray:
+    """Results (..., rows, K) for the parts of `by_cost`, each with its rows' positions, as one array."""
+    arrays = [np.asarray(result)[..., : len(own), :] for own, result in parts]
+    if len(parts) == 1:
+        return arrays[0]
+    return np.concatenate(arrays, -2)[..., np.argsort(np.concatenate([own for own, _ in parts]), kind="stable"), :]
 
-    def add(node: Array, totals: tuple[Array, Array]) -> tuple[Array, Array]:
-        t = _REACH * node.astype(eta.dtype) / nodes.astype(eta.dtype)
-        weight, probs = jnp.exp(-t * t / 2), category_probs(eta - t * spread[:, None], family=family, link=link)
-        return totals[0] + weight * probs, totals[1] + weight
 
-    zeros = jnp.zeros((len(eta), eta.shape[1] + 1), eta.dtype), jnp.zeros((), eta.dtype)
-    total, weight = jax.lax.fori_loop(-nodes, nodes + 1, add, zeros)
-    return total / weight
+def _height(n_rows: int) -> int:
+    return 16 if n_rows <= 16 else 512 if n_rows <= 4096 else 8192
 
 
 _averaged = compiled_by_model(averaged)

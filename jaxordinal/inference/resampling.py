@@ -119,7 +119,9 @@ def _refit_batches(
 
     across_cores(work, count, device_work=True)
     ends = np.where(converged[..., None], params, start).reshape(-1, len(start))
-    flat = search.scaling.to_user(search.layout.unpack(ends)).flat()
+    with np.errstate(over="ignore", invalid="ignore"):
+        flat = search.scaling.to_user(search.layout.unpack(ends)).flat()
+    converged &= np.isfinite(flat).all(1).reshape(converged.shape)
     sound = [
         ok and own.counts().all() and search.cone.contains(at)
         for ok, own, at in zip(converged.ravel(), held, ends, strict=False)

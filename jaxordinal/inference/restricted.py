@@ -4,17 +4,22 @@ A stiff quadratic penalty pulls them to a target. Wherever it leaves them, the o
 are at their best, so the point lies exactly on the profile.
 """
 
+from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
 
 from jaxordinal.errors import ConvergenceError, DataError
-from jaxordinal.estimation.curvature import user_jacobian
+from jaxordinal.estimation.curvature import directional_derivatives
 from jaxordinal.estimation.optimum import Optimum
 from jaxordinal.estimation.search import Search
 from jaxordinal.optim.information import Evaluation
 
-_STIFFNESS = 1e3  # in units of the estimates' own information
+Measure = Callable[[np.ndarray], np.ndarray]
+"""An analytic function from internal parameters (..., size) to quantities (..., m) whose errors are about 1."""
+
+_STIFFNESS = 1e3  # In units of the estimates' own information.
 _WIDENINGS = 14
 
 
@@ -30,72 +35,110 @@ class Restricted:
         roots = self._start[layout.slices[2].stop :]
         roots[np.abs(roots) < 1e-3] = 0.1
 
-    def likelihood_ratio(self, rows: np.ndarray, target: np.ndarray) -> float:
+    def likelihood_ratio(self, rows: np.ndarray, target: np.ndarray, *, at_mean_scale: bool) -> float:
         """Twice the log-likelihood lost under rows @ parameters = target. The rows' estimates have variance 1."""
-        aim, start = target, self._start
+        measure, aim, start = self._linear(rows, at_mean_scale=at_mean_scale), target, self._start
         for _ in range(20):
-            start, reached, deviance = self._pull(rows, aim, start)
-            if np.abs(reached - target).max() < 1e-5:  # the pull is the profile's slope, which covers the rest
+            start, deviance = self._pull(measure, aim, start)
+            reached = measure(start)
+            if np.abs(reached - target).max() < 1e-5:  # The pull is the profile's slope, which covers the rest.
                 return max(deviance + 2 * _STIFFNESS * (aim - reached) @ (target - reached), 0.0)
             aim = aim + target - reached
         raise ConvergenceError("The hypothesis could not be imposed: no valid model may satisfy it.")
 
-    def interval(self, position: int, reach: float, *, variance: bool) -> tuple[float, float]:
+    def interval(self, position: int, reach: float) -> tuple[float, float]:
         """Where the signed root of the deviance is -reach and +reach. An end that is never reached is infinite."""
-        from scipy.optimize import brentq  # slow to import, and seldom needed
-
-        flat, layout = self._optimum.parameters.flat(), self._search.layout
-        error = np.sqrt(self._optimum.covariance.variances()[position])
-        if variance:  # on the boundary its error is 0, so a tenth of a unit effect's variance stands in
+        centred, layout = self._optimum.at_mean_scale(), self._search.layout
+        flat, power = centred.parameters.flat(), centred.parameters.unit_powers()[position]
+        error, variance = np.sqrt(centred.covariance.variances()[position]), power == 2
+        if variance:  # On the boundary its error is 0, so a tenth of a unit effect's variance stands in.
             unit = self._search.scaling.to_user(layout.unpack(layout.start(np.zeros(layout.cutpoints)))).flat()
             error = error if flat[position] > 1e-3 * unit[position] else 0.4 * unit[position]
         if not np.isfinite(error):
             return np.nan, np.nan
-        row, centre = np.eye(1, len(flat), position) / error, flat[position] / error
-
-        solved = {centre: self._start}
-
-        @cache
-        def profile(aim: float) -> tuple[float, float]:
-            if aim == centre:
-                return centre, -reach
-            nearest = min(solved, key=lambda other: abs(other - aim))
-            params, reached, deviance = self._pull(row, np.array([aim]), solved[nearest])
-            if not variance:  # a variance that was pulled to 0 could not leave it
-                solved[aim] = params
-            return reached[0], np.sqrt(deviance) - reach
+        measure = self._linear(np.eye(1, len(flat), position) / error, at_mean_scale=True)
 
         def end(side: int) -> float:
-            inner, floor = centre, -1.0 if variance else -np.inf
-            for widening in range(_WIDENINGS):
-                outer = max(centre + side * reach * 1.05 * 1.6**widening, floor)
-                if profile(outer)[1] > 0:
-                    return error * profile(brentq(lambda aim: profile(aim)[1], inner, outer, xtol=1e-6))[0]
-                if outer == floor:
-                    return 0.0
-                inner = outer
-            return side * np.inf
+            found, params = self._end(measure, flat[position] / error, self._start, side, reach, variance=variance)
+            if power and self._optimum.scale_means.any() and 0 < abs(found) < np.inf:
+                return error * self._end_in_user_units(measure, params, power, side, reach)
+            return error * found
 
         return end(-1), end(1)
 
-    def _pull(self, rows: np.ndarray, aim: np.ndarray, start: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:
-        """The parameters, the values that `rows` reach, and the deviance."""
-        search, layout = self._search, self._search.layout
+    def _end_in_user_units(self, centred: Measure, params: np.ndarray, power: int, side: int, reach: float) -> float:
+        """The end for a parameter times the unit's power, from the `params` at the end for the parameter alone.
+
+        Both ends have the same sign. The unit may be uncertain by many orders, so this one is sought in logs.
+        """
+        sign, search = np.sign(centred(params)[0]), self._search
+        # A point a little inside the interval, which has that sign too.
+        inside = centred(params)[0] - side * min(abs(centred(params)[0]) / 2, reach / 2)
+        params = self._pull(centred, np.array([inside]), params)[0]
+
+        def log_size(params: np.ndarray) -> np.ndarray:
+            with np.errstate(invalid="ignore"):  # The line search refuses a point of the other sign.
+                return (
+                    np.log(sign * centred(params))
+                    + power * search.scaling.log_unit(search.layout.unpack(params))[..., None]
+                )
+
+        is_scale = self._optimum.parameters.unit_powers() == 0
+        unit_error = np.linalg.norm(self._optimum.scale_means @ self._optimum.covariance.root[is_scale])
+        error = np.hypot(1 / max(abs(inside), 1), power * unit_error)
+        centre = log_size(params)[0] / error
+        found, _ = self._end(lambda at: log_size(at) / error, centre, params, int(side * sign), reach, variance=False)
+        with np.errstate(over="ignore"):
+            return float(sign * np.exp(error * found))
+
+    def _end(
+        self, measure: Measure, centre: float, start: np.ndarray, side: int, reach: float, *, variance: bool
+    ) -> tuple[float, np.ndarray]:
+        """One end of a measure's interval, and the parameters there. At `start` it is `centre`, inside the interval."""
+        from scipy.optimize import brentq  # Slow to import, and seldom needed.
+
+        solved = {centre: start}
+
+        @cache
+        def profile(aim: float) -> tuple[np.ndarray, float]:
+            if aim == centre:
+                return start, -reach
+            nearest = min(solved, key=lambda other: abs(other - aim))
+            params, deviance = self._pull(measure, np.array([aim]), solved[nearest])
+            if not variance:  # A variance that was pulled to 0 could not leave it.
+                solved[aim] = params
+            return params, np.sqrt(deviance) - reach
+
+        inner, floor = centre, -1.0 if variance else -np.inf
+        for widening in range(_WIDENINGS):
+            outer = max(centre + side * reach * 1.05 * 1.6**widening, floor)
+            if profile(outer)[1] > 0:
+                params = profile(brentq(lambda aim: profile(aim)[1], inner, outer, xtol=1e-6))[0]
+                return measure(params)[0], params
+            if outer == floor:
+                return 0.0, start
+            inner = outer
+        return side * np.inf, start
+
+    def _linear(self, rows: np.ndarray, *, at_mean_scale: bool) -> Measure:
+        layout, scaling = self._search.layout, replace(self._search.scaling, at_mean_scale=at_mean_scale)
         if rows[:, : self._band].any():
             raise DataError(f"With {layout.cutpoints + 1:,} levels, only slopes can be profiled, not thresholds.")
+        return lambda params: scaling.to_user(layout.unpack(params)).flat() @ rows.T
 
-        def reached(params: np.ndarray) -> np.ndarray:
-            return rows @ search.scaling.to_user(layout.unpack(params)).flat()
+    def _pull(self, measure: Measure, aim: np.ndarray, start: np.ndarray) -> tuple[np.ndarray, float]:
+        """The parameters, and the deviance."""
+        search, layout = self._search, self._search.layout
 
         def jacobian(params: np.ndarray) -> np.ndarray:
-            return rows @ user_jacobian(layout, search.scaling, params, self._directions)
+            return directional_derivatives(measure, params, self._directions)
 
         def evaluate(params: np.ndarray) -> Evaluation:
             params = np.asarray(params)
             value, gradient, information = search.objective.on_host(params)
-            miss, slope = reached(params) - aim, jacobian(params)
+            miss, slope = measure(params) - aim, jacobian(params)
             bend = slope.T @ slope
-            if layout.scale or layout.random:  # only these are curved, and this term changes only the speed
+            if layout.scale or layout.random:  # Only these are curved, and this term changes only the speed.
                 bend += np.array([miss @ (jacobian(params + 1e-6 * e) - slope) for e in self._directions.T]) / 1e-6
             dense = information.dense + _STIFFNESS * (bend + bend.T) / 2
             gradient = gradient + _STIFFNESS * self._directions @ (miss @ slope)
@@ -104,6 +147,5 @@ class Restricted:
         minimum = search.descend(start, evaluate)
         if not (minimum.converged or minimum.state.flat > 1):
             raise ConvergenceError("A restricted fit did not converge, so the profile is unknown. Use method='wald'.")
-        at = minimum.params
-        value = float(minimum.state.value) - _STIFFNESS * np.square(reached(at) - aim).sum() / 2
-        return at, reached(at), max(2 * (value + self._optimum.loglik), 0.0)
+        value = float(minimum.state.value) - _STIFFNESS * np.square(measure(minimum.params) - aim).sum() / 2
+        return minimum.params, max(2 * (value + self._optimum.loglik), 0.0)

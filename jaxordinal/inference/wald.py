@@ -18,6 +18,9 @@ class Test(NamedTuple):
     p_value: float
 
 
+NOTHING_TO_TEST = Test(np.nan, 0, np.nan)  # As for a term whose columns are all aliased.
+
+
 def check_level(level: float) -> None:
     if not isinstance(level, float | np.floating) or not 0 < level < 1:
         raise DataError(f"level={level!r} must be a probability between 0 and 1, such as 0.95.")
@@ -37,6 +40,11 @@ def p_value(statistic: np.ndarray | float, df: int, clusters: float | None) -> n
         return chdtrc(df, statistic)
     check_enough_clusters(df, clusters)
     return fdtrc(df, clusters - df, statistic * (clusters - df) / (df * clusters))
+
+
+def chi_squared_test(statistic: float, df: int) -> Test:
+    """Of a likelihood ratio, which rounding can leave just below 0."""
+    return Test(max(statistic, 0), df, float(chdtrc(df, max(statistic, 0)))) if df else NOTHING_TO_TEST
 
 
 def check_enough_clusters(df: int, clusters: float | None) -> None:
@@ -65,6 +73,8 @@ def independent_rows(covariance: np.ndarray, sizes: np.ndarray) -> np.ndarray:
 
 def joint_test(estimate: np.ndarray, covariance: np.ndarray, clusters: float | None) -> Test:
     """For standardised estimates, whose variance under the model is not far below 1."""
+    if not len(estimate):
+        return NOTHING_TO_TEST
     check_enough_clusters(len(estimate), clusters)
     if clusters is not None and not np.linalg.eigvalsh(covariance)[0] > 1e-9:
         raise DataError(

@@ -19,6 +19,11 @@ def as_floats(*values: Any) -> list[Array]:
     return [array.astype(dtype) for array in arrays]
 
 
+def widened(*values: Any) -> list[Array]:
+    """As `as_floats`, in float32 at least. Half precision cannot hold a sum over rows, as a gradient is."""
+    return [array.astype(jnp.float32) if jnp.finfo(array.dtype).bits < 32 else array for array in as_floats(*values)]
+
+
 def as_codes(y: Any, n_categories: int) -> tuple[Array, Array]:
     """Category codes that are safe to index with, and which of them were in 0..K-1."""
     y = jnp.asarray(y)

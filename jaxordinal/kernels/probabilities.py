@@ -10,9 +10,18 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxordinal.errors import DataError
-from jaxordinal.kernels.arrays import as_codes, as_floats, check_parameters, check_shape, check_thresholds, matmul
+from jaxordinal.kernels.arrays import (
+    as_codes,
+    as_floats,
+    check_parameters,
+    check_shape,
+    check_thresholds,
+    matmul,
+    widened,
+)
 from jaxordinal.kernels.families import Predictors, resolve
 from jaxordinal.kernels.links import Link, interval
+from jaxordinal.kernels.slots import look_up
 
 jit_by_model = partial(jax.jit, static_argnames=("family", "link"))
 
@@ -78,7 +87,7 @@ def log_prob(
     >>> round(float(log_prob([-1.0, 1.0], -800.0, 1)), 3)
     -799.145
     """
-    thresholds, location = as_floats(thresholds, location)
+    dtype, (thresholds, location) = as_floats(thresholds, location)[0].dtype, widened(thresholds, location)
     check_thresholds(thresholds)
     model, latent = resolve(family, link)
     n_categories = len(thresholds) + 1
@@ -97,17 +106,17 @@ def log_prob(
         defined &= (gaps >= 0).all(-1)
         y = jnp.where(defined, y, 0)
 
-    touched = model.touched(y, n_categories)
-    cuts: Any = thresholds[touched]
+    cuts: Any = jnp.broadcast_to(thresholds.reshape(-1, *[1] * y.ndim), (len(thresholds), *y.shape))
+    if model.can_cross:  # One look-up of a category's pair, and so one sum of its gradient.
+        pairs = look_up(thresholds[model.touched(jnp.arange(n_categories), n_categories).T], y)
+        cuts = jnp.unstack(pairs, axis=-1) if shared else jnp.moveaxis(pairs, -1, 0)
     if not shared:
         # Only the departures from one of the row's locations meet the thresholds, which keeps the gap exact.
-        own = jnp.take_along_axis(jnp.moveaxis(location, -1, 0), touched, axis=0)
+        own = jnp.take_along_axis(jnp.moveaxis(location, -1, 0), model.touched(y, n_categories), axis=0)
         location = jax.lax.stop_gradient(own[0]) if model.can_cross else jnp.zeros_like(own[0])
         cuts -= own - location[None]
-    elif model.can_cross:  # one look-up of a category's pair, and so one scatter of its gradient
-        pairs = thresholds[model.touched(jnp.arange(n_categories), n_categories).T]
-        cuts = jnp.unstack(pairs.at[y].get(mode="promise_in_bounds", wrap_negative_indices=False), axis=-1)
-    return jnp.where(defined, model.log_prob(latent, Predictors(cuts, location), y, n_categories), jnp.nan)
+    log_probs = model.log_prob(latent, Predictors(cuts, location), y, n_categories)
+    return jnp.where(defined, log_probs, jnp.nan).astype(dtype)
 
 
 @jit_by_model
@@ -135,14 +144,15 @@ def log_likelihood(
     """
     y = jnp.asarray(y)
     weights = jnp.ones(y.shape, int) if weights is None else weights
-    thresholds, slopes, x, weights = as_floats(thresholds, slopes, x, weights)
+    dtype = as_floats(thresholds, slopes, x, weights)[0].dtype
+    thresholds, slopes, x, weights = widened(thresholds, slopes, x, weights)
     check_shape(x, (*y.shape, None), "x must have the shape of y, plus (p,)")
     check_shape(weights, y.shape, "weights must have the shape of y")
 
     def row_log_probs(x: Array, y: Array) -> Array:
         return log_prob(thresholds, _location(thresholds, slopes, x), y, family=family, link=link)
 
-    return weighted_total(row_log_probs, x, y, weights)
+    return weighted_total(row_log_probs, x, y, weights).astype(dtype)
 
 
 def weighted_total(row_log_probs: Callable[[Array, Array], Array], x: Array, y: Array, weights: Array) -> Array:

@@ -9,7 +9,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxordinal.errors import DataError, check_count
-from jaxordinal.kernels.arrays import as_codes, as_floats, check_shape, matmul
+from jaxordinal.kernels.arrays import as_codes, as_floats, check_shape, matmul, widened
 from jaxordinal.kernels.families import Predictors, resolve
 from jaxordinal.kernels.probabilities import category_probs, log_prob, weighted_total
 from jaxordinal.kernels.tails import log1mexp, log_sigmoid
@@ -107,12 +107,19 @@ class Head:
         return jnp.where(defined, value + jnp.where(sliver, step - _LOG_SLIVER, 0), jnp.nan)
 
     def loss(self, features: ArrayLike, y: ArrayLike, weights: ArrayLike | None = None) -> Array:
-        """The mean of -`log_prob`. A row of weight 0 is absent, whatever it holds."""
+        """The mean of -`log_prob`. A row of weight 0 is absent, whatever it holds, and no rows cost 0."""
         if weights is None:
-            return -self.log_prob(features, y).mean()
+            return -self.log_prob(features, y).mean() if jnp.size(jnp.asarray(y)) else self.log_prob(features, y).sum()
         features, y, weights = map(jnp.asarray, (features, y, weights))
         check_shape(weights, y.shape, "weights must have the shape of y")
-        return -weighted_total(self.log_prob, features, y, weights) / as_floats(weights, self.first)[0].sum()
+        shares = widened(weights, self.first)[0]
+        total = shares.sum()
+        # With no weight at all, every share is a constant 0, so that no gradient is NaN either.
+        shares = jnp.where(
+            total == 0, jnp.where(shares == 0, 0, jnp.nan), shares / jnp.where(total == 0, 1, jnp.abs(total))
+        )
+        loss = -weighted_total(lambda *row: widened(self.log_prob(*row))[0], features, y, shares)
+        return loss.astype(as_floats(features, weights, self.first)[0].dtype)
 
     def _predictors(self, features: ArrayLike) -> tuple[Array, Array]:
         """The first logit (...), and the unconstrained steps (..., K - 2)."""

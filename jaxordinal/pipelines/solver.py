@@ -18,6 +18,7 @@ from jaxordinal.estimation.rows import Rows, losses, ordered_rows, predictors
 from jaxordinal.estimation.scaling import Basis, Parameters, Scaling
 from jaxordinal.estimation.sums import Chunk, quadratic, scan_chunks
 from jaxordinal.kernels.arrays import matmul
+from jaxordinal.kernels.slots import sum_into
 from jaxordinal.optim.batching import in_small_batches
 from jaxordinal.optim.implicit import as_root
 from jaxordinal.optim.information import Evaluation, Information, factorize
@@ -99,6 +100,7 @@ class Solver:
         varies = variance > (16 * jnp.finfo(x.dtype).eps * centre) ** 2
         deviation = jnp.sqrt(jnp.where(varies, variance, 1))
         spread = jax.lax.stop_gradient(deviation)
+        deviation = deviation if ridge.standardize else jnp.ones_like(spread)
         x = jnp.where(varies[:, None], centred / spread[:, None], 0)
         rows = rows._replace(offset=rows.offset - shift, varying=x[: layout.varying], shared=x[layout.varying :])
 
@@ -136,9 +138,7 @@ class Solver:
         return params, (state.status == Status.CONVERGED) & (state.damping == 0), steps
 
     def _counts(self, rows: Rows) -> Array:
-        chunks = self._in_chunks(rows)
-        count = partial(jax.ops.segment_sum, num_segments=self.layout.cutpoints + 1)
-        return self._total(jax.vmap(count)(chunks.weights, chunks.y).sum(0))  # one float32 counter stops at 2^24
+        return self._total(sum_into(rows.weights, rows.y, self.layout.cutpoints + 1))
 
     def _descend(self, data: _Data, start: Array, max_steps: int) -> tuple[Array, NewtonState, Array]:
         return minimize_traced(partial(self._evaluate, self._chunks(data), data.penalty), start, max_steps)

@@ -50,7 +50,7 @@ def residuals(
     record, generator = record_of(fit), seeded(seed)
     values, weights = diagnostics.residuals(fit, kind, random=random, seed=seed), record.problem.frequencies
     ax = axes(ax)
-    if holds_numbers(record.rows[against]):
+    if holds_numbers(record.rows[against]) and record.rows[against].nunique() > 2:
         x = spread = read_numbers(record.rows, against).values
     else:
         labels = read_labels(record.rows, against).without_unseen()

@@ -11,8 +11,8 @@ from jaxordinal.api.result import Fit, record_of
 from jaxordinal.api.validity import check_validity
 from jaxordinal.api.validity_report import ValidityReport
 from jaxordinal.errors import DataError
-from jaxordinal.frames.columns import label
 from jaxordinal.frames.domain import check_names, describe_point
+from jaxordinal.frames.labels import label
 from jaxordinal.frames.table import Table
 from jaxordinal.plot.style import axes, few, shades, text
 from jaxordinal.validity.sweeps import Sweep
@@ -44,6 +44,9 @@ def cumulative(fit: Fit, variable: str, domain: Mapping[str, Any] | None = None,
     extent = (report._extents or {})[variable]
     if not np.isfinite(extent).all():
         raise DataError(f"A plot needs finite bounds, but {variable!r} has {extent}.")
+    if own.two_valued and variable not in (domain or {}):
+        extent = own.all_values()
+    continuous = isinstance(extent, tuple)
     values = np.linspace(*extent, _POINTS) if isinstance(extent, tuple) else extent
     held = {
         v.name: report.worst_point[v.name]
@@ -55,17 +58,17 @@ def cumulative(fit: Fit, variable: str, domain: Mapping[str, Any] | None = None,
     curves = np.concatenate(latent.summaries(lambda _, probs: probs.cumsum(1)[:, :-1]))
 
     ax = axes(ax)
-    response, x = blueprint.response, values if own.levels is None else np.arange(len(values))
+    response, x = blueprint.response, values if continuous else np.arange(len(values))
     shown = few(curves.shape[1])
     for cut, shade in zip(shown, shades(len(shown)), strict=True):
         name = text(f"{response.name} \N{LESS-THAN OR EQUAL TO} {label(response.levels[response.seen][cut])}")
-        ax.plot(x, curves[:, cut], color=shade, marker="" if own.levels is None else "o", label=name)
+        ax.plot(x, curves[:, cut], color=shade, marker="" if continuous else "o", label=name)
     crossed = latent.crossed_pairs() >= 0 if model.can_cross else np.zeros(len(x), bool)
-    half_step = 0.0 if own.levels is None else 0.5
+    half_step = 0.0 if continuous else 0.5
     for number, (start, end) in enumerate(np.flatnonzero(np.diff(crossed, prepend=False, append=False)).reshape(-1, 2)):
         name = "" if number else "curves cross"
         ax.axvspan(x[start] - half_step, x[end - 1] + half_step, color=_CROSSING_COLOUR, alpha=0.15, lw=0, label=name)
-    if own.levels is None:
+    if continuous:
         ax.plot(
             own.bounds, [-0.025] * 2, color="0.3", lw=4, solid_capstyle="butt", label="observed range", scalex=False
         )

@@ -1,6 +1,7 @@
 """Pictures of what a fit estimates, with intervals."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -9,7 +10,6 @@ import pandas as pd
 from jaxordinal.api.fitter import refit
 from jaxordinal.api.result import Fit, record_of
 from jaxordinal.errors import DataError, check_choice
-from jaxordinal.estimation.penalty import Ridge
 from jaxordinal.frames.columns import read_numbers
 from jaxordinal.frames.domain import check_names, describe_point
 from jaxordinal.inference import wald
@@ -52,14 +52,15 @@ def probabilities(
         held[blueprint.offset] = _median(read_numbers(record.rows, blueprint.offset).values, weights)
     held = {name: value for name, value in {**held, **(at or {})}.items() if name != variable}
     own = blueprint.variables[variable]
-    values = np.linspace(*own.bounds, _POINTS) if own.levels is None else own.levels.to_numpy(object)
+    separate = [own.display(value) for value in own.all_values()]
+    values = np.array(separate, object) if separate else np.linspace(*own.bounds, _POINTS)
     bands = fit.predict(pd.DataFrame({variable: values, **held}), random, interval=level, on_crossing="nan")
 
     ax = axes(ax)
     x, shown = places(ax, values), few(len(fit.levels))
     for order, (column, shade) in enumerate(zip(shown, shades(len(shown)), strict=True)):
         estimate, lower, upper = (bands[part].iloc[:, column] for part in ("estimate", "lower", "upper"))
-        if own.levels is None:
+        if not separate:
             ax.plot(x, estimate, color=shade, label=text(fit.levels[column]))
             ax.fill_between(x, lower, upper, color=shade, alpha=0.18, lw=0)
         else:
@@ -84,7 +85,7 @@ def slopes(fit: Fit, column: str, *, level: float = 0.95, ax: "Axes | None" = No
     term = owners[column]
     name = column if column in blueprint.terms[term] else blueprint.terms[term][0]
     toggled = [blueprint.term_codes[own] for own in {*blueprint.varying.names} ^ {term}]
-    penalty = record.model.penalty if toggled else Ridge(record.model.penalty.slopes)
+    penalty = record.model.penalty if toggled else replace(record.model.penalty, differences=0)
     other = Fit(refit(record, {"nonparallel": toggled, "quadrature": record.optimum.nodes, "penalty": penalty}))
     free, shared = (fit, other) if term in blueprint.varying.names else (other, fit)
 

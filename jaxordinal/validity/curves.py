@@ -54,7 +54,7 @@ class Curve:
         # Far from the origin the nodes were rounded, so take t from where they really are.
         t = (self.nodes.reshape(len(self.centre), -1) - self.centre[:, None]) / self.radius[:, None]
         vandermonde = polynomial.polyvander(t, self.degree)
-        by_piece = values.reshape(*t.shape, -1)
+        by_piece = values.reshape(*t.shape, values[0].size)
         coefficients = np.linalg.pinv(vandermonde) @ by_piece
         size = np.abs(by_piece).max((0, 1))
         if (np.abs(vandermonde @ coefficients - by_piece) > 1e-9 * size).any():

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxordinal.devices import Devices, on_cpu
+from jaxordinal.devices import Devices, check_memory, on_cpu
 from jaxordinal.errors import DataError
 from jaxordinal.kernels.arrays import as_floats, matmul
 from jaxordinal.programs import compiled
@@ -40,6 +40,8 @@ class Source:
         self.width = sum(axis[0].size for axis in self.axes)
         if map_axes and not (len(map_axes) == 2 and len(set(map_axes) & set(range(len(self.axes)))) == 2):
             raise DataError(f"map_axes={map_axes} must be two different axes of a Grid, counted from 0.")
+        cells = math.prod(self.shape[axis] for axis in map_axes)
+        check_memory(f"A map of {cells:,} cells", 8 * cells, "Use fewer values on its two axes.")
 
     def coordinates(self, indices: Any, start: int = 0) -> np.ndarray:
         """(n, columns) for the indices (axes, n) on the axes from `start`."""

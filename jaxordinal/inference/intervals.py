@@ -1,0 +1,69 @@
+"""Wald intervals and statistics that do not depend on where a scale column has its origin.
+
+With scale terms, a slope is its value at the mean scale times the unit exp(m'gamma). The unit is
+very uncertain when m is far from 0, and so is the slope, but not its sign. So the normal
+approximation is applied to the two factors, and not to their product.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxordinal.estimation.optimum import Optimum
+
+_ANGLES, _ZOOMS = 17, 6
+
+
+class Estimates(NamedTuple):
+    """Linear combinations of the parameters. `z` is for the hypothesis that each is 0."""
+
+    estimate: np.ndarray
+    se: np.ndarray
+    z: np.ndarray
+    lower: np.ndarray
+    upper: np.ndarray
+
+
+def wald_estimates(optimum: Optimum, reach: float, rows: np.ndarray | None = None) -> Estimates:
+    """Of `rows @ Parameters.flat()`, or of every parameter. The intervals reach so many errors to each side."""
+
+    def combined(values: np.ndarray) -> np.ndarray:
+        return values if rows is None else rows @ values
+
+    def with_errors(fit: Optimum) -> tuple[np.ndarray, np.ndarray]:
+        errors = np.sqrt(fit.covariance.variances()) if rows is None else fit.covariance.errors_of(rows)
+        return combined(fit.parameters.flat()), errors
+
+    estimate, se = with_errors(optimum)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        plain = Estimates(estimate, se, estimate / se, estimate - reach * se, estimate + reach * se)
+        if not optimum.scale_means.any():
+            return plain
+        powers, centred = optimum.parameters.unit_powers(), optimum.at_mean_scale()
+        value, error = with_errors(centred)
+        unit_root = optimum.scale_means @ centred.covariance.root[powers == 0]
+        unit_error = np.linalg.norm(unit_root)
+        correlation = np.clip(combined(centred.covariance.root @ unit_root) / error / unit_error, -1, 1)
+        lower, upper = (
+            side
+            * np.exp(optimum.log_unit)
+            * _largest(side * value, reach * error, reach * unit_error, side * correlation)
+            for side in (-1, 1)
+        )
+        in_units = powers == 1 if rows is None else ~rows[:, powers != 1].any(1)
+        return Estimates(estimate, se, *np.where(in_units, [value / error, lower, upper], plain[2:]))
+
+
+def _largest(value: np.ndarray, reach: np.ndarray, unit_reach: float, correlation: np.ndarray) -> np.ndarray:
+    """The largest value times exp(change of the log unit), on the confidence ellipse of the two.
+
+    It is 0 just when the value is `reach` below 0, so the interval agrees with the test.
+    """
+    tilt, centre, width = np.arccos(correlation), np.zeros_like(value), np.pi
+    # The ends of the value's own interval are among the first angles tried, which fixes the sign.
+    for _ in range(_ZOOMS):
+        angles = centre + width * np.linspace(-1, 1, _ANGLES)[:, None]
+        with np.errstate(over="ignore"):
+            products = (value + reach * np.cos(angles)) * np.exp(unit_reach * np.cos(angles - tilt))
+        centre, width = np.take_along_axis(angles, products.argmax(0)[None], 0)[0], 2 * width / (_ANGLES - 1)
+    return products.max(0)
