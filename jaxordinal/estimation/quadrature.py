@@ -123,10 +123,11 @@ def _is_confirmed(search: Search, peak: Peak, nodes: int, *, last: bool) -> bool
     # A false maximum has huge errors, which hide any move. So look one error further out in the variance.
     own = search.layout.slices[-1]
     outwards = params[own] @ root[own]
-    if last or not outwards.any() or sharpness < 1e-3:
-        return True
     loose = np.linalg.norm(outwards) > _LOOSE * params[own] @ params[own]
-    if loose and sharpness > _sharpest(search.layout.nodes) and abs(value - evaluation.value) > _SAME_LOGLIK:
+    resolved = sharpness <= _sharpest(search.layout.nodes)
+    if last or sharpness < 1e-3 or not outwards.any() or (resolved and not loose):
+        return True
+    if loose and not resolved and abs(value - evaluation.value) > _SAME_LOGLIK:
         return False
     move = root @ outwards / np.linalg.norm(outwards)
     return not finer(params + move)[0] - value - evaluation.gradient @ move < _LEAST_FALL  # NaN is no valid model.
