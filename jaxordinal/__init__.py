@@ -14,19 +14,19 @@ from jaxordinal.errors import (
     OrdinalWarning,
     SeparationError,
 )
-from jaxordinal.estimation.penalty import Ridge
 from jaxordinal.kernels.probabilities import category_probs, cumulative_logits, log_likelihood, log_prob
 from jaxordinal.kernels.sampling import sample
+from jaxordinal.model.penalty import Ridge
 from jaxordinal.validity.certificates import Certificate, certify
 from jaxordinal.validity.domains import Box, Grid, Points, Polytope
-from jaxordinal.validity.sweeps import Sweep, sweep
+from jaxordinal.validity.sweep.sweep import Sweep, sweep
 
 if TYPE_CHECKING:
     from jaxordinal import datasets, plot
     from jaxordinal.api.comparison import compare
     from jaxordinal.api.diagnostics import calibration, goodness_of_fit, residuals, scores
     from jaxordinal.api.effects import marginal_effects
-    from jaxordinal.api.fitting import fit, load
+    from jaxordinal.api.fit import fit, load
     from jaxordinal.api.hypotheses import contrast_test, term_tests
     from jaxordinal.api.parallelism import proportional_odds_test
     from jaxordinal.api.resampling import Bootstrap, bootstrap
@@ -34,9 +34,9 @@ if TYPE_CHECKING:
     from jaxordinal.api.simulation import simulate
     from jaxordinal.api.validity import check_validity
     from jaxordinal.api.validity_report import ValidityReport
-    from jaxordinal.pipelines.estimate import Estimate, estimate
-    from jaxordinal.pipelines.head import Head
-    from jaxordinal.pipelines.marginal import marginal_log_likelihood
+    from jaxordinal.fitting.estimate import Estimate, estimate
+    from jaxordinal.kernels.head import Head
+    from jaxordinal.likelihood.marginal import marginal_log_likelihood
 
 __version__ = "0.2.0.dev0"
 
@@ -90,7 +90,7 @@ _LAZY_MODULES = {
     "api.comparison": ["compare"],
     "api.diagnostics": ["calibration", "goodness_of_fit", "residuals", "scores"],
     "api.effects": ["marginal_effects"],
-    "api.fitting": ["fit", "load"],
+    "api.fit": ["fit", "load"],
     "api.hypotheses": ["contrast_test", "term_tests"],
     "api.parallelism": ["proportional_odds_test"],
     "api.resampling": ["Bootstrap", "bootstrap"],
@@ -98,9 +98,9 @@ _LAZY_MODULES = {
     "api.simulation": ["simulate"],
     "api.validity": ["check_validity"],
     "api.validity_report": ["ValidityReport"],
-    "pipelines.estimate": ["Estimate", "estimate"],
-    "pipelines.head": ["Head"],
-    "pipelines.marginal": ["marginal_log_likelihood"],
+    "fitting.estimate": ["Estimate", "estimate"],
+    "kernels.head": ["Head"],
+    "likelihood.marginal": ["marginal_log_likelihood"],
 }
 _LAZY = {name: module for module, names in _LAZY_MODULES.items() for name in names}
 

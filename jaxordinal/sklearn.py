@@ -13,15 +13,15 @@ from sklearn.utils import check_array, check_consistent_length
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from jaxordinal.api.fitter import fit_record
-from jaxordinal.api.fitting import fit
+from jaxordinal.api.fit import fit
 from jaxordinal.api.result import Fit
+from jaxordinal.api.table_to_record import fit_record
 from jaxordinal.errors import DataError, listing, warn
-from jaxordinal.estimation.penalty import Ridge
-from jaxordinal.frames.columns import Labels, read_labels
-from jaxordinal.frames.labels import as_numbers, lookalikes, positions
-from jaxordinal.frames.spelling import check_spelling
-from jaxordinal.frames.table import Table
+from jaxordinal.frames.tables.columns import Labels, read_labels
+from jaxordinal.frames.tables.labels import as_numbers, lookalikes, positions
+from jaxordinal.frames.tables.spelling import check_spelling
+from jaxordinal.frames.tables.table import Table
+from jaxordinal.model.penalty import Ridge
 
 _DEFAULTS = {name: own.default for name, own in inspect.signature(fit).parameters.items() if name != "data"}
 
@@ -95,7 +95,7 @@ class OrdinalRegression(ClassifierMixin, BaseEstimator):
         record = fit_record(table, {}, _DEFAULTS | options, quiet=True)
 
         self.fit_ = Fit(replace(record, data=None, used=None, source=None))
-        self.levels_, blueprint, found = np.array(self.fit_.levels), record.model.blueprint, record.optimum.parameters
+        self.levels_, blueprint, found = np.array(self.fit_.levels), record.schema.blueprint, record.optimum.parameters
         self.thresholds_, self.coef_ = found.thresholds.copy(), found.shared.copy()
         if len(found.varying):
             slopes = np.vstack([found.varying, np.outer(found.shared, np.ones_like(found.thresholds))])
@@ -105,7 +105,7 @@ class OrdinalRegression(ClassifierMixin, BaseEstimator):
             raise DataError(
                 f"The classes {listing(self.classes_[twins].tolist())} are spellings of one level. Unify them."
             )
-        if self.levels is None and record.model.family != "multinomial" and (np.diff(self._columns) < 0).any():
+        if self.levels is None and record.schema.family != "multinomial" and (np.diff(self._columns) < 0).any():
             warn(
                 f"The classes are not in sorted order, so pass levels={self.levels_.tolist()!r}. This fit is right, "
                 "but VotingClassifier, BaggingClassifier, StackingClassifier and cross_val_predict hand the "

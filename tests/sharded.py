@@ -14,7 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from samples import C, assert_same_fit, rows, simulated
 
 import jaxordinal as jo
-from jaxordinal.estimation import objective
+from jaxordinal.likelihood import objective
 
 
 def fits(mesh, folder):

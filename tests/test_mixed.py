@@ -101,7 +101,7 @@ def test_laplace_matches_a_dense_one(data, random, options):
 
 @pytest.mark.parametrize("pair_cost", [0, 10**6])
 def test_three_crossed_factors_and_a_factor_nested_in_all(data, pair_cost, monkeypatch):
-    monkeypatch.setattr("jaxordinal.estimation.grouping._PAIR_COST", pair_cost)
+    monkeypatch.setattr("jaxordinal.sources.grouping._PAIR_COST", pair_cost)
     rng = np.random.default_rng(6)
     data = data.assign(g=data.g % 5, h=data.h % 4, part=data.index % 3)
     data["cell"] = data.groupby(["g", "h", "part"]).ngroup()
@@ -275,10 +275,10 @@ def test_a_huge_crossed_model_is_refused_with_its_size():
 
 @pytest.mark.parametrize("deviation", [0.0, 0.15, 1.0])
 def test_a_start_from_some_groups_ends_at_the_same_optimum(deviation, monkeypatch):
-    monkeypatch.setattr("jaxordinal.estimation.search.chunk_rows", lambda *_: 1024)
+    monkeypatch.setattr("jaxordinal.fitting.search.chunk_rows", lambda *_: 1024)
     data = simulated(12, n=9000, groups=600, deviation=deviation)
     fit = jo.fit("y ~ x + (1 | g)", data, quadrature=1)
-    monkeypatch.setattr("jaxordinal.estimation.starts._MANY_CHUNKS", 10**6)
+    monkeypatch.setattr("jaxordinal.fitting.starts._MANY_CHUNKS", 10**6)
     expected = jo.fit("y ~ x + (1 | g)", data, quadrature=1)
     assert_allclose(fit.params, expected.params, atol=1e-8)
     assert_allclose(fit.random_cov["g"], expected.random_cov["g"], atol=1e-8)

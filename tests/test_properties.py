@@ -13,10 +13,10 @@ from samples import assert_same_fit, simulated
 from scipy.special import log_expit
 
 import jaxordinal as jo
-from jaxordinal.api import fitter
-from jaxordinal.frames.formula import parse
+from jaxordinal.api import table_to_record
+from jaxordinal.frames.formula.syntax import parse
 from jaxordinal.frames.new_rows import NewRows
-from jaxordinal.frames.table import Table
+from jaxordinal.frames.tables.table import Table
 
 EFFORT = int(os.environ.get("FUZZ", 150)) // 150
 MODELS = [
@@ -148,7 +148,7 @@ def test_a_mangled_formula_gives_a_design_that_can_be_repeated_or_a_data_error(m
     def stop(solve, model, rows, tally):
         raise Reached(model.blueprint, rows.design)
 
-    monkeypatch.setattr(fitter, "_solve", stop)
+    monkeypatch.setattr(table_to_record, "_solve", stop)
     rng, data, evaluated = np.random.default_rng(8), simulated(8, n=60).assign(**{"é": 1.0, "a|b": lambda d: d.z}), 0
     for _ in range(1500 * EFFORT):
         pieces = list(rng.choice(PIECES, rng.integers(1, 8)))

@@ -13,8 +13,8 @@ import pytest
 from samples import simulated
 
 import jaxordinal as jo
-from jaxordinal import devices, programs
-from jaxordinal.estimation import objective, threads
+from jaxordinal.likelihood import objective
+from jaxordinal.runtime import compilation, devices, threads
 
 
 @pytest.mark.parametrize(
@@ -104,7 +104,7 @@ def test_ctrl_c_stops_every_thread_at_its_next_chunk(monkeypatch):
     monkeypatch.setattr(threads, "core_count", lambda: 2)
     monkeypatch.setattr(threads, "on_cpu", lambda: True)
     monkeypatch.setattr(objective, "_add_small_chunk", watched)
-    monkeypatch.setattr("jaxordinal.estimation.search.chunk_rows", lambda *_: 1024)
+    monkeypatch.setattr("jaxordinal.fitting.search.chunk_rows", lambda *_: 1024)
     if hasattr(signal, "siginterrupt"):
         signal.siginterrupt(signal.SIGINT, False)  # as importing polars leaves it
     with pytest.raises(KeyboardInterrupt):
@@ -121,7 +121,7 @@ def test_ctrl_c_stops_a_sweep_that_would_take_days():
 
 
 def test_compiled_programs_do_not_pile_up(monkeypatch):
-    monkeypatch.setattr(programs, "_MOST_TRACES", 8)
+    monkeypatch.setattr(compilation, "_MOST_TRACES", 8)
     live = []
     for levels in range(9, 17):
         jo.fit("y ~ x", simulated(0, levels=levels)).predict()

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 from samples import assert_same_fit, simulated
 
 import jaxordinal as jo
-from jaxordinal.frames.rounding import representatives
+from jaxordinal.frames.tables.rounding import representatives
 
 BASELINES = np.round(np.random.default_rng(0).uniform(20, 900, 80), 1)
 SPELLINGS = {

@@ -21,7 +21,7 @@ from samples import simulated
 from scipy.special import expit
 
 import jaxordinal as jo
-from jaxordinal.api.saving import VERSION, checksum
+from jaxordinal.api.saving.file import VERSION, checksum
 
 SAVED = Path(__file__).with_name("saved")
 

@@ -16,7 +16,7 @@ from numpy.testing import assert_allclose
 from samples import B, C, assert_same_fit, rows, simulated
 
 import jaxordinal as jo
-from jaxordinal.frames import parquet, streaming
+from jaxordinal.frames.parquet import pieces, streaming
 
 
 @pytest.fixture(autouse=True)
@@ -24,7 +24,7 @@ def small_batches(monkeypatch):
     monkeypatch.setattr(streaming, "_BATCH_NUMBERS", 1)
     monkeypatch.setattr(streaming, "_SAMPLE_NUMBERS", 3000)
     monkeypatch.setattr(streaming, "_LEARNING_ROWS", 100)
-    monkeypatch.setattr(parquet, "_PIECE_ROWS", 1500)
+    monkeypatch.setattr(pieces, "_PIECE_ROWS", 1500)
 
 
 def written(frame, folder, parts=3, **options):
@@ -211,7 +211,7 @@ def test_an_empty_folder_and_a_csv_file(tmp_path):
 
 
 def test_a_long_pass_shows_its_progress(data, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("jaxordinal.progress._QUIET_SECONDS", 0)
+    monkeypatch.setattr("jaxordinal.runtime.progress._QUIET_SECONDS", 0)
     jo.fit("y ~ x", written(data, tmp_path))
     assert "reading" in capsys.readouterr().err
 

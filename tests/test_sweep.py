@@ -79,7 +79,7 @@ def test_shared_slopes_and_two_categories():
 
 
 def test_a_long_scan_shows_its_progress(capsys, monkeypatch):
-    monkeypatch.setattr("jaxordinal.progress._QUIET_SECONDS", 0)
+    monkeypatch.setattr("jaxordinal.runtime.progress._QUIET_SECONDS", 0)
     jo.sweep([0, 1], [1], jo.Grid([0]), progress=False)
     assert not capsys.readouterr().err
     jo.sweep([0, 1], [1], jo.Grid([0]))

@@ -3,10 +3,10 @@
 import numpy as np
 import pandas as pd
 
-from jaxordinal.api.fitter import refit
 from jaxordinal.api.likelihood import ratio_test, require_likelihood
 from jaxordinal.api.record import Record
 from jaxordinal.api.result import Fit, record_of
+from jaxordinal.api.table_to_record import refit
 from jaxordinal.errors import DataError
 from jaxordinal.inference.nesting import is_nested, likelihood_ratio_p
 
@@ -35,7 +35,7 @@ def compare(*fits: Fit) -> pd.DataFrame:
     rows = []
     for place, number in enumerate(order):
         record, fit = records[number], Fit(records[number])
-        row = {"formula": record.model.request.formula, "n_params": fit.n_params, "loglik": fit.loglik}
+        row = {"formula": record.schema.request.formula, "n_params": fit.n_params, "loglik": fit.loglik}
         row |= {"aic": fit.aic, "bic": fit.bic}
         if (inner := next((at for at in reversed(order[:place]) if _nested(records[at], record)), None)) is not None:
             small = records[inner].optimum
@@ -51,7 +51,7 @@ def compare(*fits: Fit) -> pd.DataFrame:
 
 def _check_same_rows(first: Record, other: Record, number: int) -> None:
     def responses(record: Record) -> np.ndarray:
-        response = record.model.blueprint.response
+        response = record.schema.blueprint.response
         return response.levels[response.seen].to_numpy()[record.problem.y]
 
     same_rows = first.rows.index.equals(other.rows.index)
@@ -65,10 +65,10 @@ def _check_same_rows(first: Record, other: Record, number: int) -> None:
 
 
 def _on_common_nodes(records: list[Record]) -> list[Record]:
-    mixed = [record for record in records if record.model.blueprint.factors]
-    nodes = min([max((r.optimum.nodes for r in mixed), default=1), *(r.task().layout.most_nodes for r in mixed)])
+    mixed = [record for record in records if record.schema.blueprint.factors]
+    nodes = min([max((r.optimum.nodes for r in mixed), default=1), *(r.task().model.most_nodes for r in mixed)])
     return [
-        refit(r, {"quadrature": nodes}) if r.model.blueprint.factors and r.optimum.nodes != nodes else r
+        refit(r, {"quadrature": nodes}) if r.schema.blueprint.factors and r.optimum.nodes != nodes else r
         for r in records
     ]
 
@@ -79,6 +79,6 @@ def _nested(small: Record, large: Record) -> bool:
     return (
         reachable
         and small.optimum.n_params < large.optimum.n_params
-        and (large.model.family == "multinomial" or np.array_equal(small.problem.y, large.problem.y))
+        and (large.schema.family == "multinomial" or np.array_equal(small.problem.y, large.problem.y))
         and is_nested(small.task(), large.task())
     )

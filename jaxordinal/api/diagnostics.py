@@ -11,15 +11,15 @@ from jaxordinal.api.prediction import read_all_rows, read_rows, sound_rows
 from jaxordinal.api.record import Record
 from jaxordinal.api.result import Fit, record_of
 from jaxordinal.errors import ConvergenceError, DataError, check_choice, check_count, seeded
-from jaxordinal.estimation.optimum import maximize
-from jaxordinal.estimation.problem import FitFailure
-from jaxordinal.frames.columns import check_complete, holds_numbers, read_labels, read_numbers
+from jaxordinal.frames.tables.columns import check_complete, holds_numbers, read_labels, read_numbers
 from jaxordinal.inference import assessment
 from jaxordinal.inference.hypotheses import Hypothesis
 from jaxordinal.inference.nesting import spans
+from jaxordinal.inference.optimum import maximize
 from jaxordinal.inference.prediction import Latent
 from jaxordinal.kernels.links import LINKS
-from jaxordinal.programs import in_float64
+from jaxordinal.runtime.compilation import in_float64
+from jaxordinal.sources.problem import FitFailure
 
 
 def residuals(fit: Fit, kind: str = "probability", *, random: str = "average", seed: Any = 0) -> pd.Series:
@@ -35,7 +35,7 @@ def residuals(fit: Fit, kind: str = "probability", *, random: str = "average", s
     row = assessment.row_fit(_fitted(record, random), record.problem.y)
     values = row.below - row.above
     if kind == "surrogate":
-        link, share = LINKS[record.model.link], seeded(seed).uniform(size=len(values))
+        link, share = LINKS[record.schema.link], seeded(seed).uniform(size=len(values))
         lower, upper = row.below + share * row.own, row.above + (1 - share) * row.own
         with in_float64():  # from the smaller tail, which rounding spares
             values = np.where(lower < upper, link.quantile(lower), -LINKS[link.mirror].quantile(upper))
@@ -53,8 +53,8 @@ def calibration(fit: Fit, by: str | None = None, *, bins: int = 10, random: str 
     check_count("bins", bins, 1)
     latent, y, weights = _fitted(record, random), record.problem.y, record.problem.frequencies
     groups = [
-        record.model.request.cluster,
-        *(name for factor in record.model.blueprint.factors for name in factor.members),
+        record.schema.request.cluster,
+        *(name for factor in record.schema.blueprint.factors for name in factor.members),
     ]
     if by is None:
         index, names = _binned(1 + assessment.row_fit(latent, y).mean, weights, bins)
@@ -65,7 +65,7 @@ def calibration(fit: Fit, by: str | None = None, *, bins: int = 10, random: str 
         if len(names) > bins and holds_numbers(record.rows[by]) and by not in groups:
             index, names = _binned(read_numbers(record.rows, by).values, weights, bins)
     totals, observed, fitted = assessment.cumulative_shares(latent, y, weights, index)
-    response = record.model.blueprint.response
+    response = record.schema.blueprint.response
     keys = pd.MultiIndex.from_product([names, response.cutpoint_names(True)], names=[by or "mean rank", "cutpoint"])
     columns = {"n": np.repeat(totals, observed.shape[1]), "observed": observed.ravel(), "fitted": fitted.ravel()}
     return pd.DataFrame(columns, keys).reset_index(allow_duplicates=True)
@@ -78,7 +78,7 @@ def goodness_of_fit(fit: Fit, groups: int = 10) -> pd.Series:
     """
     record = record_of(fit)
     check_count("groups", groups, 2)
-    if record.model.penalised:
+    if record.schema.penalised:
         raise DataError("A penalised fit cannot be tested, as shrinkage biases it. Use jo.calibration.")
     task, problem, design = record.task(), record.problem, record.problem.design
     index = assessment.equal_bins(
@@ -115,9 +115,9 @@ def scores(fit: Fit, data: Any = None, *, random: str = "average") -> pd.Series:
     record = record_of(fit)
     table = record.table(data)
     rows = read_all_rows(record, table, random)
-    y = record.problem.y if data is None else record.model.blueprint.response.codes(table)
+    y = record.problem.y if data is None else record.schema.blueprint.response.codes(table)
     latent, weights = record.latent(rows.design()), record.weights_in(table)
-    sound_rows(record.model, latent, table, "raise")
+    sound_rows(record.schema, latent, table, "raise")
     if (unknown := np.flatnonzero(~latent.design.estimable)).size:
         raise DataError(f"The fit cannot predict {table.describe(unknown)}, as it had no rows like them. Drop them.")
     row, counted = assessment.row_fit(latent, y), weights > 0

@@ -13,15 +13,15 @@ from jaxordinal.api.prediction import read_all_rows, sound_rows
 from jaxordinal.api.record import Record
 from jaxordinal.api.result import Fit, record_of
 from jaxordinal.errors import DataError, listing, suggestion
-from jaxordinal.estimation.problem import Design
-from jaxordinal.frames.columns import check_complete, read_groups
-from jaxordinal.frames.labels import label
+from jaxordinal.frames.formula.variables import Variable
 from jaxordinal.frames.new_rows import NewRows
-from jaxordinal.frames.table import Table
-from jaxordinal.frames.variables import Variable
+from jaxordinal.frames.tables.columns import check_complete, read_groups
+from jaxordinal.frames.tables.labels import label
+from jaxordinal.frames.tables.table import Table
 from jaxordinal.inference import delta, wald
 from jaxordinal.inference.differences import central_step
 from jaxordinal.inference.prediction import Latent
+from jaxordinal.sources.problem import Design
 
 Changes = dict[str, np.ndarray]
 DesignAt = Callable[[np.ndarray], Design]  # from one variable's values
@@ -60,8 +60,8 @@ def marginal_effects(
     ('warm - cold', [1, 2, 3, 4, 5])
     """
     record = record_of(fit)
-    response, optimum = record.model.blueprint.response, record.optimum
-    root, reach = delta.dense_root(optimum.covariance, record.model.n_categories), record.reach(level)
+    response, optimum = record.schema.blueprint.response, record.optimum
+    root, critical = delta.dense_root(optimum.covariance, record.schema.n_categories), record.critical(level)
     rows = read_all_rows(record, record.table(data), random)
     names = list(rows.values) if variables is None else [variables] if isinstance(variables, str) else variables
     chosen = [_variable(record, rows, name) for name in names]
@@ -96,7 +96,7 @@ def marginal_effects(
     table = pd.DataFrame(labels).iloc[np.repeat(np.arange(len(labels)), len(levels))].reset_index(drop=True)
     with np.errstate(invalid="ignore"):
         p_value = wald.p_value((estimate / se) ** 2, 1, optimum.clusters)
-    numbers = {"estimate": estimate, "se": se, "lower": estimate - reach * se, "upper": estimate + reach * se}
+    numbers = {"estimate": estimate, "se": se, "lower": estimate - critical * se, "upper": estimate + critical * se}
     results = pd.DataFrame({"level": np.tile(levels, len(labels)), **numbers, "p_value": p_value})
     return pd.concat([table, results], axis=1)
 
@@ -105,7 +105,7 @@ def _variable(record: Record, rows: NewRows, name: str) -> Variable:
     if name not in rows.values:
         hint = suggestion(name, rows.values) or f" Its variables are {listing(rows.values, 12)}."
         raise DataError(f"{name!r} is not a variable of the model.{hint}")
-    variable = record.model.blueprint.variables[name]
+    variable = record.schema.blueprint.variables[name]
     if variable.two_valued is None:  # An old file does not say, so the rows at hand must.
         return replace(variable, two_valued=np.array_equal(np.unique(rows.values[name]), variable.bounds))
     return variable
@@ -158,7 +158,7 @@ def _contrasts(
     values, averages = variable.all_values(), []
     for value in values:
         latent = record.latent(design_at(np.full(table.n_rows, value)))
-        sound_rows(record.model, latent, table, "raise")
+        sound_rows(record.schema, latent, table, "raise")
         averages.append(_averages(latent, subgroups, np.ones(table.n_rows)))
     first, *others = (label(variable.display(value)) for value in values)
     for level, average in zip(others, averages[1:], strict=True):
@@ -174,7 +174,7 @@ def _derivatives(
     design_at: DesignAt,
     subgroups: list[Subgroup],
 ) -> Iterator[tuple[str, np.ndarray]]:
-    sound_rows(record.model, record.latent(base), table, "raise")
+    sound_rows(record.schema, record.latent(base), table, "raise")
     centred = record.optimum.at_mean_scale().parameters
     step = central_step(variable.name, values, variable.bounds, base, design_at, centred)
     up, down = (_averages(record.latent(design), subgroups, 1 / step.length) for design in (step.after, step.before))

@@ -1,32 +1,34 @@
 """A failed fit in the user's words: the symptom, its likely cause, and what to change."""
 
-from jaxordinal.api.record import Model
+from jaxordinal.api.record import Schema
 from jaxordinal.errors import ConvergenceError, DataError, OrdinalError, SeparationError, listing
-from jaxordinal.estimation.problem import FitFailure
-from jaxordinal.frames.selection import Tally
+from jaxordinal.frames.tables.selection import Tally
+from jaxordinal.sources.problem import FitFailure
 
 _RIDGE = "penalty=jo.Ridge(1.0)"
 
 
-def explain(failure: FitFailure, model: Model, tally: Tally) -> OrdinalError:
+def explain(failure: FitFailure, schema: Schema, tally: Tally) -> OrdinalError:
     if failure.kind in ("confounded", "runaway", "unsettled"):
-        return _of_random_effects(failure, model.blueprint.factors[failure.culprits[0] if failure.culprits else 0].name)
+        return _of_random_effects(
+            failure, schema.blueprint.factors[failure.culprits[0] if failure.culprits else 0].name
+        )
     if failure.kind == "overflowing":
         return DataError(
             f"Thresholds and slopes are stated where the scale terms are 0, and there they are exp({failure.detail}) "
             "times their size in the data, which no float holds. Centre the scale terms: scale='center(year)'."
         )
     by_column = failure.kind in ("collinear", "separated")
-    known = model.blueprint.column_names if by_column else model.flat_names
+    known = schema.blueprint.column_names if by_column else schema.flat_names
     names = list(dict.fromkeys(known[at] for at in failure.culprits))
     if failure.kind == "collinear":
-        return DataError(_collinear(names, failure.culprits[-1], model, tally))
+        return DataError(_collinear(names, failure.culprits[-1], schema, tally))
     if failure.kind == "separated":
-        specific = set(names) & set(model.blueprint.varying.column_names) and model.family != "multinomial"
+        specific = set(names) & set(schema.blueprint.varying.column_names) and schema.family != "multinomial"
         sharing = "make their slopes shared, " if specific else ""
-        sharing += "remove them from scale too, " * bool(set(names) & set(model.blueprint.scale.column_names))
+        sharing += "remove them from scale too, " * bool(set(names) & set(schema.blueprint.scale.column_names))
         return SeparationError(
-            f"The levels of {model.blueprint.response.name!r} are separated by {listing(names)}: the likelihood keeps "
+            f"The levels of {schema.blueprint.response.name!r} are separated by {listing(names)}: the likelihood keeps "
             f"rising as those slopes grow, so they have no finite estimate. {_RIDGE} gives a finite fit; or "
             f"{sharing}merge sparse levels, or remove the columns."
         )
@@ -65,7 +67,7 @@ def _of_random_effects(failure: FitFailure, group: str) -> OrdinalError:
     )
 
 
-def _collinear(names: list[str], position: int, model: Model, tally: Tally) -> str:
+def _collinear(names: list[str], position: int, schema: Schema, tally: Tally) -> str:
     *partners, last = names
     if (
         partners
@@ -76,7 +78,7 @@ def _collinear(names: list[str], position: int, model: Model, tally: Tally) -> s
             f"The columns of {last.rpartition('[')[0]} add up to a constant, which the thresholds already are. Give "
             "cr() or cc() constraints='center', and leave include_intercept out of bs()."
         )
-    n_slopes = len(model.blueprint.varying.column_names) + len(model.blueprint.shared.column_names)
+    n_slopes = len(schema.blueprint.varying.column_names) + len(schema.blueprint.shared.column_names)
     cause = f"is a linear combination of {listing(partners)}" if partners else "is constant"
     crowded = f" There are {n_slopes} columns for only {tally.used} rows." if n_slopes >= tally.used else ""
     remedy = f", or pass {_RIDGE}" if position < n_slopes else ""

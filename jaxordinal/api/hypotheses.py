@@ -28,14 +28,14 @@ def term_tests(fit: Fit, method: str = "wald") -> pd.DataFrame:
     {'temp': 26.93, 'contact': 11.04}
     """
     record = record_of(fit)
-    model, whole = record.model, record.model.complete
+    schema, whole = record.schema, record.schema.complete
     places, size = whole.term_positions, len(whole.flat_names)
     blocks = {"": whole.blueprint.terms, "scale:": whole.blueprint.scale.names}
     parts = {f"{prefix}{term}": {(prefix, f) for f in term.factors} for prefix, own in blocks.items() for term in own}
 
     def zeros(terms: list[str]) -> np.ndarray:
         positions = np.array([at for term in terms for at in places[term]], int)
-        return model.aliases.testable_part(1.0 * (positions[:, None] == np.arange(size)))
+        return schema.aliases.testable_part(1.0 * (positions[:, None] == np.arange(size)))
 
     hypotheses = []
     for term in places:
@@ -60,24 +60,24 @@ def contrast_test(
         method: "wald" or "lr". The estimates' intervals are Wald's in both cases.
     """
     record = record_of(fit)
-    model, optimum = record.model, record.optimum
+    schema, optimum = record.schema, record.optimum
     contrasts = [contrasts] if isinstance(contrasts, Mapping) else contrasts
     if not (isinstance(contrasts, Sequence) and contrasts and all(isinstance(c, Mapping) and c for c in contrasts)):
         raise DataError("A contrast maps parameter names to multipliers, as in {'x': 1, 'z': -1}.")
     if np.shape(value) not in ((), (len(contrasts),)) or not np.isfinite(value).all():
         raise DataError(f"value must be one finite number, or one for each of the {len(contrasts)} contrasts.")
-    whole = model.complete
+    whole = schema.complete
     rows, targets = np.zeros((len(contrasts), len(whole.flat_names))), np.zeros(len(contrasts)) + value
     for row, contrast in zip(rows, contrasts, strict=True):
         row[positions_of(list(contrast), whole.parameter_positions)] = list(contrast.values())
     names = [" ".join(f"{factor:+g} {name}" for name, factor in contrast.items()) for contrast in contrasts]
-    if unknown := list(compress(names, ~model.aliases.is_estimable(rows))):
+    if unknown := list(compress(names, ~schema.aliases.is_estimable(rows))):
         raise DataError(
             f"The data cannot estimate {listing(unknown)}: it depends on an aliased column. See the summary."
         )
-    rows = rows[:, ~model.aliases.dropped]
+    rows = rows[:, ~schema.aliases.dropped]
 
     hypotheses = [*map(Hypothesis, rows[:, None], targets[:, None]), *[Hypothesis(rows, targets)] * (len(rows) > 1)]
     table = pd.DataFrame(joint_tests(record, hypotheses, method))
-    each = pd.DataFrame(wald_estimates(optimum, record.reach(level), rows)._asdict()).drop(columns="z")
+    each = pd.DataFrame(wald_estimates(optimum, record.critical(level), rows)._asdict()).drop(columns="z")
     return each.join(table, how="right").set_axis(pd.Index([*names, "joint"][: len(table)], name="contrast"))

@@ -9,15 +9,15 @@ import pandas as pd
 
 from jaxordinal.api.record import Record
 from jaxordinal.errors import DataError, check_choice, listing, suggestion
-from jaxordinal.estimation.optimum import Optimum
 from jaxordinal.inference import wald
 from jaxordinal.inference.hypotheses import Hypothesis, ratio_tests, wald_test
+from jaxordinal.inference.optimum import Optimum
 from jaxordinal.inference.restricted import Restricted
 
 
 def require_likelihood(record: Record, tool: str, instead: str) -> None:
     """Refuse where a likelihood ratio has no chi-squared distribution."""
-    if record.model.penalised:
+    if record.schema.penalised:
         raise DataError(f"{tool} needs a maximum of the likelihood, but this fit is penalised. {instead}")
     if record.robust:
         raise DataError(f"{tool} would treat the rows as independent, against cluster= or robust=. {instead}")
@@ -44,13 +44,13 @@ def positions_of(names: Sequence[str], known: Mapping[str, Any]) -> list[Any]:
 
 
 def profile_intervals(record: Record, names: Sequence[str] | None, level: float) -> pd.DataFrame:
-    model, reach = record.model, wald.critical(level, None)
-    known = model.parameter_positions | model.deviation_positions
-    banded = len(model.cutpoints) if record.optimum.covariance.band is not None else 0
+    schema, critical = record.schema, wald.critical(level, None)
+    known = schema.parameter_positions | schema.deviation_positions
+    banded = len(schema.cutpoints) if record.optimum.covariance.band is not None else 0
     names = list(known)[banded:] if names is None else names
     with restricted(record, "A profile interval") as refits:
-        ends = [(np.nan, np.nan) if at is None else refits.interval(at, reach) for at in positions_of(names, known)]
-    bounds, deviations = np.reshape(ends, (-1, 2)), np.isin(names, list(model.deviation_positions))
+        ends = [(np.nan, np.nan) if at is None else refits.interval(at, critical) for at in positions_of(names, known)]
+    bounds, deviations = np.reshape(ends, (-1, 2)), np.isin(names, list(schema.deviation_positions))
     bounds[deviations] = np.sqrt(bounds[deviations])
     return pd.DataFrame(bounds, list(names), ["lower", "upper"])
 

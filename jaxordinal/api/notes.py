@@ -8,7 +8,7 @@ import numpy as np
 from jaxordinal.api.record import Record
 from jaxordinal.errors import listing
 from jaxordinal.frames.aliasing import empty_cells
-from jaxordinal.frames.domain import describe_point
+from jaxordinal.frames.domains.extents import describe_point
 from jaxordinal.kernels.families import FAMILIES
 from jaxordinal.kernels.links import LINKS
 
@@ -28,25 +28,25 @@ def notes(record: Record) -> list[str]:
 
 
 def _reading(record: Record) -> Iterator[str]:
-    model, family = record.model, FAMILIES[record.model.family]
-    if model.blueprint.terms:
+    schema, family = record.schema, FAMILIES[record.schema.family]
+    if schema.blueprint.terms:
         direction = "moves mass to higher levels" if family.ordered else "favours its level over the first"
-        conditional = " Slopes are conditional on the group." if model.blueprint.factors else ""
+        conditional = " Slopes are conditional on the group." if schema.blueprint.factors else ""
         yield f"A positive slope {direction}. Intervals and p-values are Wald's.{conditional}"
     if record.optimum.scale_means.any():
         yield (
             "Estimates and errors are stated where the scale terms are 0. z and p are taken where they are at their "
             "means, so no origin changes them, and the intervals agree with them."
         )
-    if model.penalised:
+    if schema.penalised:
         yield (
-            f"Penalised by {model.penalty}. The log-likelihood leaves the penalty out. Errors come from the "
+            f"Penalised by {schema.penalty}. The log-likelihood leaves the penalty out. Errors come from the "
             "penalised information, and ignore the bias of shrinkage."
         )
 
 
 def _rows(record: Record) -> Iterator[str]:
-    tally, response = record.tally, record.model.blueprint.response
+    tally, response = record.tally, record.schema.blueprint.response
     reasons = {"with missing values": tally.incomplete, "of weight 0": tally.zero_weight, "empty": tally.empty}
     if any(reasons.values()):
         yield f"Rows dropped: {', '.join(f'{count:,} {reason}' for reason, count in reasons.items() if count)}."
@@ -62,13 +62,13 @@ def _rows(record: Record) -> Iterator[str]:
 
 
 def _aliases(record: Record) -> Iterator[str]:
-    model = record.model
-    if model.blueprint.dependence is None:
+    schema = record.schema
+    if schema.blueprint.dependence is None:
         return
-    if cells := [f"({describe_point(cell)})" for cell in islice(empty_cells(model.blueprint), _MOST_CELLS + 1)]:
+    if cells := [f"({describe_point(cell)})" for cell in islice(empty_cells(schema.blueprint), _MOST_CELLS + 1)]:
         more = ", and more" if len(cells) > _MOST_CELLS else ""
         yield f"Empty cells, with no rows: {', '.join(cells[:_MOST_CELLS])}{more}."
-    dropped = compress(model.blueprint.complete.column_names, model.blueprint.dependence.dropped)
+    dropped = compress(schema.blueprint.complete.column_names, schema.blueprint.dependence.dropped)
     yield (
         f"Aliased columns, which the others can make in these rows: {listing(dropped)}. Parameters, predictions and "
         "effects that depend on them are NaN, and tests count only what the data can estimate."
@@ -76,8 +76,8 @@ def _aliases(record: Record) -> Iterator[str]:
 
 
 def _random_effects(record: Record) -> Iterator[str]:
-    model, optimum = record.model, record.optimum
-    factors = model.blueprint.factors
+    schema, optimum = record.schema, record.optimum
+    factors = schema.blueprint.factors
     for factor, matrix, effects in zip(factors, optimum.parameters.random, optimum.effects, strict=True):
         if effects.singular:
             zero = [effect for effect, variance in zip(factor.effects, np.diag(matrix), strict=True) if variance == 0]
@@ -87,12 +87,12 @@ def _random_effects(record: Record) -> Iterator[str]:
                 f"{_rank(matrix)} of {len(matrix)}. The other errors take that rank as known."
             )
     intercepts_only = all(factor.effects == ["Intercept"] for factor in factors)
-    if factors and intercepts_only and model.family == "cumulative" and not model.blueprint.scale.names:
+    if factors and intercepts_only and schema.family == "cumulative" and not schema.blueprint.scale.names:
         variances = [float(matrix[0, 0]) for matrix in optimum.parameters.random]
-        total = sum(variances) + LINKS[model.link].variance
+        total = sum(variances) + LINKS[schema.link].variance
         shares = ", ".join(f"{f.name} {variance / total:.3f}" for f, variance in zip(factors, variances, strict=True))
         yield f"Latent intraclass correlation (each factor's share of the latent variance): {shares}."
-    if factors and model.quadrature == "auto":
+    if factors and schema.quadrature == "auto":
         if optimum.nodes > 1:
             yield "Quadrature was used, because it did not confirm Laplace's approximation."
         elif len(factors) == 1 and len(factors[0].effects) <= 3:
@@ -110,16 +110,16 @@ def _rank(covariance: np.ndarray) -> int:
 
 
 def _validity(record: Record) -> Iterator[str]:
-    model, optimum = record.model, record.optimum
-    if not model.can_cross:
+    schema, optimum = record.schema, record.optimum
+    if not schema.can_cross:
         return
-    scope = "" if model.valid_on is None else " and on the domain of valid_on"
+    scope = "" if schema.valid_on is None else " and on the domain of valid_on"
     yield f"The probabilities are valid at every observed row{scope}. jo.check_validity answers for any other domain."
     places = "at an observed row", "on the domain of valid_on"
     for region, pair in sorted(optimum.active):
         yield (
-            f"Active constraint: {model.cutpoints[pair + 1]} touches {model.cutpoints[pair]} {places[region]}, "
-            f"where level {model.level_between(pair)} has probability 0."
+            f"Active constraint: {schema.cutpoints[pair + 1]} touches {schema.cutpoints[pair]} {places[region]}, "
+            f"where level {schema.level_between(pair)} has probability 0."
         )
     if optimum.active:
         yield "With an active constraint the errors are approximate: they are those of the unconstrained information."
@@ -129,4 +129,4 @@ def _missing_errors(record: Record) -> Iterator[str]:
     unknown = np.flatnonzero(np.isnan(record.optimum.covariance.variances()))
     if unknown.size:
         cause = "the constraints determine them" if record.optimum.active else "they lie in a wide gap between the rows"
-        yield f"No standard error exists for {listing(record.model.flat_names[at] for at in unknown)}: {cause}."
+        yield f"No standard error exists for {listing(record.schema.flat_names[at] for at in unknown)}: {cause}."

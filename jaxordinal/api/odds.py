@@ -9,45 +9,47 @@ import pandas as pd
 from jaxordinal.api import tables
 from jaxordinal.api.record import Record
 from jaxordinal.errors import DataError, listing
-from jaxordinal.estimation.problem import Design
 from jaxordinal.frames.blueprint import Blueprint
-from jaxordinal.frames.domain import check_names
+from jaxordinal.frames.domains.extents import check_names
 from jaxordinal.frames.new_rows import NewRows
-from jaxordinal.frames.table import Table
+from jaxordinal.frames.tables.table import Table
 from jaxordinal.inference.delta import log_odds_ratios
 from jaxordinal.kernels.families import FAMILIES
+from jaxordinal.sources.problem import Design
 
 
 def odds_ratios(record: Record, profile: Any, reference: Any, level: float) -> pd.DataFrame:
-    model = record.model
-    if model.link != "logit":
+    schema = record.schema
+    if schema.link != "logit":
         raise DataError(
-            f"Slopes of the {model.link} link are not log odds ratios. Use confint(), or compare predictions."
+            f"Slopes of the {schema.link} link are not log odds ratios. Use confint(), or compare predictions."
         )
     if profile is None and reference is None:
-        if model.blueprint.scale.names:
+        if schema.blueprint.scale.names:
             raise DataError(
                 "With scale terms, an odds ratio depends on the cutpoint and on the other covariates. "
                 "Compare two profiles: odds_ratios(profile, reference)."
             )
         estimate, se = (
-            column.iloc[len(model.cutpoints) :] for column in (tables.estimates(record), tables.errors(record))
+            column.iloc[len(schema.cutpoints) :] for column in (tables.estimates(record), tables.errors(record))
         )
     else:
         estimate, se = _between_profiles(record, profile, reference)
-    reach = record.reach(level) * se
+    critical = record.critical(level) * se
     with np.errstate(over="ignore"):
-        table = np.exp(pd.DataFrame({"odds_ratio": estimate, "lower": estimate - reach, "upper": estimate + reach}))
-    conditional = "conditional on the group" if model.blueprint.factors else None
-    return table.rename_axis(index=f"odds of {FAMILIES[model.family].odds}", columns=conditional)
+        table = np.exp(
+            pd.DataFrame({"odds_ratio": estimate, "lower": estimate - critical, "upper": estimate + critical})
+        )
+    conditional = "conditional on the group" if schema.blueprint.factors else None
+    return table.rename_axis(index=f"odds of {FAMILIES[schema.family].odds}", columns=conditional)
 
 
 def _between_profiles(record: Record, profile: Any, reference: Any) -> tuple[pd.Series, pd.Series]:
     if not isinstance(profile, Mapping) or not isinstance(reference, Mapping):
         raise DataError("odds_ratios compares two mappings, such as ({'dose': 10}, {'dose': 0, 'arm': 'drug'}).")
-    optimum, cutpoints = record.optimum, record.model.cutpoints
-    reference = {**_cancelling(record.model.blueprint, profile), **reference}
-    blueprint, pair = record.model.blueprint, pd.DataFrame([{**reference, **profile}, reference])
+    optimum, cutpoints = record.optimum, record.schema.cutpoints
+    reference = {**_cancelling(record.schema.blueprint, profile), **reference}
+    blueprint, pair = record.schema.blueprint, pd.DataFrame([{**reference, **profile}, reference])
     check_names(blueprint, pair.columns, "profile")
     rows = NewRows(blueprint, Table(pair), "none")
     if len(rows.rows) < 2:

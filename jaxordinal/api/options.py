@@ -8,9 +8,9 @@ import numpy as np
 
 from jaxordinal.api.regions import Withheld
 from jaxordinal.errors import DataError, check_choice, check_count
-from jaxordinal.estimation.layout import THRESHOLDS
-from jaxordinal.estimation.penalty import Ridge
-from jaxordinal.frames.table import Table
+from jaxordinal.frames.tables.table import Table
+from jaxordinal.model.model import THRESHOLDS
+from jaxordinal.model.penalty import Ridge
 
 
 def checked_options(options: dict[str, Any]) -> dict[str, Any]:

@@ -7,16 +7,16 @@ import numpy as np
 import pandas as pd
 
 from jaxordinal.api.failures import explain
-from jaxordinal.api.fitter import refit
 from jaxordinal.api.likelihood import joint_tests, ratio_test, require_likelihood
 from jaxordinal.api.record import Record
 from jaxordinal.api.result import Fit, record_of
+from jaxordinal.api.table_to_record import refit
 from jaxordinal.errors import DataError, SeparationError, check_choice, listing, warn
-from jaxordinal.estimation.aliasing import Aliases
-from jaxordinal.estimation.problem import FitFailure
+from jaxordinal.fitting.aliasing import Aliases
 from jaxordinal.inference import wald
 from jaxordinal.inference.hypotheses import Hypothesis
 from jaxordinal.inference.parallelism import brant_tests, even_bins, score_tests
+from jaxordinal.sources.problem import FitFailure
 
 _MOST_LEVELS, _BINS = 12, 5
 
@@ -43,13 +43,13 @@ def proportional_odds_test(fit: Fit, method: str = "score") -> pd.DataFrame:
     check_choice("method", method, ("score", "wald", "lr", "brant"))
     record = record_of(fit)
     _check_testable(record)
-    blueprint, response = record.model.blueprint, record.model.blueprint.response
+    blueprint, response = record.schema.blueprint, record.schema.blueprint.response
     tested = blueprint.shared if blueprint.shared.names else blueprint.varying
     terms = [str(term) for term in tested.names]
     sets = [*([term] for term in terms), terms]
-    bins = even_bins(response.counts[response.seen], _BINS) if record.model.n_categories > _MOST_LEVELS else None
+    bins = even_bins(response.counts[response.seen], _BINS) if record.schema.n_categories > _MOST_LEVELS else None
     # Merged levels of a cumulative model follow the same model. Other families keep theirs, and compare stretches.
-    models = _Models(record, bins if record.model.family == "cumulative" else None)
+    models = _Models(record, bins if record.schema.family == "cumulative" else None)
     stretches = None if bins is None or models.bins is not None else bins[:-1]
     free = [str(term) for term in blueprint.varying.names] if tested is blueprint.shared else []
     if method == "wald":
@@ -62,12 +62,12 @@ def proportional_odds_test(fit: Fit, method: str = "score") -> pd.DataFrame:
 
 
 def _check_testable(record: Record) -> None:
-    model = record.model
-    if model.family == "multinomial":
+    schema = record.schema
+    if schema.family == "multinomial":
         raise DataError("The multinomial family shares no slope. Fit family='adjacent', and test that.")
-    if len(model.cutpoints) == 1 or not model.blueprint.terms:
+    if len(schema.cutpoints) == 1 or not schema.blueprint.terms:
         raise DataError("There is nothing to test: that takes a predictor, and at least three levels.")
-    if model.penalised:
+    if schema.penalised:
         raise DataError("A penalised fit cannot be tested, as shrinkage biases it. Fit without the penalty.")
 
 
@@ -80,7 +80,7 @@ class _Models:
 
     def freeing(self, terms: Sequence[str]) -> Record:
         """The fit in which just these terms are cutpoint-specific."""
-        blueprint = self.record.model.blueprint
+        blueprint = self.record.schema.blueprint
         if self.bins is None and set(terms) == set(map(str, blueprint.varying.names)):
             return self.record
         codes = {str(term): code for term, code in blueprint.term_codes.items()}
@@ -96,14 +96,14 @@ def _wald(full: Record, sets: Sequence[Sequence[str]], stretches: np.ndarray | N
             "The fit with cutpoint-specific slopes lies on a validity constraint, where a Wald test of their "
             "equality is unreliable. Use method='lr' or method='score'."
         )
-    whole, hypotheses = full.model.complete, []
+    whole, hypotheses = full.schema.complete, []
     n_cuts = len(whole.cutpoints)
     means = np.eye(n_cuts) if stretches is None else (np.unique(stretches)[:, None] == stretches) * 1.0
     steps = np.diff(means / means.sum(1, keepdims=True), axis=0)
     for terms in sets:
         places = np.concatenate([whole.term_positions[term] for term in terms]).reshape(-1, n_cuts)
         rows = np.concatenate(steps @ (places[..., None] == np.arange(len(whole.flat_names))))
-        hypotheses.append(Hypothesis(full.model.aliases.testable_part(rows)))
+        hypotheses.append(Hypothesis(full.schema.aliases.testable_part(rows)))
     return joint_tests(full, hypotheses, "wald")
 
 
@@ -125,23 +125,23 @@ def _likelihood_ratios(models: _Models, free: Sequence[str], sets: Sequence[Sequ
 def _without_refit(
     null: Record, sets: Sequence[Sequence[str]], method: str, stretches: np.ndarray | None
 ) -> list[wald.Test]:
-    model, whole = null.model, null.model.blueprint.complete
+    schema, whole = null.schema, null.schema.blueprint.complete
     owners = [str(term) for encoding in whole.fixed[:2] for term, names in encoding.names.items() for _ in names]
     columns = [[at for at, owner in enumerate(owners) if owner in terms] for terms in sets]
-    aliases = Aliases.none(len(owners)) if model.blueprint.dependence is None else model.blueprint.dependence
-    n_varying, n_shared = (len(encoding.column_names) for encoding in model.blueprint.fixed[:2])
+    aliases = Aliases.none(len(owners)) if schema.blueprint.dependence is None else schema.blueprint.dependence
+    n_varying, n_shared = (len(encoding.column_names) for encoding in schema.blueprint.fixed[:2])
     if method == "score":
         if null.optimum.active:
             raise DataError("The fit lies on a validity constraint, so its score is not 0. Use method='lr'.")
         spans = [aliases.span(own)[n_varying : n_varying + n_shared] for own in columns]
         return score_tests(null.task(), null.optimum, spans, stretches)
-    if model.blueprint.factors:
+    if schema.blueprint.factors:
         raise DataError("Brant's test would treat the rows of a group as independent. Use method='score'.")
-    if (model.family, model.link, model.thresholds) != (
+    if (schema.family, schema.link, schema.thresholds) != (
         "cumulative",
         "logit",
         "flexible",
-    ) or model.blueprint.scale.names:
+    ) or schema.blueprint.scale.names:
         raise DataError("Brant's test is for the plain cumulative logit model. Use method='score'.")
     try:
         contrasts = [
@@ -150,8 +150,8 @@ def _without_refit(
         return brant_tests(null.task(), null.optimum.clusters, contrasts)
     except FitFailure as failure:
         if failure.kind != "separated":
-            raise explain(failure, model, null.tally) from None
-        names = listing(model.blueprint.column_names[at] for at in failure.culprits)
+            raise explain(failure, schema, null.tally) from None
+        names = listing(schema.blueprint.column_names[at] for at in failure.culprits)
         raise SeparationError(
             f"A logistic regression of Brant's test is separated by {names}. Use method='score'."
         ) from None

@@ -6,15 +6,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxordinal.api.record import Model, Record
-from jaxordinal.devices import check_memory
+from jaxordinal.api.record import Record, Schema
 from jaxordinal.errors import CrossingError, DataError, check_choice, listing
-from jaxordinal.frames.labels import as_numbers
 from jaxordinal.frames.new_rows import NewRows, Reads
 from jaxordinal.frames.response import Response
-from jaxordinal.frames.table import Table
+from jaxordinal.frames.tables.labels import as_numbers
+from jaxordinal.frames.tables.table import Table
 from jaxordinal.inference import delta
 from jaxordinal.inference.prediction import Latent
+from jaxordinal.runtime.devices import check_memory
 
 _READS: dict[str, Reads] = {"fitted": "groups", "zero": "none", "average": "effects"}
 _KINDS = ("probability", "cumulative", "class", "mean", "quantile")
@@ -26,16 +26,16 @@ def predict(
 ) -> Any:
     check_choice("kind", kind, _KINDS)
     check_choice("on_crossing", on_crossing, ("raise", "nan"))
-    response, table = record.model.blueprint.response, record.table(data)
+    response, table = record.schema.blueprint.response, record.table(data)
     if kind in ("probability", "cumulative"):
         size = f"{table.n_rows:,} rows of {len(response.levels):,} levels"
         check_memory(size, 2 * table.n_rows * len(response.levels), "Ask for a mean or a quantile, or for fewer rows.")
     summarize, new = _summarizer(response, kind, q), read_rows(record, table, random)
     latent = record.latent(new.design())
-    sound = sound_rows(record.model, latent, new.table, on_crossing)
+    sound = sound_rows(record.schema, latent, new.table, on_crossing)
 
     def labelled(parts: list[np.ndarray]) -> Any:
-        values = np.concatenate([summarize(np.zeros((0, record.model.n_categories))), *parts])
+        values = np.concatenate([summarize(np.zeros((0, record.schema.n_categories))), *parts])
         if len(values) < table.n_rows or not sound.all():
             complete, values = values, np.full((table.n_rows, *values.shape[1:]), np.nan)
             values[new.rows[sound]] = complete[sound]
@@ -55,7 +55,7 @@ def predict(
 
 def read_rows(record: Record, table: Table, random: str) -> NewRows:
     check_choice("random", random, _READS)
-    return NewRows(record.model.blueprint, table, _READS[random])
+    return NewRows(record.schema.blueprint, table, _READS[random])
 
 
 def read_all_rows(record: Record, table: Table, random: str) -> NewRows:
@@ -66,15 +66,15 @@ def read_all_rows(record: Record, table: Table, random: str) -> NewRows:
     return rows
 
 
-def sound_rows(model: Model, latent: Latent, table: Table, on_crossing: str) -> np.ndarray:
+def sound_rows(schema: Schema, latent: Latent, table: Table, on_crossing: str) -> np.ndarray:
     """Which rows have probabilities that the fit can estimate, and that are valid."""
-    pairs = latent.crossed_pairs() if model.can_cross else np.full(table.n_rows, -1)
+    pairs = latent.crossed_pairs() if schema.can_cross else np.full(table.n_rows, -1)
     crossed = np.flatnonzero(pairs >= 0)
     if crossed.size and on_crossing == "raise":
         pair = pairs[crossed[0]]
         raise CrossingError(
-            f"Cumulative curves cross in {table.describe(crossed)}: {model.crossing(pair)}, so level "
-            f"{model.level_between(pair)} would have a negative probability. Refit with valid_on= covering these "
+            f"Cumulative curves cross in {table.describe(crossed)}: {schema.crossing(pair)}, so level "
+            f"{schema.level_between(pair)} would have a negative probability. Refit with valid_on= covering these "
             "rows, with fewer nonparallel terms or with family='adjacent'; or pass on_crossing='nan' to predict to "
             "blank them. jo.check_validity gives the safe range."
         )
@@ -97,16 +97,16 @@ def _intervals(
     """For each slab, the estimate and its bounds. The summary is linear, so it applies to changes too."""
     if kind in ("class", "quantile"):
         raise DataError(f"kind={kind!r} has no interval. Ask for one of kind='cumulative'.")
-    if random == "fitted" and record.model.blueprint.factors:
+    if random == "fitted" and record.schema.blueprint.factors:
         raise DataError("An interval would take each group's mode as known. Pass random='average' or random='zero'.")
-    reach, count = record.reach(level), record.model.n_categories
+    critical, count = record.critical(level), record.schema.n_categories
     extremes = summarize(np.eye(count))
     least, span = extremes.min(), np.ptp(extremes)
 
     def bounded(probs: np.ndarray, changes: np.ndarray) -> tuple[np.ndarray, ...]:
         estimate = _at_most_one(summarize(probs)) if kind == "cumulative" else summarize(probs)
         error = np.linalg.norm(summarize(changes), axis=0)
-        ends = delta.bounded_interval((estimate - least) / span, error / span, reach)
+        ends = delta.bounded_interval((estimate - least) / span, error / span, critical)
         return estimate, *(least + span * end for end in ends)
 
     return delta.probability_changes(latent, delta.dense_root(record.optimum.covariance, count), bounded)

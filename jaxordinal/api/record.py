@@ -8,25 +8,25 @@ from typing import Any
 import numpy as np
 
 from jaxordinal.api.regions import compile_domain
-from jaxordinal.devices import Devices
 from jaxordinal.errors import DataError
-from jaxordinal.estimation.aliasing import Aliases
-from jaxordinal.estimation.optimum import Optimum
-from jaxordinal.estimation.penalty import Ridge
-from jaxordinal.estimation.problem import Design, Problem
-from jaxordinal.estimation.search import Options
-from jaxordinal.estimation.stream import NOT_IN_MEMORY, Data
-from jaxordinal.estimation.task import Quadrature, Task
+from jaxordinal.fitting.aliasing import Aliases
+from jaxordinal.fitting.search import Options
+from jaxordinal.fitting.task import Quadrature, Task
 from jaxordinal.frames.blueprint import Blueprint
-from jaxordinal.frames.files import Files
-from jaxordinal.frames.formula import expand_dot, parse, removed_factors
-from jaxordinal.frames.labels import label
+from jaxordinal.frames.formula.syntax import expand_dot, parse, removed_factors
+from jaxordinal.frames.parquet.files import Files
 from jaxordinal.frames.plan import Request
-from jaxordinal.frames.selection import Tally, read_weights
-from jaxordinal.frames.table import Table
+from jaxordinal.frames.tables.labels import label
+from jaxordinal.frames.tables.selection import Tally, read_weights
+from jaxordinal.frames.tables.table import Table
 from jaxordinal.inference import wald
+from jaxordinal.inference.optimum import Optimum
 from jaxordinal.inference.prediction import Latent
 from jaxordinal.kernels.families import FAMILIES, resolve
+from jaxordinal.model.penalty import Ridge
+from jaxordinal.runtime.devices import Devices
+from jaxordinal.sources.problem import Design, Problem
+from jaxordinal.sources.stream import NOT_IN_MEMORY, Data
 
 _NOT_HELD = (
     "This needs the rows that were fitted, which this fit does not hold. Pass them as data=, to this function "
@@ -39,7 +39,7 @@ def request_of(options: Mapping[str, Any]) -> Request:
 
 
 @dataclass(frozen=True)
-class Model:
+class Schema:
     """A model as the user asked for it and as its table defined it."""
 
     request: Request
@@ -54,7 +54,7 @@ class Model:
     progress: bool
 
     @classmethod
-    def of(cls, options: Mapping[str, Any], blueprint: Blueprint) -> "Model":
+    def of(cls, options: Mapping[str, Any], blueprint: Blueprint) -> "Schema":
         return cls(request_of(options), blueprint, **{field.name: options[field.name] for field in fields(cls)[2:]})
 
     @property
@@ -116,12 +116,12 @@ class Model:
         return np.array([*range(len(self.cutpoints)), *(at for own in self.term_positions.values() for at in own)])
 
     @property
-    def complete(self) -> "Model":
+    def complete(self) -> "Schema":
         """The model with every column of its formula, whose parameters are those that the user sees."""
         return self._with_aliased or self
 
     @cached_property
-    def _with_aliased(self) -> "Model | None":
+    def _with_aliased(self) -> "Schema | None":
         return None if self.blueprint.dependence is None else replace(self, blueprint=self.blueprint.complete)
 
     @cached_property
@@ -183,7 +183,7 @@ class Record:
         used: the rows of `source` that were fitted, if they are in memory.
     """
 
-    model: Model
+    schema: Schema
     optimum: Optimum
     tally: Tally
     data: Data | None = None
@@ -194,7 +194,7 @@ class Record:
         """Without the columns that the model does not use and the rows that it left out."""
         if self.used is None:
             return self
-        request, blueprint = self.model.request, self.model.blueprint
+        request, blueprint = self.schema.request, self.schema.blueprint
         groups = [name for factor in blueprint.factors for name in factor.members]
         names = [
             blueprint.response.name,
@@ -207,10 +207,10 @@ class Record:
         # A refit reads the formula again, so a column that it subtracts keeps its name.
         subtracted = [factor.expr for factor in removed_factors(expand_dot(parse(request.formula).fixed, ()))]
         table = self.used.only([name for name in names if name is not None], subtracted, blueprint.response.name)
-        model = self.model
-        if isinstance(patterns := model.valid_on, Table):
-            model = replace(model, valid_on=patterns.only([name for name in blueprint.variables if name in patterns]))
-        return replace(self, model=model, used=table, source=table)
+        schema = self.schema
+        if isinstance(patterns := schema.valid_on, Table):
+            schema = replace(schema, valid_on=patterns.only([name for name in blueprint.variables if name in patterns]))
+        return replace(self, schema=schema, used=table, source=table)
 
     @property
     def problem(self) -> Problem:
@@ -240,7 +240,7 @@ class Record:
 
     def weights_in(self, table: Table) -> np.ndarray:
         """The fit's column of weights if the table has it, and else ones."""
-        name = self.model.request.weights
+        name = self.schema.request.weights
         weights = read_weights(table, name) if name is not None and name in table else np.ones(table.n_rows)
         if not weights.sum() > 0:
             raise DataError(f"The weights {name!r} are missing in some row, or all 0.")
@@ -251,12 +251,12 @@ class Record:
         if self.data is None:
             raise DataError(_NOT_HELD)
         devices = self.source.devices if isinstance(self.source, Files) else Devices()
-        return self.model.task(self.data, self.optimum.nodes, devices)
+        return self.schema.task(self.data, self.optimum.nodes, devices)
 
     def latent(self, design: Design) -> Latent:
         modes = [effects.modes for effects in self.optimum.effects]
-        return Latent(self.model.family, self.model.link, self.optimum.parameters, design, modes)
+        return Latent(self.schema.family, self.schema.link, self.optimum.parameters, design, modes)
 
-    def reach(self, level: float) -> float:
+    def critical(self, level: float) -> float:
         """How many standard errors a Wald interval spans to each side."""
         return wald.critical(level, self.optimum.clusters)

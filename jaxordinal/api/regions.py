@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxordinal.errors import DataError, listing
-from jaxordinal.estimation.regions import Region, observed_region
+from jaxordinal.fitting.constraints import Region, observed_region
 from jaxordinal.frames.blueprint import Blueprint
-from jaxordinal.frames.domain import read_extents, read_patterns
-from jaxordinal.frames.gaps import GapDomain
+from jaxordinal.frames.domains.extents import read_extents, read_patterns
+from jaxordinal.frames.domains.gaps import GapDomain
 from jaxordinal.kernels.families import Family
 
 _LONGEST_STRETCH = 1e7

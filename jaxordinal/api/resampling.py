@@ -10,9 +10,9 @@ import pandas as pd
 from jaxordinal.api.record import Record
 from jaxordinal.api.result import Fit, record_of
 from jaxordinal.errors import DataError, check_choice, check_count, seeded, warn
-from jaxordinal.estimation.problem import Problem, outermost_groups
 from jaxordinal.inference import resampling, wald
-from jaxordinal.progress import progress_bar
+from jaxordinal.runtime.progress import progress_bar
+from jaxordinal.sources.problem import Problem, outermost_groups
 
 
 @dataclass(frozen=True, repr=False)
@@ -69,14 +69,14 @@ def bootstrap(
         holders = np.bincount(np.unique(_clusters(record) * problem.n_categories + problem.y) % problem.n_categories)
     if np.prod(-np.expm1(-holders)) < 0.5:
         raise DataError("The response's levels are so sparse that most replicates would lack one. Merge levels.")
-    generator, model = seeded(seed), record.model
+    generator, schema = seeded(seed), record.schema
     with progress_bar("bootstrap", "fits", progress, replicates) as bar:
         drawn = (draw(generator) for _ in range(replicates))
         outcomes = resampling.refit_all(replace(record.task(), data=problem), record.optimum, drawn, bar.update)
 
-    flat = np.array([np.full(len(model.flat_names), np.nan) if isinstance(own, str) else own for own in outcomes])
-    columns = dict(zip(model.parameter_names, model.as_reported(flat).T, strict=True))
-    columns |= {name: np.sqrt(flat[:, at]) for name, at in model.deviation_positions.items()}
+    flat = np.array([np.full(len(schema.flat_names), np.nan) if isinstance(own, str) else own for own in outcomes])
+    columns = dict(zip(schema.parameter_names, schema.as_reported(flat).T, strict=True))
+    columns |= {name: np.sqrt(flat[:, at]) for name, at in schema.deviation_positions.items()}
     failures = pd.Series({number: own for number, own in enumerate(outcomes) if isinstance(own, str)}, dtype=object)
     result = Bootstrap(method, pd.DataFrame(columns), failures)
     if result.n_failed:
@@ -86,7 +86,7 @@ def bootstrap(
 
 def _resampler(record: Record, method: str | None) -> tuple[str, Problem, Any]:
     """The method, the problem that its replicates vary, and a function from a generator to one of them."""
-    problem, mixed = replace(record.problem, robust=False, clusters=None), bool(record.model.blueprint.factors)
+    problem, mixed = replace(record.problem, robust=False, clusters=None), bool(record.schema.blueprint.factors)
     clusters = _clusters(record)
     method = method or ("clusters" if clusters is not None else "parametric" if mixed else "rows")
     check_choice("method", method, ("rows", "clusters", "parametric"))
@@ -96,7 +96,7 @@ def _resampler(record: Record, method: str | None) -> tuple[str, Problem, Any]:
                 "There are no clusters: pass cluster= to jo.fit, or for crossed groups method='parametric'."
             )
         return method, problem, partial(resampling.by_clusters, problem, clusters)
-    if (method == "rows" and mixed) or record.model.request.cluster is not None:
+    if (method == "rows" and mixed) or record.schema.request.cluster is not None:
         raise DataError(f"method={method!r} would ignore the dependence within groups or clusters. Leave method out.")
     if method == "rows":
         return method, problem, partial(resampling.by_rows, problem)

@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxordinal.api import likelihood, odds, prediction, saving, tables
-from jaxordinal.api.fitter import caller_names, refit
+from jaxordinal.api import likelihood, odds, prediction, tables
 from jaxordinal.api.record import Record
+from jaxordinal.api.saving import file
 from jaxordinal.api.summary import Summary, summarize
-from jaxordinal.devices import check_memory
+from jaxordinal.api.table_to_record import caller_names, refit
 from jaxordinal.errors import DataError, check_choice
+from jaxordinal.runtime.devices import check_memory
 
 
 class Fit:
@@ -36,8 +37,8 @@ class Fit:
         return Fit(self._record)  # Nothing changes a record, and a copy stays in this process.
 
     def __repr__(self) -> str:
-        model = self._record.model
-        return f"<Fit {model.request.formula!r}: {model.family} {model.link}, loglik {self.loglik:.3f}>"
+        schema = self._record.schema
+        return f"<Fit {schema.request.formula!r}: {schema.family} {schema.link}, loglik {self.loglik:.3f}>"
 
     @property
     def params(self) -> pd.Series:
@@ -54,7 +55,7 @@ class Fit:
         """The covariance of `params`, formed on each request."""
         names = self.params.index
         check_memory(f"The covariance of {len(names):,} parameters", 3 * len(names) ** 2, "Use se or contrast_test.")
-        sources = self._record.model.sources
+        sources = self._record.schema.sources
         matrix = self._record.optimum.covariance.between(np.maximum(sources, 0))
         matrix[sources < 0] = matrix[:, sources < 0] = np.nan
         return pd.DataFrame(matrix, names, names)
@@ -62,7 +63,7 @@ class Fit:
     @property
     def levels(self) -> list[Any]:
         """The response's levels in order, with any that were declared but never seen."""
-        return self._record.model.blueprint.response.levels.tolist()
+        return self._record.schema.blueprint.response.levels.tolist()
 
     @property
     def loglik(self) -> float:
@@ -77,7 +78,7 @@ class Fit:
     @property
     def n_obs(self) -> float:
         """The rows used, or the sum of their weights."""
-        return float(self._record.model.blueprint.response.counts.sum())
+        return float(self._record.schema.blueprint.response.counts.sum())
 
     @property
     def quadrature(self) -> int:
@@ -97,7 +98,7 @@ class Fit:
     @property
     def random_cov(self) -> dict[str, pd.DataFrame]:
         """G, by group."""
-        pairs = zip(self._record.model.blueprint.factors, self._record.optimum.parameters.random, strict=True)
+        pairs = zip(self._record.schema.blueprint.factors, self._record.optimum.parameters.random, strict=True)
         return {f.name: pd.DataFrame(matrix, f.effects, f.effects, copy=True) for f, matrix in pairs}
 
     @property
@@ -141,7 +142,7 @@ class Fit:
         Raises:
             DataError: the formula runs code that `load` would refuse.
         """
-        saving.save(self._record, path)
+        file.save(self._record, path)
 
     def variance_components(self, level: float = 0.95) -> pd.DataFrame:
         """The random effects' standard deviations and correlations, with Wald intervals.
@@ -188,11 +189,11 @@ class Fit:
 
     def summary(self, level: float = 0.95) -> Summary:
         """A report that prints in a terminal and displays in a notebook."""
-        criteria = {} if self._record.model.penalised else {"AIC": self.aic, "BIC": self.bic}
+        criteria = {} if self._record.schema.penalised else {"AIC": self.aic, "BIC": self.bic}
         return summarize(self._record, criteria, level)
 
     def _criterion(self, price: float) -> float:
-        if self._record.model.penalised:
+        if self._record.schema.penalised:
             raise DataError("A penalised fit has no AIC or BIC, as it has no whole number of free parameters.")
         return float(price * self.n_params - 2 * self.loglik)
 

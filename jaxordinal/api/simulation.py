@@ -7,8 +7,8 @@ import pandas as pd
 
 from jaxordinal.api.prediction import as_levels, read_rows, sound_rows
 from jaxordinal.api.result import Fit, record_of
-from jaxordinal.devices import check_memory
 from jaxordinal.errors import check_choice, check_count, seeded
+from jaxordinal.runtime.devices import check_memory
 
 
 def simulate(fit: Fit, data: Any = None, *, draws: int | None = None, random: str = "new", seed: Any = None) -> Any:
@@ -33,11 +33,11 @@ def simulate(fit: Fit, data: Any = None, *, draws: int | None = None, random: st
     check_memory(f"{draws} draws of {table.n_rows:,} rows", (draws or 1) * (2 * table.n_rows + 100), "Ask for fewer.")
     new = read_rows(record, table, "zero" if random == "zero" else "fitted")
     latent = record.latent(new.design())
-    sound_rows(record.model, latent, new.table, "raise")
+    sound_rows(record.schema, latent, new.table, "raise")
 
     def draw() -> pd.Series:
         codes = np.full(table.n_rows, -1)
         codes[new.rows] = latent.with_new_effects(generator, keep=random == "fitted").draw(generator)
-        return as_levels(record.model.blueprint.response, codes, table.index)
+        return as_levels(record.schema.blueprint.response, codes, table.index)
 
     return draw() if draws is None else pd.DataFrame({number: draw().array for number in range(draws)}, table.index)

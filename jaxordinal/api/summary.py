@@ -10,8 +10,8 @@ import pandas as pd
 
 from jaxordinal.api import tables
 from jaxordinal.api.notes import notes
-from jaxordinal.api.record import Model, Record
-from jaxordinal.frames.labels import label
+from jaxordinal.api.record import Record, Schema
+from jaxordinal.frames.tables.labels import label
 from jaxordinal.kernels.families import FAMILIES
 
 _WIDTH = 88
@@ -51,12 +51,12 @@ class Summary:
 
 
 def summarize(record: Record, criteria: Mapping[str, float], level: float) -> Summary:
-    model, n_cuts = record.model, len(record.model.cutpoints)
+    schema, n_cuts = record.schema, len(record.schema.cutpoints)
     coefficients = tables.coefficients(record, level)
     headings = {"p_value": "p", "lower": f"{50 * (1 - level):.3g}%", "upper": f"{50 * (1 + level):.4g}%"}
     thresholds = coefficients.iloc[:n_cuts].drop(columns=["z", "p_value"])
     sections = {}
-    if model.blueprint.factors:
+    if schema.blueprint.factors:
         sections["Random effects"] = (
             tables.variance_components(record, level).set_index(["group", "term"]).rename_axis([None, None])
         )
@@ -67,14 +67,14 @@ def summarize(record: Record, criteria: Mapping[str, float], level: float) -> Su
     else:
         sections[f"Thresholds (9 of {n_cuts:,})"] = thresholds.iloc[np.linspace(0, n_cuts - 1, 9).astype(int)]
     formatted = {name: table.apply(_format_column).rename(columns=headings) for name, table in sections.items()}
-    link = "" if FAMILIES[model.family].logit_only else f" {model.link}"
-    title = f"{model.family.capitalize()}{link}{' mixed' * bool(model.blueprint.factors)} model"
+    link = "" if FAMILIES[schema.family].logit_only else f" {schema.link}"
+    title = f"{schema.family.capitalize()}{link}{' mixed' * bool(schema.blueprint.factors)} model"
     return Summary(title, _facts(record, criteria), formatted, notes(record))
 
 
 def _facts(record: Record, criteria: Mapping[str, float]) -> dict[str, str]:
-    model, optimum = record.model, record.optimum
-    request, response = model.request, model.blueprint.response
+    schema, optimum = record.schema, record.optimum
+    request, response = schema.request, schema.blueprint.response
     levels = [
         f"{label(level)} ({count:,.10g})"
         for level, count in zip(response.levels.tolist(), response.counts, strict=True)
@@ -88,14 +88,14 @@ def _facts(record: Record, criteria: Mapping[str, float]) -> dict[str, str]:
     measures = [f"log-likelihood {optimum.loglik:.3f}", f"{optimum.n_params} parameters"]
     facts = {
         "Formula": request.formula,
-        "Equation": _equation(model),
+        "Equation": _equation(schema),
         "Offset": request.offset or "",
-        "Thresholds": model.thresholds if model.thresholds != "flexible" else "",
-        "Levels (counts)": (" < " if FAMILIES[model.family].ordered else ", ").join(levels),
-        "Rows": f"{record.tally.used:,}{weighted}",
-        "Groups": ", ".join(f"{factor.name} ({len(factor.keys):,})" for factor in model.blueprint.factors),
+        "Thresholds": schema.thresholds if schema.thresholds != "flexible" else "",
+        "Levels (counts)": (" < " if FAMILIES[schema.family].ordered else ", ").join(levels),
+        "Batch": f"{record.tally.used:,}{weighted}",
+        "Groups": ", ".join(f"{factor.name} ({len(factor.keys):,})" for factor in schema.blueprint.factors),
         "Errors": _errors(record),
-        "Integration": method if model.blueprint.factors else "",
+        "Integration": method if schema.blueprint.factors else "",
         "Fit": ", ".join([*measures, *(f"{name} {value:.2f}" for name, value in criteria.items())]),
         "Converged": f"in {optimum.passes} passes over the data, to a Newton decrement of {abs(optimum.decrement):.0e}",
     }
@@ -103,22 +103,22 @@ def _facts(record: Record, criteria: Mapping[str, float]) -> dict[str, str]:
 
 
 def _errors(record: Record) -> str:
-    clusters, name = record.optimum.clusters, record.model.request.cluster
+    clusters, name = record.optimum.clusters, record.schema.request.cluster
     if clusters is None:
         return ""
-    units = f"clusters of {name!r}" if name else "groups" if record.model.blueprint.factors else "observations"
+    units = f"clusters of {name!r}" if name else "groups" if record.schema.blueprint.factors else "observations"
     return f"sandwich over {clusters:,.10g} {units}; intervals and p-values allow for their number"
 
 
-def _equation(model: Model) -> str:
-    blueprint = model.blueprint
+def _equation(schema: Schema) -> str:
+    blueprint = schema.blueprint
     parts = {"alpha_j": True, "x'beta_j" if blueprint.varying.names else "x'beta": blueprint.terms}
     predictor = " - ".join(
         part for part, used in (parts | {"z'b": blueprint.factors, "offset": blueprint.offset}).items() if used
     )
     predictor = f"({predictor}) / exp(s'gamma)" if blueprint.scale.names else predictor
     effects = ", b ~ N(0, G)" if blueprint.factors else ""
-    return f"{FAMILIES[model.family].equation.format(link=model.link)} = {predictor}{effects}"
+    return f"{FAMILIES[schema.family].equation.format(link=schema.link)} = {predictor}{effects}"
 
 
 def _format_column(column: pd.Series) -> pd.Series:

@@ -20,30 +20,30 @@ def errors(record: Record) -> pd.Series:
 
 
 def coefficients(record: Record, level: float) -> pd.DataFrame:
-    model, optimum = record.model, record.optimum
-    estimate, se, z, lower, upper = map(model.as_reported, wald_estimates(optimum, record.reach(level)))
+    schema, optimum = record.schema, record.optimum
+    estimate, se, z, lower, upper = map(schema.as_reported, wald_estimates(optimum, record.critical(level)))
     columns = {"estimate": estimate, "se": se, "z": z, "p_value": wald.p_value(z**2, 1, optimum.clusters)}
-    return pd.DataFrame(columns | {"lower": lower, "upper": upper}, model.parameter_names)
+    return pd.DataFrame(columns | {"lower": lower, "upper": upper}, schema.parameter_names)
 
 
 def by_level(record: Record, values: Sequence[np.ndarray]) -> dict[str, pd.DataFrame]:
-    pairs = zip(record.model.blueprint.factors, values, strict=True)
+    pairs = zip(record.schema.blueprint.factors, values, strict=True)
     return {factor.name: pd.DataFrame(array, factor.levels, factor.effects, copy=True) for factor, array in pairs}
 
 
 def variance_components(record: Record, level: float) -> pd.DataFrame:
-    rows, start, reach = [], len(record.model.reported), record.reach(level)
-    for factor, matrix in zip(record.model.blueprint.factors, record.optimum.parameters.random, strict=True):
+    rows, start, critical = [], len(record.schema.reported), record.critical(level)
+    for factor, matrix in zip(record.schema.blueprint.factors, record.optimum.parameters.random, strict=True):
         covariance = record.optimum.covariance.between(np.arange(start, start := start + matrix.size))
         block, effects = np.repeat(np.arange(len(factor.block_sizes)), factor.block_sizes), factor.effects
         for i, effect in enumerate(effects):
-            rows.append((factor.name, f"sd({effect})", *wald.deviation(matrix, covariance, i, reach)))
+            rows.append((factor.name, f"sd({effect})", *wald.deviation(matrix, covariance, i, critical)))
         for i, j in combinations(range(len(effects)), 2):
             if block[i] == block[j]:
                 name = f"cor({effects[i]}, {effects[j]})"
-                rows.append((factor.name, name, *wald.correlation(matrix, covariance, i, j, reach)))
+                rows.append((factor.name, name, *wald.correlation(matrix, covariance, i, j, critical)))
     return pd.DataFrame(rows, columns=["group", "term", "estimate", "lower", "upper"])
 
 
 def _named(record: Record, flat: np.ndarray, name: str) -> pd.Series:
-    return pd.Series(record.model.as_reported(flat), record.model.parameter_names, name=name)
+    return pd.Series(record.schema.as_reported(flat), record.schema.parameter_names, name=name)

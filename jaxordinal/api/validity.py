@@ -13,19 +13,19 @@ from jax.sharding import Mesh
 from jaxordinal.api.record import Record
 from jaxordinal.api.result import Fit, record_of
 from jaxordinal.api.validity_report import ValidityReport
-from jaxordinal.devices import check_memory
 from jaxordinal.errors import DataError, check_count, listing
-from jaxordinal.frames.domain import Extents, read_extents, read_patterns
-from jaxordinal.frames.gaps import GapDomain, tabulate
-from jaxordinal.frames.safe_ranges import Finding, Gaps
-from jaxordinal.frames.table import Table
+from jaxordinal.frames.domains.extents import Extents, read_extents, read_patterns
+from jaxordinal.frames.domains.gaps import GapDomain, tabulate
+from jaxordinal.frames.domains.safe_ranges import Finding, Gaps
+from jaxordinal.frames.tables.table import Table
 from jaxordinal.inference.gap_draws import smallest_gap_draws
 from jaxordinal.inference.wald import check_level
 from jaxordinal.kernels.families import FAMILIES
-from jaxordinal.programs import in_float64
+from jaxordinal.runtime.compilation import in_float64
+from jaxordinal.runtime.devices import check_memory
 from jaxordinal.validity.additive import MAX_CELLS
 from jaxordinal.validity.domains import Grid, Points
-from jaxordinal.validity.sweeps import Sweep, sweep
+from jaxordinal.validity.sweep.sweep import Sweep, sweep
 
 
 def check_validity(
@@ -63,11 +63,11 @@ def check_validity(
     (True, True, 1.11)
     """
     record, domain, map_axes = record_of(fit), {} if domain is None else domain, list(map_axes)
-    model = record.model
+    schema = record.schema
     # Tolerances assume gaps of about 1, which a distant origin of a scale term upsets. A power of two rounds nothing.
     unit = 2.0 ** round(record.optimum.log_unit / np.log(2))
     parameters = record.optimum.parameters.in_units_of(unit)
-    gaps = Gaps(model.blueprint, np.diff(parameters.thresholds), np.diff(parameters.varying), unit)
+    gaps = Gaps(schema.blueprint, np.diff(parameters.thresholds), np.diff(parameters.varying), unit)
     check_level(level)
     check_count("draws", draws)
     check_memory(f"{draws:,} draws", 3 * draws, "Ask for fewer.")
@@ -76,21 +76,21 @@ def check_validity(
     if grid is None and (map_axes or (first and isinstance(domain, Mapping))):
         raise DataError("first and map_axes describe a sweep, so they need grid=.")
 
-    extents = read_extents(model.blueprint, domain) if isinstance(domain, Mapping) else None
-    if not FAMILIES[model.family].can_cross or not gaps.at_zero.size:
-        return ValidityReport(model, gaps, extents, Finding(np.inf, -1, {}, True))
+    extents = read_extents(schema.blueprint, domain) if isinstance(domain, Mapping) else None
+    if not FAMILIES[schema.family].can_cross or not gaps.at_zero.size:
+        return ValidityReport(schema, gaps, extents, Finding(np.inf, -1, {}, True))
     if extents is None:
         table = Table(domain)
-        rows = read_patterns(model.blueprint, table).T
+        rows = read_patterns(schema.blueprint, table).T
         report = _on_patterns(record, gaps, table, rows, first, mesh)
     elif grid is None:
-        report = ValidityReport(model, gaps, extents, gaps.smallest(extents))
+        report = ValidityReport(schema, gaps, extents, gaps.smallest(extents))
     else:
         report = _on_grid(record, gaps, extents, [*domain, *map_axes], grid, first, map_axes, mesh)
     if not draws:
         return report
 
-    compiled = None if extents is None else GapDomain(model.blueprint, extents)
+    compiled = None if extents is None else GapDomain(schema.blueprint, extents)
 
     def lowest(differences: np.ndarray) -> np.ndarray:
         if compiled is None:
@@ -111,7 +111,7 @@ def check_validity(
 def _on_patterns(
     record: Record, gaps: Gaps, table: Table, rows: np.ndarray, first: int, mesh: Mesh | None
 ) -> ValidityReport:
-    parameters, blueprint = record.optimum.parameters, record.model.blueprint
+    parameters, blueprint = record.optimum.parameters, record.schema.blueprint
     # A last column that no slope touches carries each row's position through the sweep.
     numbered = np.column_stack([rows, np.arange(len(rows))])
     result = sweep(
@@ -123,7 +123,7 @@ def _on_patterns(
     invalid = table.take(result.invalid_points[:, -1].astype(int))
     columns = {name: invalid[name].array for name in blueprint.variables if name in table}
     finding = Finding(result.min_gap, result.pair, point, True)
-    return ValidityReport(record.model, gaps, None, finding, result, (columns, invalid.index))
+    return ValidityReport(record.schema, gaps, None, finding, result, (columns, invalid.index))
 
 
 def _on_grid(
@@ -137,11 +137,11 @@ def _on_grid(
     mesh: Mesh | None,
 ) -> ValidityReport:
     """The grid spans the variables that can move a gap, and any others that were named."""
-    blueprint = record.model.blueprint
+    blueprint = record.schema.blueprint
     moving = {variable.name for variable in blueprint.variables_of(blueprint.varying)}
     nodes = {name: _spaced(name, extent, count) for name, extent in extents.items() if name in moving or name in named}
     if not nodes:
-        return ValidityReport(record.model, gaps, extents, gaps.smallest(extents))
+        return ValidityReport(record.schema, gaps, extents, gaps.smallest(extents))
     if map_axes and len(set(map_axes) & set(nodes)) != 2:
         raise DataError(f"map_axes={map_axes!r} must be two of the variables {listing(extents, 12)}.")
     terms = tabulate(blueprint, nodes)
@@ -164,7 +164,7 @@ def _on_grid(
     values = tuple(map(shown, map_axes, result.map_values))
     result = replace(result, map_values=values, map_names=tuple(map_axes))
     finding = Finding(result.min_gap, result.pair, point, False)
-    return ValidityReport(record.model, gaps, extents, finding, result, (columns, None))
+    return ValidityReport(record.schema, gaps, extents, finding, result, (columns, None))
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxordinal.api.record import Model
-from jaxordinal.frames.columns import rounded
-from jaxordinal.frames.domain import Extents, describe_point
-from jaxordinal.frames.labels import label
-from jaxordinal.frames.safe_ranges import Finding, Gaps
-from jaxordinal.validity.sweeps import Sweep
+from jaxordinal.api.record import Schema
+from jaxordinal.frames.domains.extents import Extents, describe_point
+from jaxordinal.frames.domains.safe_ranges import Finding, Gaps
+from jaxordinal.frames.tables.columns import rounded
+from jaxordinal.frames.tables.labels import label
+from jaxordinal.validity.sweep.sweep import Sweep
 
 _MOST_NAMED = 6
 
@@ -26,7 +26,7 @@ class ValidityReport:
         crossing_share: with `draws`, the share of them that cross somewhere in the domain.
     """
 
-    _model: Model
+    _schema: Schema
     _gaps: Gaps
     _extents: Extents | None
     _finding: Finding
@@ -54,14 +54,14 @@ class ValidityReport:
     @property
     def pair(self) -> tuple[str, str] | None:
         """The two cutpoints with the smallest gap."""
-        pair, names = self._finding.pair, self._model.cutpoints
+        pair, names = self._finding.pair, self._schema.cutpoints
         return None if pair < 0 else (names[pair], names[pair + 1])
 
     @property
     def worst_point(self) -> dict[str, Any]:
         """Where the gap is smallest. A variable that cannot move it gets some value of its domain."""
         point = {}
-        for name, variable in self._model.blueprint.variables.items():
+        for name, variable in self._schema.blueprint.variables.items():
             extent = self._extents[name] if self._extents else (variable.example,) * 2
             some = np.clip(variable.example, *extent) if isinstance(extent, tuple) else extent[0]
             point[name] = variable.display(self._finding.point.get(name, some))
@@ -102,17 +102,17 @@ class ValidityReport:
         if self.pair is None:
             reason = (
                 "it has one cutpoint"
-                if len(self._model.cutpoints) == 1
-                else f"the {self._model.family} family cannot cross"
+                if len(self._schema.cutpoints) == 1
+                else f"the {self._schema.family} family cannot cross"
             )
             return f"Valid everywhere: {reason}."
-        if not self._model.can_cross:
+        if not self._schema.can_cross:
             return "Valid everywhere: the slopes are shared and the thresholds are in order."
         return " ".join(filter(None, [self._verdict(), self._smallest_gap(), self._uncertainty()]))
 
     def _safe(self, name: str) -> list[Any]:
         assert self._extents is not None
-        extent, variable = self._extents[name], self._model.blueprint.variables[name]
+        extent, variable = self._extents[name], self._schema.blueprint.variables[name]
         if isinstance(extent, tuple):
             return [extent] if self.valid and self.proven else self._gaps.safe_intervals(self._extents, name)
         codes = extent if self.valid and self.proven else self._gaps.safe_levels(self._extents, name)
@@ -137,7 +137,7 @@ class ValidityReport:
         return f"Not valid on this domain: {partly}{self._crossing()}."
 
     def _range(self, name: str, ranges: list[Any]) -> str:
-        variable = self._model.blueprint.variables[name]
+        variable = self._schema.blueprint.variables[name]
         if variable.levels is None:
             return f"{name} {' and '.join(f'{rounded(lower)} to {rounded(upper)}' for lower, upper in ranges)}"
         levels = [variable.display(code) for code in ranges[0]] if isinstance(ranges[0], np.ndarray) else ranges
@@ -146,7 +146,7 @@ class ValidityReport:
     def _crossing(self) -> str:
         """Follow one numeric variable from the worst point to where the curves part again."""
         assert self._extents is not None
-        finding, crossing = self._finding, self._model.crossing(self._finding.pair)
+        finding, crossing = self._finding, self._schema.crossing(self._finding.pair)
         for name in finding.point:
             if isinstance(extent := self._extents[name], tuple):
                 below, above = self._gaps.crossing_around(finding, name, extent)

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from formulaic.parser.types import Term
 
-from jaxordinal.estimation.aliasing import Dependence
+from jaxordinal.fitting.aliasing import Dependence
 from jaxordinal.frames.blueprint import Blueprint
-from jaxordinal.frames.encoding import Encoding
+from jaxordinal.frames.formula.encoding import Encoding
 
 _MOST_NUMBERS = 2**24  # In the design of the combinations that are tried for empty cells.
 

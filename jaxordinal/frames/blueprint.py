@@ -8,14 +8,14 @@ import numpy as np
 from formulaic.parser.types import Term
 
 from jaxordinal.errors import DataError, listing
-from jaxordinal.estimation.aliasing import Dependence
-from jaxordinal.estimation.problem import Design
-from jaxordinal.frames.encoding import Encoding
-from jaxordinal.frames.formula import expression, names_in
+from jaxordinal.fitting.aliasing import Dependence
+from jaxordinal.frames.formula.encoding import Encoding
+from jaxordinal.frames.formula.syntax import expression, names_in
+from jaxordinal.frames.formula.variables import Variable
 from jaxordinal.frames.groups import GroupFactor
 from jaxordinal.frames.response import Response
-from jaxordinal.frames.table import Table
-from jaxordinal.frames.variables import Variable
+from jaxordinal.frames.tables.table import Table
+from jaxordinal.sources.problem import Design
 
 _PROBES = np.array([0, 0.11, 0.29, 0.43, 0.57, 0.71, 0.89, 1])  # saved fits hold the columns at these shares of a range
 

@@ -7,12 +7,12 @@ import numpy as np
 import pandas as pd
 
 from jaxordinal.errors import DataError, listing
-from jaxordinal.estimation.problem import Grouping, lies_within
-from jaxordinal.frames.columns import Labels
-from jaxordinal.frames.encoding import Encoding, Scope
-from jaxordinal.frames.formula import RandomTerm
-from jaxordinal.frames.labels import label, lookalikes, positions
-from jaxordinal.frames.materializer import Values
+from jaxordinal.frames.formula.adapter import Values
+from jaxordinal.frames.formula.encoding import Encoding, Scope
+from jaxordinal.frames.formula.syntax import RandomTerm
+from jaxordinal.frames.tables.columns import Labels
+from jaxordinal.frames.tables.labels import label, lookalikes, positions
+from jaxordinal.sources.problem import Grouping, lies_within
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ from typing import Literal
 
 import numpy as np
 
-from jaxordinal.estimation.problem import Design
 from jaxordinal.frames.blueprint import Blueprint
-from jaxordinal.frames.columns import read_groups, read_numbers
-from jaxordinal.frames.table import Table
+from jaxordinal.frames.tables.columns import read_groups, read_numbers
+from jaxordinal.frames.tables.table import Table
+from jaxordinal.sources.problem import Design
 
 Reads = Literal["none", "effects", "groups"]  # of the random terms
 

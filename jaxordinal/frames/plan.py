@@ -8,8 +8,7 @@ import numpy as np
 from formulaic.parser.types import Factor, Term
 
 from jaxordinal.errors import DataError, listing, suggestion
-from jaxordinal.frames.columns import read_groups, read_labels, read_numbers
-from jaxordinal.frames.formula import (
+from jaxordinal.frames.formula.syntax import (
     RandomTerm,
     expand_dot,
     named_terms,
@@ -18,9 +17,10 @@ from jaxordinal.frames.formula import (
     removed_factors,
     without_intercept,
 )
-from jaxordinal.frames.selection import Column, Key, Selection, select_rows
-from jaxordinal.frames.table import Table
-from jaxordinal.frames.variables import Usage, find_usage
+from jaxordinal.frames.formula.variables import Usage, find_usage
+from jaxordinal.frames.tables.columns import read_groups, read_labels, read_numbers
+from jaxordinal.frames.tables.selection import Column, Key, Selection, select_rows
+from jaxordinal.frames.tables.table import Table
 
 
 @dataclass(frozen=True)

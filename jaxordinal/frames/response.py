@@ -9,11 +9,11 @@ import numpy as np
 import pandas as pd
 
 from jaxordinal.errors import DataError, listing
-from jaxordinal.frames.columns import Labels, check_complete, read_labels
-from jaxordinal.frames.labels import as_numbers, distinct, label, lookalikes, positions
-from jaxordinal.frames.rounding import representatives
-from jaxordinal.frames.spelling import check_spelling
-from jaxordinal.frames.table import Table
+from jaxordinal.frames.tables.columns import Labels, check_complete, read_labels
+from jaxordinal.frames.tables.labels import as_numbers, distinct, label, lookalikes, positions
+from jaxordinal.frames.tables.rounding import representatives
+from jaxordinal.frames.tables.spelling import check_spelling
+from jaxordinal.frames.tables.table import Table
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxordinal.devices import check_memory
-from jaxordinal.estimation.scores import sums_by_label
 from jaxordinal.inference.prediction import Latent
+from jaxordinal.inference.sandwich import sums_by_label
+from jaxordinal.runtime.devices import check_memory
 
 
 class RowFit(NamedTuple):

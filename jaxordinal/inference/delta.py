@@ -11,11 +11,11 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from jaxordinal.errors import DataError
-from jaxordinal.estimation.curvature import Covariance
-from jaxordinal.estimation.scaling import Parameters
 from jaxordinal.inference.averaging import Rule, averaged
+from jaxordinal.inference.covariance import Covariance
 from jaxordinal.inference.prediction import Latent, Slab, compiled_by_model, in_row_order
-from jaxordinal.programs import compiled, in_float64
+from jaxordinal.model.scaling import Parameters
+from jaxordinal.runtime.compilation import compiled, in_float64
 
 T = TypeVar("T")
 MAX_LEVELS = 200
@@ -57,10 +57,10 @@ def probability_changes(latent: Latent, root: np.ndarray, summarize: Callable[[n
     return latent.by_slab(work, (len(latent.parameters.thresholds) + 1) * root.shape[1])
 
 
-def bounded_interval(share: np.ndarray, error: np.ndarray, reach: float) -> tuple[np.ndarray, np.ndarray]:
+def bounded_interval(share: np.ndarray, error: np.ndarray, critical: float) -> tuple[np.ndarray, np.ndarray]:
     """A Wald interval on the logit scale, so inside [0, 1]."""
     with np.errstate(all="ignore"):
-        factor = np.exp(np.minimum(reach * error / (share * (1 - share)), 700))
+        factor = np.exp(np.minimum(critical * error / (share * (1 - share)), 700))
         lower, upper = (share / (share + (1 - share) * f) for f in (factor, 1 / factor))
     certain = (share <= 0) | (share >= 1)
     return np.where(certain, share, lower), np.where(certain, share, upper)

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxordinal.errors import DataError
-from jaxordinal.estimation.problem import Design
-from jaxordinal.estimation.scaling import Parameters
+from jaxordinal.model.scaling import Parameters
+from jaxordinal.sources.problem import Design
 
 _FIRST_STEP = 1e-6  # Of the variable's range.
 _SHRINKAGE = 16

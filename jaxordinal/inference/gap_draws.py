@@ -5,8 +5,8 @@ from collections.abc import Callable
 import numpy as np
 
 from jaxordinal.errors import seeded
-from jaxordinal.estimation.curvature import Covariance
-from jaxordinal.estimation.scaling import Parameters
+from jaxordinal.inference.covariance import Covariance
+from jaxordinal.model.scaling import Parameters
 
 
 def smallest_gap_draws(

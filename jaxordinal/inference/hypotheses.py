@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxordinal.errors import DataError
-from jaxordinal.estimation.optimum import Optimum
 from jaxordinal.inference import wald
+from jaxordinal.inference.optimum import Optimum
 from jaxordinal.inference.restricted import Restricted
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxordinal.estimation.optimum import Optimum
+from jaxordinal.inference.optimum import Optimum
 
 _ANGLES, _ZOOMS = 17, 6
 
@@ -24,7 +24,7 @@ class Estimates(NamedTuple):
     upper: np.ndarray
 
 
-def wald_estimates(optimum: Optimum, reach: float, rows: np.ndarray | None = None) -> Estimates:
+def wald_estimates(optimum: Optimum, critical: float, rows: np.ndarray | None = None) -> Estimates:
     """Of `rows @ Parameters.flat()`, or of every parameter. The intervals reach so many errors to each side."""
 
     def combined(values: np.ndarray) -> np.ndarray:
@@ -36,7 +36,7 @@ def wald_estimates(optimum: Optimum, reach: float, rows: np.ndarray | None = Non
 
     estimate, se = with_errors(optimum)
     with np.errstate(divide="ignore", invalid="ignore"):
-        plain = Estimates(estimate, se, estimate / se, estimate - reach * se, estimate + reach * se)
+        plain = Estimates(estimate, se, estimate / se, estimate - critical * se, estimate + critical * se)
         if not optimum.scale_means.any():
             return plain
         powers, centred = optimum.parameters.unit_powers(), optimum.at_mean_scale()
@@ -47,14 +47,14 @@ def wald_estimates(optimum: Optimum, reach: float, rows: np.ndarray | None = Non
         lower, upper = (
             side
             * np.exp(optimum.log_unit)
-            * _largest(side * value, reach * error, reach * unit_error, side * correlation)
+            * _largest(side * value, critical * error, critical * unit_error, side * correlation)
             for side in (-1, 1)
         )
         in_units = powers == 1 if rows is None else ~rows[:, powers != 1].any(1)
         return Estimates(estimate, se, *np.where(in_units, [value / error, lower, upper], plain[2:]))
 
 
-def _largest(value: np.ndarray, reach: np.ndarray, unit_reach: float, correlation: np.ndarray) -> np.ndarray:
+def _largest(value: np.ndarray, critical: np.ndarray, unit_margin: float, correlation: np.ndarray) -> np.ndarray:
     """The largest value times exp(change of the log unit), on the confidence ellipse of the two.
 
     It is 0 just when the value is `reach` below 0, so the interval agrees with the test.
@@ -64,6 +64,6 @@ def _largest(value: np.ndarray, reach: np.ndarray, unit_reach: float, correlatio
     for _ in range(_ZOOMS):
         angles = centre + width * np.linspace(-1, 1, _ANGLES)[:, None]
         with np.errstate(over="ignore"):
-            products = (value + reach * np.cos(angles)) * np.exp(unit_reach * np.cos(angles - tilt))
+            products = (value + critical * np.cos(angles)) * np.exp(unit_margin * np.cos(angles - tilt))
         centre, width = np.take_along_axis(angles, products.argmax(0)[None], 0)[0], 2 * width / (_ANGLES - 1)
     return products.max(0)

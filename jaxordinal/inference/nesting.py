@@ -3,8 +3,8 @@
 import numpy as np
 from scipy.special import chdtrc
 
-from jaxordinal.estimation.problem import Columns, Grouping, stacked
-from jaxordinal.estimation.task import Task
+from jaxordinal.fitting.task import Task
+from jaxordinal.sources.problem import Columns, Grouping, stacked
 
 _SAMPLE = 4096
 _STRUCTURES = ("equidistant", "symmetric", "flexible")  # each a special case of the next
@@ -17,9 +17,9 @@ def is_nested(small: Task, large: Task) -> bool:
     if small.link != large.link or (len(families) > 1 and small.problem.n_categories > 2):
         return False
     offsets = [np.zeros(inner.n_rows) if design.offset is None else design.offset for design in (inner, outer)]
-    structured = small.layout.free_cuts <= large.layout.free_cuts and (
+    structured = small.model.free_cuts <= large.model.free_cuts and (
         _STRUCTURES.index(small.thresholds) <= _STRUCTURES.index(large.thresholds)
-        or small.layout.free_cuts == large.layout.free_cuts
+        or small.model.free_cuts == large.model.free_cuts
     )
     return (
         structured

@@ -7,17 +7,17 @@ import numpy as np
 from scipy import linalg, sparse, special
 
 from jaxordinal.errors import DataError
-from jaxordinal.estimation.layout import Layout
-from jaxordinal.estimation.objective import Objective
-from jaxordinal.estimation.optimum import Optimum, maximize
-from jaxordinal.estimation.packing import chunk_rows
-from jaxordinal.estimation.penalty import Ridge
-from jaxordinal.estimation.problem import Design, Problem, stacked
-from jaxordinal.estimation.scores import meat
-from jaxordinal.estimation.search import Options, Search
-from jaxordinal.estimation.task import Task
+from jaxordinal.fitting.search import Options, Search
+from jaxordinal.fitting.task import Task
 from jaxordinal.inference import wald
+from jaxordinal.inference.optimum import Optimum, maximize
+from jaxordinal.inference.sandwich import meat
 from jaxordinal.kernels.families import in_expectation
+from jaxordinal.likelihood.objective import Objective
+from jaxordinal.model.model import Model
+from jaxordinal.model.penalty import Ridge
+from jaxordinal.sources.packing import chunk_rows
+from jaxordinal.sources.problem import Design, Problem, stacked
 
 
 def even_bins(counts: np.ndarray, count: int) -> np.ndarray:
@@ -42,23 +42,23 @@ def score_tests(
     problem, design = task.data.outline, task.data.outline.design
     wider = replace(task, data=task.data.changed(_freed), options=Options(Ridge(), devices=task.options.devices))
     with wider.search(optimum.nodes, optimum.scaling) as search:
-        layout = search.layout
-        embedding, constant = _embedding(task.layout, layout)
+        model = search.model
+        embedding, constant = _embedding(task.model, model)
         params = embedding @ optimum.internal
-        if problem.robust or layout.random:
+        if problem.robust or model.random:
             _, gradient, (information, _) = search.objective.on_host(params)
         else:
             gradient = np.asarray(search.objective.with_information(None, params).gradient)
             information = _information(search, params, expected=True)
         variability = meat(search, params) if problem.robust else information
-    if layout.random and not problem.robust:
+    if model.random and not problem.robust:
         information = variability = information - _row_noise(wider, optimum, params)
 
-    rotation, count = optimum.scaling.location.rotation, layout.varying
+    rotation, count = optimum.scaling.location.rotation, model.varying
     own_slope = np.eye(count) if rotation is None else np.linalg.inv(rotation)
     nuisance = linalg.pinvh(embedding.T @ information @ embedding) @ embedding.T @ information
-    profiles = np.eye(layout.free_cuts)
-    if stretches is not None and layout.thresholds == "flexible":
+    profiles = np.eye(model.free_cuts)
+    if stretches is not None and model.thresholds == "flexible":
         profiles = 1.0 * (stretches[:, None] == np.unique(stretches))
     profiles = profiles @ linalg.null_space((constant @ profiles)[None])
     own_slope = (own_slope * optimum.scaling.location.spread)[:, len(design.varying) :]
@@ -67,7 +67,7 @@ def score_tests(
         slopes = own_slope @ span[:, span.any(0)]
         slopes = np.pad(linalg.orth(slopes / np.linalg.norm(slopes, axis=0), 1e-12), ((1, 0), (0, 0)))
         departures = np.kron(profiles, slopes)
-        departures = np.pad(departures, ((0, layout.size - len(departures)), (0, 0)))
+        departures = np.pad(departures, ((0, model.size - len(departures)), (0, 0)))
         efficient = departures - embedding @ (nuisance @ departures)
         tests.append(_score_test(gradient @ efficient, efficient.T @ variability @ efficient, optimum.clusters))
     return tests
@@ -79,11 +79,11 @@ def _freed(part: Problem) -> Problem:
 
 def _information(search: Search, params: np.ndarray, *, expected: bool) -> np.ndarray:
     """Observed information is so noisy in small samples that the test would reject 30% of true nulls."""
-    layout = replace(search.layout, family=in_expectation(search.layout.family)) if expected else search.layout
-    size, chunks = chunk_rows(layout, search.data.n_rows), search.objective.chunks
+    model = replace(search.model, family=in_expectation(search.model.family)) if expected else search.model
+    size, chunks = chunk_rows(model, search.data.n_rows), search.objective.chunks
     if size < chunks.size:  # a row now touches every cutpoint, so fewer may fit
-        chunks = search.chunks_of(layout, search.data, size)
-    return Objective(layout, chunks, search.objective.penalty).on_host(params).information.dense
+        chunks = search.chunks_of(model, search.data, size)
+    return Objective(model, chunks, search.objective.penalty).on_host(params).information.dense
 
 
 def _row_noise(task: Task, optimum: Optimum, params: np.ndarray) -> np.ndarray:
@@ -102,13 +102,13 @@ def _row_noise(task: Task, optimum: Optimum, params: np.ndarray) -> np.ndarray:
     for side in (-1, 1):
         given = replace(design, offset=centre + side * np.sqrt(np.abs(variance)), groupings=())
         with replace(task, data=replace(task.problem, design=given)).search(1, optimum.scaling) as search:
-            fixed = slice(search.layout.size)
+            fixed = slice(search.model.size)
             observed, expected = (_information(search, params[fixed], expected=mean) for mean in (False, True))
             noise[fixed, fixed] += (observed - expected) / 2
     return noise
 
 
-def _embedding(null: Layout, wider: Layout) -> tuple[np.ndarray, np.ndarray]:
+def _embedding(null: Model, wider: Model) -> tuple[np.ndarray, np.ndarray]:
     """The matrix that puts the fit's parameters in the wider model, and the free cuts of a constant."""
     constant = np.linalg.lstsq(null.cut_basis, np.ones(null.cutpoints))[0]
     slots = np.eye(1 + wider.varying)

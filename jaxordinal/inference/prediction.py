@@ -10,12 +10,12 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxordinal.estimation.problem import Columns, Design
-from jaxordinal.estimation.scaling import Parameters
-from jaxordinal.estimation.threads import across_cores, serial_blas
 from jaxordinal.inference.averaging import Rule, averaged, choose_rule, cost_classes
 from jaxordinal.kernels.sampling import sample
-from jaxordinal.programs import compiled, in_float64
+from jaxordinal.model.scaling import Parameters
+from jaxordinal.runtime.compilation import compiled, in_float64
+from jaxordinal.runtime.threads import across_cores, serial_blas
+from jaxordinal.sources.problem import Columns, Design
 
 T = TypeVar("T")
 compiled_by_model = partial(compiled, static_argnames=("family", "link"))

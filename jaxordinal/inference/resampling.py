@@ -9,19 +9,19 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxordinal.devices import on_cpu
 from jaxordinal.errors import DataError, OrdinalError
-from jaxordinal.estimation.layout import Layout
-from jaxordinal.estimation.optimum import Optimum, maximize
-from jaxordinal.estimation.problem import FitFailure, Problem
-from jaxordinal.estimation.search import Search
-from jaxordinal.estimation.sums import Chunk, scan_chunks
-from jaxordinal.estimation.task import Task
-from jaxordinal.estimation.threads import across_cores
+from jaxordinal.fitting.search import Search
+from jaxordinal.fitting.task import Task
+from jaxordinal.inference.optimum import Optimum, maximize
 from jaxordinal.inference.prediction import Latent
+from jaxordinal.likelihood.sums import Chunk, scan_chunks
+from jaxordinal.model.model import Model
 from jaxordinal.optim.loops import minimize_traced
-from jaxordinal.optim.newton import Status
-from jaxordinal.programs import compiled
+from jaxordinal.optim.newton import NewtonStatus
+from jaxordinal.runtime.compilation import compiled
+from jaxordinal.runtime.devices import on_cpu
+from jaxordinal.runtime.threads import across_cores
+from jaxordinal.sources.problem import FitFailure, Problem
 
 Outcome = np.ndarray | str  # `Parameters.flat()`, or why there is none
 _MAX_REPEATED_ROWS = 20_000_000
@@ -68,8 +68,8 @@ def refit_all(
     task: Task, optimum: Optimum, replicates: Iterator[Problem], advance: Callable[[int], object]
 ) -> list[Outcome]:
     """Without random effects the replicates share `task`'s design, and differ in responses and weights."""
-    layout, outcomes = task.layout, list[Outcome]()
-    if layout.random or layout.sparse_cuts or not layout.link.log_concave:
+    model, outcomes = task.model, list[Outcome]()
+    if model.random or model.sparse_cuts or not model.link.log_concave:
         for replicate in replicates:
             outcomes.append(_refit_one(task, replicate))
             advance(1)
@@ -114,13 +114,13 @@ def _refit_batches(
     def work(batches: Iterable[int]) -> None:
         for at in batches:
             params[at], converged[at] = _fit_batch(
-                search.layout, start, chunks, search.objective.penalty, y[at], weights[at]
+                search.model, start, chunks, search.objective.penalty, y[at], weights[at]
             )
 
     across_cores(work, count, device_work=True)
     ends = np.where(converged[..., None], params, start).reshape(-1, len(start))
     with np.errstate(over="ignore", invalid="ignore"):
-        flat = search.scaling.to_user(search.layout.unpack(ends)).flat()
+        flat = search.scaling.to_user(search.model.unpack(ends)).flat()
     converged &= np.isfinite(flat).all(1).reshape(converged.shape)
     sound = [
         ok and own.counts().all() and search.cone.contains(at)
@@ -129,15 +129,13 @@ def _refit_batches(
     return [estimate if ok else None for estimate, ok in zip(flat, sound, strict=False)]
 
 
-@partial(compiled, quick=False, static_argnames="layout")
+@partial(compiled, quick=False, static_argnames="model")
 def _fit_batch(
-    layout: Layout, start: Array, chunks: Chunk, penalty: Array, y: Array, weights: Array
+    model: Model, start: Array, chunks: Chunk, penalty: Array, y: Array, weights: Array
 ) -> tuple[Array, Array]:
     def fit(y: Array, weights: Array) -> tuple[Array, Array]:
         own = Chunk(chunks.rows._replace(y=y, weights=weights))
-        params, state, _ = minimize_traced(
-            lambda params: scan_chunks(layout, params, own, penalty), start, _BATCH_STEPS
-        )
-        return params, (state.status == Status.CONVERGED) & (state.damping == 0)
+        params, state, _ = minimize_traced(lambda params: scan_chunks(model, params, own, penalty), start, _BATCH_STEPS)
+        return params, (state.status == NewtonStatus.CONVERGED) & (state.damping == 0)
 
     return jax.vmap(fit)(y, weights)

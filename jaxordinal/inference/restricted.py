@@ -11,9 +11,9 @@ from functools import cache
 import numpy as np
 
 from jaxordinal.errors import ConvergenceError, DataError
-from jaxordinal.estimation.curvature import directional_derivatives
-from jaxordinal.estimation.optimum import Optimum
-from jaxordinal.estimation.search import Search
+from jaxordinal.fitting.search import Search
+from jaxordinal.inference.covariance import directional_derivatives
+from jaxordinal.inference.optimum import Optimum
 from jaxordinal.optim.information import Evaluation
 
 Measure = Callable[[np.ndarray], np.ndarray]
@@ -27,12 +27,12 @@ class Restricted:
     """Refits of one problem, each under a restriction on `Parameters.flat()`."""
 
     def __init__(self, search: Search, optimum: Optimum) -> None:
-        self._search, self._optimum, layout = search, optimum, search.layout
-        self._band = layout.banded * layout.cutpoints
-        self._directions = np.eye(layout.size, layout.size - self._band, -self._band)
+        self._search, self._optimum, model = search, optimum, search.model
+        self._band = model.banded * model.cutpoints
+        self._directions = np.eye(model.size, model.size - self._band, -self._band)
         # A root of exactly 0 is stationary under any pull on its variance.
         self._start = search.padded(optimum.internal)
-        roots = self._start[layout.slices[2].stop :]
+        roots = self._start[model.slices[2].stop :]
         roots[np.abs(roots) < 1e-3] = 0.1
 
     def likelihood_ratio(self, rows: np.ndarray, target: np.ndarray, *, at_mean_scale: bool) -> float:
@@ -46,53 +46,55 @@ class Restricted:
             aim = aim + target - reached
         raise ConvergenceError("The hypothesis could not be imposed: no valid model may satisfy it.")
 
-    def interval(self, position: int, reach: float) -> tuple[float, float]:
+    def interval(self, position: int, critical: float) -> tuple[float, float]:
         """Where the signed root of the deviance is -reach and +reach. An end that is never reached is infinite."""
-        centred, layout = self._optimum.at_mean_scale(), self._search.layout
+        centred, model = self._optimum.at_mean_scale(), self._search.model
         flat, power = centred.parameters.flat(), centred.parameters.unit_powers()[position]
         error, variance = np.sqrt(centred.covariance.variances()[position]), power == 2
         if variance:  # On the boundary its error is 0, so a tenth of a unit effect's variance stands in.
-            unit = self._search.scaling.to_user(layout.unpack(layout.start(np.zeros(layout.cutpoints)))).flat()
+            unit = self._search.scaling.to_user(model.unpack(model.start(np.zeros(model.cutpoints)))).flat()
             error = error if flat[position] > 1e-3 * unit[position] else 0.4 * unit[position]
         if not np.isfinite(error):
             return np.nan, np.nan
         measure = self._linear(np.eye(1, len(flat), position) / error, at_mean_scale=True)
 
         def end(side: int) -> float:
-            found, params = self._end(measure, flat[position] / error, self._start, side, reach, variance=variance)
+            found, params = self._end(measure, flat[position] / error, self._start, side, critical, variance=variance)
             if power and self._optimum.scale_means.any() and 0 < abs(found) < np.inf:
-                return error * self._end_in_user_units(measure, params, power, side, reach)
+                return error * self._end_in_user_units(measure, params, power, side, critical)
             return error * found
 
         return end(-1), end(1)
 
-    def _end_in_user_units(self, centred: Measure, params: np.ndarray, power: int, side: int, reach: float) -> float:
+    def _end_in_user_units(self, centred: Measure, params: np.ndarray, power: int, side: int, critical: float) -> float:
         """The end for a parameter times the unit's power, from the `params` at the end for the parameter alone.
 
         Both ends have the same sign. The unit may be uncertain by many orders, so this one is sought in logs.
         """
         sign, search = np.sign(centred(params)[0]), self._search
         # A point a little inside the interval, which has that sign too.
-        inside = centred(params)[0] - side * min(abs(centred(params)[0]) / 2, reach / 2)
+        inside = centred(params)[0] - side * min(abs(centred(params)[0]) / 2, critical / 2)
         params = self._pull(centred, np.array([inside]), params)[0]
 
         def log_size(params: np.ndarray) -> np.ndarray:
             with np.errstate(invalid="ignore"):  # The line search refuses a point of the other sign.
                 return (
                     np.log(sign * centred(params))
-                    + power * search.scaling.log_unit(search.layout.unpack(params))[..., None]
+                    + power * search.scaling.log_unit(search.model.unpack(params))[..., None]
                 )
 
         is_scale = self._optimum.parameters.unit_powers() == 0
         unit_error = np.linalg.norm(self._optimum.scale_means @ self._optimum.covariance.root[is_scale])
         error = np.hypot(1 / max(abs(inside), 1), power * unit_error)
         centre = log_size(params)[0] / error
-        found, _ = self._end(lambda at: log_size(at) / error, centre, params, int(side * sign), reach, variance=False)
+        found, _ = self._end(
+            lambda at: log_size(at) / error, centre, params, int(side * sign), critical, variance=False
+        )
         with np.errstate(over="ignore"):
             return float(sign * np.exp(error * found))
 
     def _end(
-        self, measure: Measure, centre: float, start: np.ndarray, side: int, reach: float, *, variance: bool
+        self, measure: Measure, centre: float, start: np.ndarray, side: int, critical: float, *, variance: bool
     ) -> tuple[float, np.ndarray]:
         """One end of a measure's interval, and the parameters there. At `start` it is `centre`, inside the interval."""
         from scipy.optimize import brentq  # Slow to import, and seldom needed.
@@ -102,16 +104,16 @@ class Restricted:
         @cache
         def profile(aim: float) -> tuple[np.ndarray, float]:
             if aim == centre:
-                return start, -reach
+                return start, -critical
             nearest = min(solved, key=lambda other: abs(other - aim))
             params, deviance = self._pull(measure, np.array([aim]), solved[nearest])
             if not variance:  # A variance that was pulled to 0 could not leave it.
                 solved[aim] = params
-            return params, np.sqrt(deviance) - reach
+            return params, np.sqrt(deviance) - critical
 
         inner, floor = centre, -1.0 if variance else -np.inf
         for widening in range(_WIDENINGS):
-            outer = max(centre + side * reach * 1.05 * 1.6**widening, floor)
+            outer = max(centre + side * critical * 1.05 * 1.6**widening, floor)
             if profile(outer)[1] > 0:
                 params = profile(brentq(lambda aim: profile(aim)[1], inner, outer, xtol=1e-6))[0]
                 return measure(params)[0], params
@@ -121,14 +123,14 @@ class Restricted:
         return side * np.inf, start
 
     def _linear(self, rows: np.ndarray, *, at_mean_scale: bool) -> Measure:
-        layout, scaling = self._search.layout, replace(self._search.scaling, at_mean_scale=at_mean_scale)
+        model, scaling = self._search.model, replace(self._search.scaling, at_mean_scale=at_mean_scale)
         if rows[:, : self._band].any():
-            raise DataError(f"With {layout.cutpoints + 1:,} levels, only slopes can be profiled, not thresholds.")
-        return lambda params: scaling.to_user(layout.unpack(params)).flat() @ rows.T
+            raise DataError(f"With {model.cutpoints + 1:,} levels, only slopes can be profiled, not thresholds.")
+        return lambda params: scaling.to_user(model.unpack(params)).flat() @ rows.T
 
     def _pull(self, measure: Measure, aim: np.ndarray, start: np.ndarray) -> tuple[np.ndarray, float]:
         """The parameters, and the deviance."""
-        search, layout = self._search, self._search.layout
+        search, model = self._search, self._search.model
 
         def jacobian(params: np.ndarray) -> np.ndarray:
             return directional_derivatives(measure, params, self._directions)
@@ -138,7 +140,7 @@ class Restricted:
             value, gradient, information = search.objective.on_host(params)
             miss, slope = measure(params) - aim, jacobian(params)
             bend = slope.T @ slope
-            if layout.scale or layout.random:  # Only these are curved, and this term changes only the speed.
+            if model.scale or model.random:  # Only these are curved, and this term changes only the speed.
                 bend += np.array([miss @ (jacobian(params + 1e-6 * e) - slope) for e in self._directions.T]) / 1e-6
             dense = information.dense + _STIFFNESS * (bend + bend.T) / 2
             gradient = gradient + _STIFFNESS * self._directions @ (miss @ slope)

@@ -85,17 +85,19 @@ def joint_test(estimate: np.ndarray, covariance: np.ndarray, clusters: float | N
     return Test(statistic, len(estimate), float(p_value(statistic, len(estimate), clusters)))
 
 
-def deviation(matrix: np.ndarray, covariance: np.ndarray, i: int, reach: float) -> tuple[float, float, float]:
+def deviation(matrix: np.ndarray, covariance: np.ndarray, i: int, critical: float) -> tuple[float, float, float]:
     """sqrt(G_ii) with its interval, on the log scale. `covariance` is that of G's entries, row by row."""
     variance, at = matrix[i, i], i * (len(matrix) + 1)
     if variance == 0:
         return 0.0, np.nan, np.nan
     with np.errstate(over="ignore"):
-        value, factor = np.sqrt(variance), np.exp(reach * np.sqrt(covariance[at, at]) / variance / 2)
+        value, factor = np.sqrt(variance), np.exp(critical * np.sqrt(covariance[at, at]) / variance / 2)
     return value, value / factor, value * factor
 
 
-def correlation(matrix: np.ndarray, covariance: np.ndarray, i: int, j: int, reach: float) -> tuple[float, float, float]:
+def correlation(
+    matrix: np.ndarray, covariance: np.ndarray, i: int, j: int, critical: float
+) -> tuple[float, float, float]:
     """The correlation of effects i and j with its interval, on Fisher's scale."""
     product = matrix[i, i] * matrix[j, j]
     if product == 0:
@@ -106,5 +108,5 @@ def correlation(matrix: np.ndarray, covariance: np.ndarray, i: int, j: int, reac
     gradient = np.zeros_like(matrix)
     gradient[i, j] = product**-0.5
     gradient[[i, j], [i, j]] = -value / matrix[[i, j], [i, j]] / 2
-    step = reach * np.sqrt(gradient.ravel() @ covariance @ gradient.ravel()) / (1 - value**2)
+    step = critical * np.sqrt(gradient.ravel() @ covariance @ gradient.ravel()) / (1 - value**2)
     return float(value), np.tanh(np.arctanh(value) - step), np.tanh(np.arctanh(value) + step)

@@ -58,14 +58,14 @@ def category_probs(eta: ArrayLike, *, family: str = "cumulative", link: str = "l
     """
     (eta,) = as_floats(eta)
     check_shape(eta, (..., None), "eta must have shape (..., K - 1)")
-    model, latent = resolve(family, link)
-    if model.can_cross:
+    chosen, latent = resolve(family, link)
+    if chosen.can_cross:
         return _signed_differences(latent, eta)
     predictors = Predictors(jnp.moveaxis(eta, -1, 0), jnp.zeros_like(eta[..., 0]))
     n_categories = eta.shape[-1] + 1
 
     def probability(category: Array) -> Array:
-        return jnp.exp(model.log_prob(latent, predictors, jnp.full(eta.shape[:-1], category), n_categories))
+        return jnp.exp(chosen.log_prob(latent, predictors, jnp.full(eta.shape[:-1], category), n_categories))
 
     return jax.vmap(probability, out_axes=-1)(jnp.arange(n_categories))
 
@@ -89,33 +89,33 @@ def log_prob(
     """
     dtype, (thresholds, location) = as_floats(thresholds, location)[0].dtype, widened(thresholds, location)
     check_thresholds(thresholds)
-    model, latent = resolve(family, link)
+    chosen, latent = resolve(family, link)
     n_categories = len(thresholds) + 1
     y, defined = as_codes(y, n_categories)
     shared = location.ndim == y.ndim
     rule = "location must have the shape of y, or that plus (K - 1,)"
     check_shape(location, y.shape if shared else (*y.shape, len(thresholds)), rule)
-    if shared and not model.ordered:
+    if shared and not chosen.ordered:
         raise DataError(f"The {family} family shares no slope: give one location or slope for each cutpoint.")
 
     if shared:
         gaps = jnp.diff(thresholds)
     else:
         gaps = jax.lax.broadcast_to_rank(jnp.diff(thresholds), location.ndim) - jnp.diff(location)
-    if model.can_cross:
+    if chosen.can_cross:
         defined &= (gaps >= 0).all(-1)
         y = jnp.where(defined, y, 0)
 
     cuts: Any = jnp.broadcast_to(thresholds.reshape(-1, *[1] * y.ndim), (len(thresholds), *y.shape))
-    if model.can_cross:  # One look-up of a category's pair, and so one sum of its gradient.
-        pairs = look_up(thresholds[model.touched(jnp.arange(n_categories), n_categories).T], y)
+    if chosen.can_cross:  # One look-up of a category's pair, and so one sum of its gradient.
+        pairs = look_up(thresholds[chosen.touched(jnp.arange(n_categories), n_categories).T], y)
         cuts = jnp.unstack(pairs, axis=-1) if shared else jnp.moveaxis(pairs, -1, 0)
     if not shared:
         # Only the departures from one of the row's locations meet the thresholds, which keeps the gap exact.
-        own = jnp.take_along_axis(jnp.moveaxis(location, -1, 0), model.touched(y, n_categories), axis=0)
-        location = jax.lax.stop_gradient(own[0]) if model.can_cross else jnp.zeros_like(own[0])
+        own = jnp.take_along_axis(jnp.moveaxis(location, -1, 0), chosen.touched(y, n_categories), axis=0)
+        location = jax.lax.stop_gradient(own[0]) if chosen.can_cross else jnp.zeros_like(own[0])
         cuts -= own - location[None]
-    log_probs = model.log_prob(latent, Predictors(cuts, location), y, n_categories)
+    log_probs = chosen.log_prob(latent, Predictors(cuts, location), y, n_categories)
     return jnp.where(defined, log_probs, jnp.nan).astype(dtype)
 
 

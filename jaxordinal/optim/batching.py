@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from jaxordinal.devices import core_count, on_cpu
+from jaxordinal.runtime.devices import core_count, on_cpu
 
 
 def in_small_batches(function: Callable[..., Any], size: int) -> Callable[..., Any]:

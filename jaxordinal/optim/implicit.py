@@ -10,27 +10,31 @@ import jax.numpy as jnp
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-Root = tuple[Array, ...]
+Unknowns = tuple[Array, ...]
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def as_root(condition: Callable[[Any, Any], Any], solve: Callable[[Any, Any, Any], Any], root: Any, data: Any) -> Any:
+def implicit_solution(
+    condition: Callable[[Any, Any], Any], solve: Callable[[Any, Any, Any], Any], solution: Any, data: Any
+) -> Any:
     """`root`, at which `condition(root, data)` is 0, as a function of `data`, to any order.
 
     `solve(root, data, vector)` inverts the condition's Jacobian in the root.
     """
-    return root
+    return solution
 
 
-@as_root.defjvp
-def _as_root_jvp(condition: Any, solve: Any, primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple[Any, Any]:
-    root, data = primals
-    root = as_root(condition, solve, root, data)  # so that higher derivatives are right too
-    _, change = jax.jvp(partial(condition, root), (data,), (tangents[1],))
-    return root, jax.tree.map(neg, solve(root, data, change))
+@implicit_solution.defjvp
+def _implicit_solution_jvp(
+    condition: Any, solve: Any, primals: tuple[Any, Any], tangents: tuple[Any, Any]
+) -> tuple[Any, Any]:
+    solution, data = primals
+    solution = implicit_solution(condition, solve, solution, data)  # so that higher derivatives are right too
+    _, change = jax.jvp(partial(condition, solution), (data,), (tangents[1],))
+    return solution, jax.tree.map(neg, solve(solution, data, change))
 
 
-class AlongRoot:
+class AlongSolution:
     """The derivatives of f(params, u), where u solves condition(params, u) = 0.
 
     `function` returns (f, condition), and `solve` inverts the condition's symmetric Jacobian in u.
@@ -38,14 +42,14 @@ class AlongRoot:
 
     def __init__(
         self,
-        function: Callable[[Array, Root], tuple[Array, Root]],
-        solve: Callable[[Root], Root],
+        function: Callable[[Array, Unknowns], tuple[Array, Unknowns]],
+        solve: Callable[[Unknowns], Unknowns],
         params: Array,
-        root: Root,
+        solution: Unknowns,
     ) -> None:
-        self._function, self._solve, self._point = function, solve, (params, root)
-        (value, condition), self._change = jax.linearize(function, params, root)
-        pull_back = jax.linear_transpose(self._change, params, root)
+        self._function, self._solve, self._point = function, solve, (params, solution)
+        (value, condition), self._change = jax.linearize(function, params, solution)
+        pull_back = jax.linear_transpose(self._change, params, solution)
         self._still = jax.tree.map(jnp.zeros_like, condition)
         self._multipliers = self._against(pull_back((jnp.ones_like(value), self._still))[1])
         self.value = self._lagrangian(value, condition)
@@ -65,8 +69,8 @@ class AlongRoot:
         hessian = direct + jnp.matmul(indirect, drift.T, precision="highest")
         return (hessian + hessian.T) / 2
 
-    def _against(self, vector: Root) -> Root:
+    def _against(self, vector: Unknowns) -> Unknowns:
         return tuple(-part for part in self._solve(vector))
 
-    def _lagrangian(self, value: Array, condition: Root) -> Array:
+    def _lagrangian(self, value: Array, condition: Unknowns) -> Array:
         return value + sum((a * b).sum() for a, b in zip(self._multipliers, condition, strict=True))

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.linalg import cho_solve
 
-from jaxordinal.programs import compiled
+from jaxordinal.runtime.compilation import compiled
 
 _EXACT = jax.lax.Precision.HIGHEST
 

@@ -10,10 +10,10 @@ import optax
 from jax import Array
 
 from jaxordinal.optim.information import Evaluation
-from jaxordinal.optim.newton import Curvature, NewtonState, Status, newton
-from jaxordinal.programs import compiled
+from jaxordinal.optim.newton import Hessian, NewtonState, NewtonStatus, newton
+from jaxordinal.runtime.compilation import compiled
 
-Point = tuple[Array, Array, Curvature]  # a value, its gradient and its Hessian
+Point = tuple[Array, Array, Hessian]  # a value, its gradient and its Hessian
 Constrain = Callable[[NewtonState, Evaluation], Evaluation | None]
 
 
@@ -27,7 +27,7 @@ class Minimum(NamedTuple):
 
     @property
     def converged(self) -> bool:
-        return int(self.state.status) == Status.CONVERGED
+        return int(self.state.status) == NewtonStatus.CONVERGED
 
 
 def step(params: Any, state: NewtonState, point: Point, tolerance: float | None) -> tuple[Any, NewtonState]:
@@ -46,7 +46,7 @@ def minimize_traced(
     """Minimise under `jit` and `vmap`. Returns the parameters, the final state and the step count."""
 
     def running(carry: tuple[Array, NewtonState, Array]) -> Array:
-        return (carry[1].status == Status.RUNNING) & (carry[2] < max_steps)
+        return (carry[1].status == NewtonStatus.RUNNING) & (carry[2] < max_steps)
 
     def advance(carry: tuple[Array, NewtonState, Array]) -> tuple[Array, NewtonState, Array]:
         params, state, steps = carry
@@ -75,6 +75,6 @@ def minimize(
                 proposal = _compiled_step(params, state, lagrangian, None)
         (params, state), steps = proposal, steps + 1
         status = int(state.status)  # without constraints, all that leaves the device before the end
-        if status != Status.RUNNING or steps >= max_steps:
-            end = state.anchor if status == Status.STALLED else params
+        if status != NewtonStatus.RUNNING or steps >= max_steps:
+            end = state.anchor if status == NewtonStatus.STALLED else params
             return jax.device_get(Minimum(end, state, evaluation, steps))

@@ -18,14 +18,14 @@ _LONGEST_STEP = 10.0  # times the size of the parameters; a flat tail would othe
 _FLAT_STEPS = 6
 
 
-class Curvature(Protocol):
+class Hessian(Protocol):
     """A Hessian, held in whatever form suits its structure."""
 
     def damped_solve(self, gradient: Array) -> tuple[Array, Array]:
         """H^-1 gradient, and the damping that H needed to be positive definite."""
 
 
-class Status(IntEnum):
+class NewtonStatus(IntEnum):
     """Why the iteration stopped."""
 
     RUNNING = 0
@@ -70,7 +70,7 @@ def newton(tolerance: float | None = None) -> optax.GradientTransformationExtraA
         return NewtonState(*fields)
 
     def update(
-        gradient: Array, state: NewtonState, params: Array, *, value: Array, information: Curvature, **_: Any
+        gradient: Array, state: NewtonState, params: Array, *, value: Array, information: Hessian, **_: Any
     ) -> tuple[Array, NewtonState]:
         noise = 16 * jnp.finfo(params.dtype).eps * jnp.abs(value)
         onward = _from_point(state, params, value, gradient, information, noise, tolerance)
@@ -87,7 +87,7 @@ def _from_point(
     params: Array,
     value: Array,
     gradient: Array,
-    information: Curvature,
+    information: Hessian,
     noise: Array,
     tolerance: float | None,
 ) -> NewtonState:
@@ -101,7 +101,9 @@ def _from_point(
         converged = length <= tolerance
     flat = jnp.where(negligible, state.flat + 1, 0)
     stalled = flat >= _FLAT_STEPS
-    status = jnp.where(converged, Status.CONVERGED, jnp.where(stalled, Status.STALLED, Status.RUNNING))
+    status = jnp.where(
+        converged, NewtonStatus.CONVERGED, jnp.where(stalled, NewtonStatus.STALLED, NewtonStatus.RUNNING)
+    )
     rate = jnp.minimum(1, _LONGEST_STEP / length)
     return NewtonState(params, value, direction, decrement, rate, damping, flat, status.astype(jnp.int32))
 
@@ -112,8 +114,8 @@ def _backtracked(state: NewtonState, value: Array) -> NewtonState:
     shrink = expected / (2 * (value - state.value + expected))
     rate = state.rate * jnp.where(jnp.isfinite(value), jnp.clip(jnp.nan_to_num(shrink), 0.1, 0.5), 0.5)
     exhausted = rate * _relative_length(state.direction, state.anchor) < jnp.finfo(rate.dtype).eps ** 0.75
-    status = jnp.where(exhausted, Status.STALLED, Status.RUNNING)
-    status = jnp.where(jnp.isfinite(state.value), status, Status.NOT_FINITE)
+    status = jnp.where(exhausted, NewtonStatus.STALLED, NewtonStatus.RUNNING)
+    status = jnp.where(jnp.isfinite(state.value), status, NewtonStatus.NOT_FINITE)
     return state._replace(rate=rate, status=status.astype(jnp.int32))
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from jaxordinal.api import diagnostics
 from jaxordinal.api.result import Fit, record_of
 from jaxordinal.errors import seeded
-from jaxordinal.frames.columns import holds_numbers, read_labels, read_numbers
+from jaxordinal.frames.tables.columns import holds_numbers, read_labels, read_numbers
 from jaxordinal.inference.assessment import equal_bins
 from jaxordinal.plot.style import GUIDE, axes, few, places, shades, text
 
@@ -23,7 +23,7 @@ def calibration(
     """Observed (dots) against fitted (lines) cumulative proportions. See `jo.calibration`."""
     table, response = (
         diagnostics.calibration(fit, by, bins=bins, random=random),
-        record_of(fit).model.blueprint.response,
+        record_of(fit).schema.blueprint.response,
     )
     levels, ax = response.levels[response.seen][:-1], axes(ax)
     x, shown = places(ax, table.iloc[:: len(levels), 0]), few(len(levels))
@@ -58,7 +58,7 @@ def residuals(
         spread = x + generator.uniform(-0.2, 0.2, len(x))
     known = np.flatnonzero(~np.isnan(x))
     drawn = generator.permutation(known)[:_MOST_POINTS]
-    colours = shades(record.model.n_categories)[record.problem.y[drawn]]
+    colours = shades(record.schema.n_categories)[record.problem.y[drawn]]
     ax.scatter(spread[drawn], values.iloc[drawn], s=10, c=colours, alpha=0.6, lw=0)
 
     x, weights, own = x[known], weights[known], values.to_numpy()[known]

@@ -11,11 +11,11 @@ from jaxordinal.api.result import Fit, record_of
 from jaxordinal.api.validity import check_validity
 from jaxordinal.api.validity_report import ValidityReport
 from jaxordinal.errors import DataError
-from jaxordinal.frames.domain import check_names, describe_point
-from jaxordinal.frames.labels import label
-from jaxordinal.frames.table import Table
+from jaxordinal.frames.domains.extents import check_names, describe_point
+from jaxordinal.frames.tables.labels import label
+from jaxordinal.frames.tables.table import Table
 from jaxordinal.plot.style import axes, few, shades, text
-from jaxordinal.validity.sweeps import Sweep
+from jaxordinal.validity.sweep.sweep import Sweep
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -34,7 +34,7 @@ def cumulative(fit: Fit, variable: str, domain: Mapping[str, Any] | None = None,
         domain: a mapping, as for `check_validity`. It gives the variable's range, and can fix the others.
     """
     record = record_of(fit)
-    model, blueprint = record.model, record.model.blueprint
+    schema, blueprint = record.schema, record.schema.blueprint
     check_names(blueprint, [variable], "plot")
     if variable not in blueprint.variables:
         raise DataError(f"{variable!r} is a group or the offset; plot against a predictor.")
@@ -63,7 +63,7 @@ def cumulative(fit: Fit, variable: str, domain: Mapping[str, Any] | None = None,
     for cut, shade in zip(shown, shades(len(shown)), strict=True):
         name = text(f"{response.name} \N{LESS-THAN OR EQUAL TO} {label(response.levels[response.seen][cut])}")
         ax.plot(x, curves[:, cut], color=shade, marker="" if continuous else "o", label=name)
-    crossed = latent.crossed_pairs() >= 0 if model.can_cross else np.zeros(len(x), bool)
+    crossed = latent.crossed_pairs() >= 0 if schema.can_cross else np.zeros(len(x), bool)
     half_step = 0.0 if continuous else 0.5
     for number, (start, end) in enumerate(np.flatnonzero(np.diff(crossed, prepend=False, append=False)).reshape(-1, 2)):
         name = "" if number else "curves cross"

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from jaxordinal.api.fitter import refit
 from jaxordinal.api.result import Fit, record_of
+from jaxordinal.api.table_to_record import refit
 from jaxordinal.errors import DataError, check_choice
-from jaxordinal.frames.columns import read_numbers
-from jaxordinal.frames.domain import check_names, describe_point
+from jaxordinal.frames.domains.extents import check_names, describe_point
+from jaxordinal.frames.tables.columns import read_numbers
 from jaxordinal.inference import wald
 from jaxordinal.plot.style import GUIDE, INK, axes, few, places, shades, text
 
@@ -37,7 +37,7 @@ def probabilities(
         at: values of other variables. The rest are held at their median or commonest level.
     """
     record = record_of(fit)
-    blueprint, weights = record.model.blueprint, record.problem.frequencies
+    blueprint, weights = record.schema.blueprint, record.problem.frequencies
     check_choice("variable", variable, blueprint.variables)
     check_names(blueprint, at or {}, "plot")
     if not all(map(pd.api.types.is_scalar, (at or {}).values())):
@@ -76,20 +76,20 @@ def probabilities(
 def slopes(fit: Fit, column: str, *, level: float = 0.95, ax: "Axes | None" = None) -> "Axes":
     """One column's slope at each cutpoint, against its shared slope. It refits whichever of the two the fit lacks."""
     record = record_of(fit)
-    blueprint = record.model.blueprint
+    blueprint = record.schema.blueprint
     owners = {name: term for term, names in blueprint.terms.items() for name in names}
     owners = {str(term): term for term, names in blueprint.terms.items() if len(names) == 1} | owners
     check_choice("column", column, owners)
-    if record.model.family == "multinomial":
+    if record.schema.family == "multinomial":
         raise DataError("The multinomial family has no shared slope. Fit family='adjacent', and plot that.")
     term = owners[column]
     name = column if column in blueprint.terms[term] else blueprint.terms[term][0]
     toggled = [blueprint.term_codes[own] for own in {*blueprint.varying.names} ^ {term}]
-    penalty = record.model.penalty if toggled else replace(record.model.penalty, differences=0)
+    penalty = record.schema.penalty if toggled else replace(record.schema.penalty, differences=0)
     other = Fit(refit(record, {"nonparallel": toggled, "quadrature": record.optimum.nodes, "penalty": penalty}))
     free, shared = (fit, other) if term in blueprint.varying.names else (other, fit)
 
-    ax, cutpoints = axes(ax), record.model.cutpoints
+    ax, cutpoints = axes(ax), record.schema.cutpoints
     names, x = [f"{name}@{cut}" for cut in cutpoints], places(ax, cutpoints)
     ax.axhspan(*shared.confint(level).loc[name], color=GUIDE, alpha=0.2, lw=0)
     ax.axhline(shared.params[name], color=GUIDE, label="shared slope")
@@ -123,8 +123,8 @@ def modes(
     effect = effect or fit.modes[group].columns[0]
     check_choice("effect", effect, list(fit.modes[group].columns))
     estimate = fit.modes[group][effect].sort_values()
-    reach = wald.critical(level, None) * np.sqrt(fit.mode_variances[group][effect].loc[estimate.index])
-    ax = _forest(axes(ax), estimate.index, estimate, estimate - reach, estimate + reach, null=0)
+    critical = wald.critical(level, None) * np.sqrt(fit.mode_variances[group][effect].loc[estimate.index])
+    ax = _forest(axes(ax), estimate.index, estimate, estimate - critical, estimate + critical, null=0)
     ax.set(xlabel=f"conditional mode of {text(effect)}", ylabel=text(group))
     return ax
 

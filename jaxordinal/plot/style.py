@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxordinal.frames.labels import label
+from jaxordinal.frames.tables.labels import label
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

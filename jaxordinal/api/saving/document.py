@@ -1,0 +1,263 @@
+"""A fit as plain data, and back. Every key here is part of the file format, whatever the classes become.
+
+Estimates are kept in the user's units, so that nothing depends on how they were found.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from operator import attrgetter
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jaxordinal.api.options import checked_options
+from jaxordinal.api.record import Record, Schema, request_of
+from jaxordinal.api.regions import Withheld
+from jaxordinal.api.saving.json_values import is_plain
+from jaxordinal.errors import DataError, check_count, listing
+from jaxordinal.fitting.aliasing import Dependence
+from jaxordinal.frames.blueprint import Blueprint
+from jaxordinal.frames.design_matrix import encode
+from jaxordinal.frames.formula.encoding import Scope
+from jaxordinal.frames.formula.syntax import parse
+from jaxordinal.frames.formula.variables import Context, Usage, Variable
+from jaxordinal.frames.formula.vetting import needed_objects
+from jaxordinal.frames.groups import GroupFactor, by_group, encode_effects
+from jaxordinal.frames.plan import Plan, Request, Terms
+from jaxordinal.frames.response import Response
+from jaxordinal.frames.tables.selection import Tally
+from jaxordinal.inference.covariance import Covariance
+from jaxordinal.inference.optimum import Optimum, RandomEffects
+from jaxordinal.kernels.families import resolve
+from jaxordinal.model.penalty import Ridge
+from jaxordinal.model.scaling import Basis, Parameters, Scaling
+from jaxordinal.optim.information import Band
+
+_OPTIONS = (
+    *("formula", "levels", "family", "link", "nonparallel", "scale", "thresholds", "weights", "offset"),
+    *("quadrature", "cluster", "robust", "missing", "max_steps", "progress"),
+)
+_DEPENDENCE = ("dropped", "recipes", "constants", "spreads")
+_TALLY = ("used", "empty", "zero_weight", "incomplete")
+_EVIDENCE = {"loglik": float, "n_params": int, "passes": int, "decrement": float, "nodes": int}
+
+
+def described(record: Record) -> dict[str, Any]:
+    schema, optimum, blueprint = record.schema, record.optimum, record.schema.blueprint
+    options, domain = {name: _listed(schema.options[name]) for name in _OPTIONS}, schema.valid_on
+    if isinstance(domain, Mapping):
+        domain = {name: _distinct(_listed(extent)) for name, extent in domain.items()}
+    scopes, context = [encoding.scope for encoding in blueprint.encodings], blueprint.shared.context
+    return {
+        "options": options,
+        "penalty": [schema.penalty.slopes, schema.penalty.differences, schema.penalty.standardize],
+        "valid_on": domain if isinstance(domain, dict | None) else "table",
+        "rows": {name: getattr(record.tally, name) for name in _TALLY},
+        "response": {"levels": blueprint.response.levels, "counts": blueprint.response.counts},
+        "variables": {name: _describe_variable(variable) for name, variable in blueprint.variables.items()},
+        "dot": blueprint.dot,
+        "constants": {name: value for name, value in context.items() if is_plain(value)},
+        "functions": [name for name, value in context.items() if not is_plain(value)],
+        "transforms": {code: state for scope in scopes for code, state in scope.state.items()},
+        "categories": {code: pd.Index(levels) for scope in scopes for code, levels in scope.categories.items()},
+        "groups": [
+            {"members": factor.members, "keys": factor.keys, "covariance": matrix}
+            | {"modes": effects.modes, "mode_covariances": effects.covariances, "singular": effects.singular}
+            for factor, matrix, effects in zip(
+                blueprint.factors, optimum.parameters.random, optimum.effects, strict=True
+            )
+        ],
+        "columns": blueprint.complete.column_names,
+        "aliased": blueprint.dependence and {name: getattr(blueprint.dependence, name) for name in _DEPENDENCE},
+        "scale_means": optimum.scale_means,
+        "probe": blueprint.probe(),
+        "estimates": dict(zip(("thresholds", "varying", "shared", "scale"), optimum.parameters, strict=False)),
+        "covariance": _describe_covariance(optimum.model_covariance),
+        "sandwich": {"clusters": optimum.clusters, **_describe_covariance(optimum.covariance)}
+        if record.robust
+        else None,
+        "active": sorted(optimum.active),
+        **{name: getattr(optimum, name) for name in _EVIDENCE},
+    }
+
+
+def needed_functions(record: Record) -> dict[str, Any]:
+    """What `rebuilt` must be given for this fit."""
+    schema, context = record.schema, record.schema.blueprint.shared.context
+    terms = Terms.of(schema.request, schema.blueprint.dot, ordered=resolve(schema.family, schema.link)[0].ordered)
+    names = needed_objects(terms.all, schema.blueprint.variables, context)
+    return {name: attrgetter(name)(SimpleNamespace(**context)) for name in names}
+
+
+def migrated(saved: dict[str, Any], version: int) -> dict[str, Any]:
+    """A fit of an earlier format version, in the present one."""
+    if version == 1:
+        # These files do not say where the scale terms had their means, nor whether a number took only two values.
+        variables = {name: {"two_valued": None, **own} for name, own in saved["variables"].items()}
+        added = {"aliased": None, "scale_means": np.zeros_like(saved["estimates"]["scale"]), "variables": variables}
+        saved = saved | added | {"penalty": [*saved["penalty"], True]}
+    return saved
+
+
+def rebuilt(saved: dict[str, Any], functions: Mapping[str, Any]) -> Record:
+    domain = Withheld() if saved["valid_on"] == "table" else saved["valid_on"]
+    options = {name: saved["options"][name] for name in _OPTIONS}
+    options = checked_options(options | {"penalty": Ridge(*saved["penalty"]), "valid_on": domain, "optimizer": None})
+    ordered = resolve(options["family"], options["link"])[0].ordered
+    schema = Schema.of(options, _blueprint(saved, request_of(options), ordered, functions))
+    tally = {name: saved["rows"][name] for name in _TALLY}
+    for name, count in tally.items():
+        check_count(name, count)
+    return Record(schema, _optimum(saved, schema), Tally(**tally))
+
+
+def _listed(value: Any) -> Any:
+    """Arrays, ranges and sets of levels, as lists."""
+    return list(value) if pd.api.types.is_list_like(value) and not isinstance(value, tuple) else value
+
+
+def _distinct(extent: Any) -> Any:
+    """A list of levels may be a whole column of the table."""
+    return sorted(set(extent), key=str) if isinstance(extent, list) and len(extent) > 2 else extent
+
+
+def _describe_variable(variable: Variable) -> dict[str, Any]:
+    if variable.levels is None:
+        return {"range": variable.bounds, "mean": variable.example, "two_valued": variable.two_valued}
+    categorical = isinstance(variable.dtype, pd.CategoricalDtype)
+    return {"levels": variable.levels, "categorical": categorical, "ordered": categorical and variable.dtype.ordered}
+
+
+def _variable(name: str, saved: dict[str, Any]) -> Variable:
+    if "levels" in saved:
+        return Variable.of_levels(name, _levels(saved["levels"]), saved["categorical"], saved["ordered"])
+    lower, upper, mean = map(float, (*saved["range"], saved["mean"]))
+    _require(-np.inf < lower <= mean <= upper < np.inf, f"the range of {name!r}")
+    return Variable(name, None, (lower, upper), mean, two_valued=saved["two_valued"] and True)
+
+
+def _describe_covariance(covariance: Covariance) -> dict[str, Any]:
+    band = covariance.band and [covariance.band.diagonal, covariance.band.off_diagonal, covariance.band_variances]
+    return {"root": covariance.root, "band": band}
+
+
+def _covariance(saved: dict[str, Any], schema: Schema) -> Covariance:
+    root, count = _shaped(saved["root"], len(schema.flat_names), saved["root"].shape[1]), len(schema.cutpoints)
+    if saved["band"] is None:
+        return Covariance(root)
+    diagonal, off_diagonal, variances = map(_shaped, saved["band"], (count, count - 1, count))
+    return Covariance(root, Band(diagonal, off_diagonal, None), variances)
+
+
+def _blueprint(saved: dict[str, Any], request: Request, ordered: bool, functions: Mapping[str, Any]) -> Blueprint:
+    variables = {name: _variable(name, own) for name, own in saved["variables"].items()}
+    terms = Terms.of(request, saved["dot"], ordered=ordered)
+    context = _context(terms, variables, saved["constants"], saved["functions"], functions)  # vets the terms
+    scope = Scope(context, saved["transforms"], {code: list(own) for code, own in saved["categories"].items()})
+    levels = _levels(saved["response"]["levels"])
+    response = Response(parse(request.formula).response, levels, _shaped(saved["response"]["counts"], len(levels)))
+    _require(response.seen.sum() > 1 and (response.counts >= 0).all(), "the response's counts")
+
+    nothing = {name: variable.decode(variable.spread(np.zeros(0))) for name, variable in variables.items()}
+    plan = Plan(request, ordered, tuple(saved["dot"]), terms, Usage())
+    factors, random = [], by_group(terms.random)
+    for group in saved["groups"]:
+        members, keys = {name: _levels(own) for name, own in group["members"].items()}, group["keys"]
+        sizes = np.array([len(own) for own in members.values()])
+        _require(
+            keys.dtype.kind == "i" and keys.shape[1:] == sizes.shape and ((keys >= 0) & (keys < sizes)).all(),
+            "the groups",
+        )
+        factors.append(GroupFactor(members, keys, encode_effects(random.pop(frozenset(members)), nothing, 0, scope)))
+    blueprint = replace(encode(plan, response, variables, nothing, 0, scope)[0], factors=tuple(factors))
+
+    learned = any(own and code not in scope.state for e in blueprint.encodings for code, own in e.scope.state.items())
+    _require(not random and not learned and blueprint.column_names == saved["columns"], "the formula's columns")
+    probed = replace(blueprint, probed=saved["probe"])
+    probed.check_unchanged()
+    blueprint = probed if context else blueprint
+    return (
+        blueprint if saved["aliased"] is None else blueprint.without_aliased(_dependence(saved["aliased"], blueprint))
+    )
+
+
+def _dependence(saved: dict[str, Any], blueprint: Blueprint) -> Dependence:
+    dropped, size = saved["dropped"], sum(len(encoding.column_names) for encoding in blueprint.fixed)
+    _require(dropped.shape == (size,) and dropped.dtype == bool and dropped.any(), "the aliased columns")
+    count = int(dropped.sum())
+    recipes = _shaped(saved["recipes"], size - count, count)
+    return Dependence(dropped, recipes, _shaped(saved["constants"], count), _shaped(saved["spreads"], count))
+
+
+def _context(
+    terms: Terms, variables: Mapping[str, Variable], constants: dict[str, Any], own: list[str], given: Mapping[str, Any]
+) -> Context:
+    """A name such as pd.cut gets a stand-in for `pd` that holds nothing else."""
+    # An attribute of a constant must be passed too, and no name may fall through to Python's builtins.
+    _require(all(name.isidentifier() for name in (*constants, *own)), "the caller's names")
+    names = [name for name in needed_objects(terms.all, variables, {*constants, *own}) if name not in constants]
+    if lacking := [name for name in names if name not in given]:
+        example = ", ".join(f"{name!r}: {name}" for name in lacking)
+        raise DataError(
+            f"Its formula uses {listing(lacking)}. If you trust it with that, pass functions={{{example}}}."
+        )
+    holder = SimpleNamespace()
+    for name in sorted(names, key=len):
+        *owners, last = name.split(".")
+        owner = holder
+        for part in owners:
+            owner = vars(owner).setdefault(part, SimpleNamespace())
+            _require(isinstance(owner, SimpleNamespace), f"the uses of {part}")
+        setattr(owner, last, given[name])
+    return Context(constants | vars(holder))
+
+
+def _optimum(saved: dict[str, Any], schema: Schema) -> Optimum:
+    blueprint, estimates, cuts = schema.blueprint, saved["estimates"], len(schema.cutpoints)
+    q, p, r = (len(encoding.column_names) for encoding in blueprint.fixed)
+    shapes = {"thresholds": (cuts,), "varying": (q, cuts), "shared": (p,), "scale": (r,)}
+    random, effects = [], []
+    for factor, group in zip(blueprint.factors, saved["groups"], strict=True):
+        count, d = len(factor.keys), len(factor.effects)
+        modes, covariances = _shaped(group["modes"], count, d), _shaped(group["mode_covariances"], count, d, d)
+        random.append(_shaped(group["covariance"], d, d))
+        effects.append(RandomEffects(modes, covariances, bool(group["singular"])))
+    parameters = Parameters._make(
+        [*(_shaped(estimates[name], *shape) for name, shape in shapes.items()), tuple(random)]
+    )
+    _require(np.isfinite(parameters.flat()).all(), "the estimates")
+    active = frozenset((int(region), int(pair)) for region, pair in saved["active"])
+    _require(all(region in (0, 1) and 0 <= pair < cuts - 1 for region, pair in active), "the active constraints")
+
+    sandwich, covariance, unused = saved["sandwich"], _covariance(saved["covariance"], schema), Basis((), ())
+    _require((sandwich is not None) == (schema.request.robust or schema.request.cluster is not None), "the errors")
+    _require(sandwich is None or 1 < sandwich["clusters"] < np.inf, "the number of clusters")
+    return Optimum(
+        parameters=parameters,
+        covariance=covariance if sandwich is None else _covariance(sandwich, schema),
+        model_covariance=covariance,
+        clusters=None if sandwich is None else float(sandwich["clusters"]),
+        scaling=Scaling(unused, unused),  # only tools that have the rows use these two
+        internal=np.zeros(0),
+        scale_means=_shaped(saved["scale_means"], r),
+        effects=tuple(effects),
+        active=active,
+        **{name: kind(saved[name]) for name, kind in _EVIDENCE.items()},
+    )
+
+
+def _levels(levels: Any) -> pd.Index:
+    _require(isinstance(levels, pd.Index) and len(levels) and levels.is_unique and not levels.hasnans, "some levels")
+    return levels
+
+
+def _shaped(array: np.ndarray, *shape: int) -> np.ndarray:
+    _require(array.shape == shape and array.dtype == float, "the sizes of its arrays")
+    return array
+
+
+def _require(condition: Any, subject: str) -> None:
+    if not condition:
+        raise DataError(f"Its parts disagree about {subject}.")

@@ -1,0 +1,106 @@
+"""The file of a fit: JSON with a format version and a checksum, written atomically."""
+
+import hashlib
+import json
+import os
+import uuid
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxordinal.api.record import Record
+from jaxordinal.api.saving import json_values
+from jaxordinal.api.saving.document import described, migrated, needed_functions, rebuilt
+from jaxordinal.api.table_to_record import refit
+from jaxordinal.errors import DataError
+from jaxordinal.frames.tables.labels import label
+
+FORMAT, VERSION = "jaxordinal fit", 2
+
+
+def save(record: Record, path: str | os.PathLike[str]) -> None:
+    record.schema.blueprint.check_unchanged()
+    body = json_values.encoded(described(record))
+    rebuilt(json_values.decoded(body), needed_functions(record))  # now, while the fit still exists, not on loading
+    text = json.dumps({"format": FORMAT, "version": VERSION, "sha256": checksum(body), "fit": body}, indent=1)
+    target = Path(path).resolve()
+    if target.exists() and not target.is_file():  # The rename would put a file in its place.
+        raise DataError(
+            f"{os.fspath(path)!r} is a folder, a pipe or a device. A fit is saved only to an ordinary file."
+        )
+    draft = target.with_name(f".{uuid.uuid4().hex}.draft")
+    try:
+        with draft.open("x", encoding="ascii") as file:
+            if target.exists():
+                draft.chmod(target.stat().st_mode)
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(target)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from error
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def load(path: str | os.PathLike[str], functions: Mapping[str, Any]) -> Record:
+    content, name = Path(path).read_bytes(), repr(os.fspath(path))
+    try:
+        document = json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise DataError(f"{name} is cut short, damaged, or not a file that Fit.save wrote: {error}") from error
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise DataError(f"{name} is not a file that Fit.save wrote.")
+    version: Any = document.get("version")
+    if version not in range(1, VERSION + 1):
+        cause = "Upgrade jaxordinal" if isinstance(version, int) and version > VERSION else "It is damaged"
+        raise DataError(f"{name} has format version {version!r}, but this jaxordinal reads up to {VERSION}. {cause}.")
+    if document.get("sha256") != checksum(document.get("fit")):
+        raise DataError(f"{name} was altered or damaged after it was saved: its checksum does not match.")
+    try:
+        return rebuilt(migrated(json_values.decoded(document["fit"]), version), functions)
+    except DataError as error:
+        raise DataError(f"{name} cannot be loaded. {error}") from error
+    except Exception as error:  # anyone can forge a checksum, and then any part may be anything
+        raise DataError(f"{name} does not describe a fit: {error!r}") from error
+
+
+def with_rows(record: Record, data: Any) -> Record:
+    """The saved estimates, with all that a refit of the same rows knows."""
+    again = refit(record, {"data": data, "quadrature": record.optimum.nodes})
+    saved, found = record.optimum, again.optimum
+    if not _same_fit(record, again):
+        raise DataError(
+            f"These are not the rows that were fitted: their fit, of {again.tally.used:,} rows with log-likelihood "
+            f"{found.loglik:.6f}, differs from the saved one, of {record.tally.used:,} with {saved.loglik:.6f}. "
+            "To fit other rows, use update(data=...)."
+        )
+    optimum = replace(saved, scaling=found.scaling, scale_means=found.scale_means, internal=found.internal)
+    return replace(again, schema=record.schema, optimum=optimum)
+
+
+def _same_fit(saved: Record, again: Record) -> bool:
+    """The likelihood alone would not notice other units or other labels."""
+
+    def labels(record: Record) -> list[Any]:
+        groups = [list(map(label, factor.levels)) for factor in record.schema.blueprint.factors]
+        return [record.schema.flat_names, record.tally.used, record.optimum.clusters, groups]
+
+    def numbers(record: Record) -> list[np.ndarray]:
+        optimum, modes = record.optimum, (effects.modes for effects in record.optimum.effects)
+        return [record.schema.blueprint.probe(), optimum.parameters.flat(), optimum.covariance.variances(), *modes]
+
+    def close(first: np.ndarray, second: np.ndarray) -> bool:
+        slack = 1e-6 * np.abs(np.nan_to_num(first, posinf=0, neginf=0)).max(initial=1e-3)
+        return first.shape == second.shape and np.allclose(first, second, 1e-4, slack, equal_nan=True)
+
+    if labels(saved) != labels(again) or not np.isclose(saved.optimum.loglik, again.optimum.loglik, 1e-10, 1e-6):
+        return False
+    return all(map(close, numbers(saved), numbers(again)))
+
+
+def checksum(body: Any) -> str:
+    return hashlib.sha256(json.dumps(body, separators=(",", ":")).encode()).hexdigest()

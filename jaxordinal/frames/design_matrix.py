@@ -1,0 +1,136 @@
+"""From the rows of a table to a problem of arrays, and the blueprint that repeats it on new rows."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from jaxordinal.errors import DataError, listing
+from jaxordinal.frames.blueprint import Blueprint
+from jaxordinal.frames.formula.adapter import MAX_FACTOR_LEVELS, Values
+from jaxordinal.frames.formula.encoding import Encoding, Scope, with_intercept
+from jaxordinal.frames.formula.syntax import expression, names_in
+from jaxordinal.frames.formula.transforms import check_width
+from jaxordinal.frames.formula.variables import Usage, Variable
+from jaxordinal.frames.groups import GroupFactor, learn_groups
+from jaxordinal.frames.plan import Plan, Request
+from jaxordinal.frames.response import Response, read_response
+from jaxordinal.frames.tables.columns import Labels, check_identifiers
+from jaxordinal.frames.tables.selection import Selection
+from jaxordinal.frames.tables.spelling import check_not_numbers, check_spelling
+from jaxordinal.sources.problem import Design, Grouping, Problem, elimination_order, lies_within
+
+
+def learn(plan: Plan, selection: Selection, scope: Scope | None = None) -> tuple[Blueprint, Problem]:
+    """`scope` may bring the state of transforms, which these rows otherwise define."""
+    selection.tally.check()
+    request, scope = plan.request, scope or Scope(plan.usage.context)
+    selection = _checked(selection, plan.usage)
+    labels = selection.labels("response")[plan.response]
+    response, y = read_response(plan.response, labels, request.levels, selection.weights, ordered=plan.ordered)
+    variables = learn_variables(plan, selection)
+    _check_size(plan, variables, len(y))
+    values = {name: variable.decode(selection.columns["variable", name].array) for name, variable in variables.items()}
+    groups = learn_groups(plan.terms.random, selection.labels("group"), values, y, scope)
+    groups = [groups[at] for at in elimination_order([grouping for _, grouping in groups])]
+    blueprint, design = encode(plan, response, variables, values, len(y), scope)
+    blueprint = replace(blueprint, factors=tuple(factor for factor, _ in groups))
+    design = replace(design, offset=selection.offset, groupings=[grouping for _, grouping in groups])
+    blueprint.check_finite(design, selection.table)
+    if scope.context:
+        blueprint = replace(blueprint, probed=blueprint.probe())
+
+    robust, clusters = request.robust or request.cluster is not None, _clusters(request, selection, groups)
+    if robust and clusters is None and selection.fractional:
+        raise DataError(
+            f"robust=True counts each unit of {request.weights!r} as an observation, but the weights are not whole "
+            "numbers. For survey weights, pass the sampling unit, or a column that numbers the rows, as cluster=."
+        )
+    return blueprint, Problem(design, y, int(response.seen.sum()), selection.weights, robust, clusters)
+
+
+def learn_variables(plan: Plan, selection: Selection) -> dict[str, Variable]:
+    usage = plan.usage
+    return {
+        name: Variable.of(name, selection.columns["variable", name], name in usage.computed) for name in usage.columns
+    }
+
+
+def encode(
+    plan: Plan, response: Response, variables: dict[str, Variable], values: Values, n_rows: int, scope: Scope
+) -> tuple[Blueprint, Design]:
+    """The blueprint and the columns of the fixed terms."""
+    terms = plan.terms
+    location, location_columns = Encoding.learn(with_intercept(terms.fixed), values, n_rows, scope)
+    spread, spread_columns = Encoding.learn(with_intercept(terms.scale), values, n_rows, scope)
+    shared = [term for term in terms.fixed if term not in set(terms.varying)]
+    blocks = [(terms.varying, location_columns), (shared, location_columns), (terms.scale, spread_columns)]
+    v, x, s = ([column for term in own for column in encoded[term]] for own, encoded in blocks)
+    encodings = location.only(terms.varying), location.only(shared), spread.only(terms.scale)
+    names = {term: location.names[term] for term in terms.fixed}
+    return Blueprint(response, variables, names, *encodings, plan.request.offset, (), plan.dot), Design(n_rows, v, x, s)
+
+
+def check_level_count(name: str, count: int, n_rows: int | None = None) -> None:
+    """`n_rows` is left out for a part of the rows, which may well hold each level once."""
+    if count > MAX_FACTOR_LEVELS or (count == n_rows and count > 50):
+        raise DataError(
+            f"Column {name!r} has {count:,} levels or more, like an identifier; a factor may have up to "
+            f"{MAX_FACTOR_LEVELS:,}, and fewer than the rows. Remove it, or use (1 | {name})."
+        )
+
+
+def _check_size(plan: Plan, variables: Mapping[str, Variable], n_rows: int) -> None:
+    """Factors and their interactions can ask for any number of columns, so count those before any is made."""
+    contrasts = {
+        name: len(variable.levels) - 1
+        for name, variable in variables.items()
+        if variable.levels is not None and name not in plan.usage.computed
+    }
+    widths = {
+        term: math.prod(contrasts.get(name, 1) for factor in term.factors for name in names_in(expression(factor)))
+        for term in plan.terms.all
+    }
+    if widths:
+        widest = max(widths, key=widths.__getitem__)
+        check_width("The formula", sum(widths.values()), n_rows, f", {widths[widest]:,} of them for {widest}")
+
+
+def _clusters(
+    request: Request, selection: Selection, groups: Sequence[tuple[GroupFactor, Grouping]]
+) -> np.ndarray | None:
+    """Each row's cluster. A robust mixed model without one takes its outermost groups."""
+    if request.cluster is not None:
+        clusters = selection.labels("cluster")[request.cluster].codes
+    elif request.robust and groups:
+        clusters = groups[-1][1].index
+    else:
+        return None
+    if split := [factor.name for factor, grouping in groups if not lies_within(grouping, clusters)]:
+        raise DataError(
+            f"The groups of {listing(split)} span several clusters, which are then not independent. A sandwich needs "
+            "clusters that hold whole groups, so crossed factors have none."
+        )
+    if not clusters.any():
+        raise DataError(f"Column {request.cluster!r} has one cluster, but a sandwich needs several.")
+    return clusters
+
+
+def _checked(selection: Selection, usage: Usage) -> Selection:
+    """Predictors and groups keep only the levels that their rows have, and must look intended."""
+    selection = selection.settled()
+    for (role, name), column in selection.columns.items():
+        if not isinstance(column, Labels) or role == "response":
+            continue
+        if role == "variable" and name not in usage.wrapped and column.levels.dtype.kind != "b":
+            check_not_numbers(name, column)
+        if role == "variable":
+            check_level_count(name, len(column.levels), selection.tally.used)
+            check_identifiers(name, column)
+        check_spelling(name, column)
+        if role == "variable" and len(column.levels) == 1:
+            raise DataError(
+                f"Column {name!r} is constant, always {listing(column.levels)}. Remove it from the formula."
+            )
+    return selection

@@ -1,0 +1,1 @@
+"""Domains in the user's variables, and the gaps over them."""

@@ -1,0 +1,1 @@
+"""The text of a formula, and its terms as design columns."""

@@ -1,0 +1,1 @@
+"""Tables that are streamed from files."""

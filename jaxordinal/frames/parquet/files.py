@@ -1,0 +1,126 @@
+"""Parquet files or a pyarrow dataset, read in batches on every core of every host."""
+
+import os
+import sys
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from jaxordinal.errors import DataError
+from jaxordinal.frames.tables.table import UNLISTED_LEVELS, Table
+from jaxordinal.runtime.devices import Devices
+from jaxordinal.runtime.progress import progress_bar
+from jaxordinal.runtime.threads import across_cores
+
+T = TypeVar("T")
+_OTHER_FORMATS = (".csv", ".csv.gz", ".tsv", ".txt", ".xls", ".xlsx", ".dta", ".sav", ".rds", ".json")
+
+
+def names_files(data: Any) -> bool:
+    datasets = sys.modules.get("pyarrow.dataset")
+    paths = data if isinstance(data, list | tuple) and data else [data]
+    is_dataset = datasets is not None and isinstance(data, datasets.Dataset)
+    return is_dataset or all(isinstance(path, str | os.PathLike) for path in paths)
+
+
+@dataclass(frozen=True)
+class ArrowBatch:
+    """Some consecutive rows, as an Arrow table. `first` is the first one's position in its file."""
+
+    arrow: Any
+    first: int
+
+    @property
+    def table(self) -> Table:
+        return Table(self.arrow, first=self.first)
+
+
+class Files:
+    """The rows of some files. Hosts may list the same files or their own: each distinct one is read once.
+
+    Attributes:
+        given: the path, paths or dataset.
+        header: a table with the columns, and no rows.
+        n_rows: on all hosts.
+    """
+
+    def __init__(self, data: Any, devices: Devices, progress: bool) -> None:
+        self.given, self.devices, self._n_hosts, self._progress = data, devices, devices.n_hosts, progress
+        try:
+            import pyarrow as pa
+
+            from jaxordinal.frames.parquet import pieces as parquet
+        except ImportError as error:
+            raise DataError("A path is read as Parquet, which needs pyarrow: install the parquet extra.") from error
+        if isinstance(data, str | os.PathLike) and os.fspath(data).lower().endswith(_OTHER_FORMATS):
+            raise DataError(
+                f"{os.fspath(data)!r} is not Parquet. Read it first, as with pd.read_csv, and pass the table."
+            )
+        pieces: list[parquet.Piece] = []
+
+        def listed() -> tuple[parquet.Columns, dict[Any, int]]:
+            pieces[:], columns = parquet.discover(data)
+            keys = parquet.identities(pieces) if devices.n_hosts > 1 else range(len(pieces))
+            return columns, {key: piece.n_rows for key, piece in zip(keys, pieces, strict=True)}
+
+        columns, listings = zip(*devices.share(listed), strict=True)
+        self._types = parquet.joint_types(columns)
+        self.header = Table(pa.table({name: [] for name in self._types}, metadata=columns[0].metadata))
+        rows = {key: count for own in listings for key, count in own.items()}
+        mine = _dealt(rows, listings, devices.host)
+        self._pieces = [piece for piece, key in zip(pieces, listings[devices.host], strict=True) if key in mine]
+        self.n_rows = sum(rows.values())
+
+    def has_lost_order(self, name: str) -> bool:
+        """Whether a column was an ordered categorical whose levels the files do not list."""
+        return (self._field(self.header.header(name)).metadata or {}).get(UNLISTED_LEVELS) == b"ordered"
+
+    def _field(self, header: str) -> Any:
+        from jaxordinal.frames.parquet.column_types import common_field
+
+        return common_field(header, self._types[header])
+
+    def reduce(
+        self,
+        columns: Iterable[str],
+        height: int,
+        measure: Callable[[ArrowBatch], T | None],
+        combine: Callable[[T, T], T],
+    ) -> T | None:
+        """`measure` of every batch of about `height` rows, combined in the files' order. None counts for nothing."""
+        import pyarrow as pa
+
+        from jaxordinal.frames.parquet.pieces import naming
+
+        if self.devices.n_hosts != self._n_hosts:
+            raise DataError("The rows of this fit lie on several hosts, which a copy of it cannot reach. Fit it anew.")
+        schema = pa.schema(map(self._field, dict.fromkeys(map(self.header.header, columns))))
+
+        def combined(results: Iterable[T | None]) -> T | None:
+            total = None
+            for result in results:
+                total = result if total is None else total if result is None else combine(total, result)
+            return total
+
+        def measured(numbers: Iterable[int], advance: Callable[[int], object]) -> Iterator[T | None]:
+            for piece in (self._pieces[number] for number in numbers):
+                with naming(piece.name):
+                    for first, arrow in piece.batches(schema, height):
+                        yield measure(ArrowBatch(arrow, first))
+                        advance(len(arrow))
+
+        def on_host() -> T | None:
+            with progress_bar("reading", "rows", self._progress, sum(piece.n_rows for piece in self._pieces)) as bar:
+                return combined(across_cores(lambda own: combined(measured(own, bar.update)), len(self._pieces)))
+
+        return combined(self.devices.share(on_host))
+
+
+def _dealt(keys: Collection[Any], listings: Sequence[Collection[Any]], host: int) -> set[Any]:
+    """The pieces that a host reads. Those that several can see are shared among them, in runs."""
+    mine = set()
+    for number, key in enumerate(keys):
+        able = [other for other, listing in enumerate(listings) if key in listing]
+        if able[number * len(able) // len(keys)] == host:
+            mine.add(key)
+    return mine

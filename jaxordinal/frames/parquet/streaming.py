@@ -1,0 +1,231 @@
+"""Learning from files that are never held whole, to the blueprint that the whole table would give.
+
+One pass keeps a few witness rows: one for each level, and each number's extremes. What `learn`
+finds in them holds for all the rows. Only the state of transforms needs passes of its own.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+import pandas as pd
+
+from jaxordinal.errors import DataError
+from jaxordinal.frames.blueprint import Blueprint
+from jaxordinal.frames.design_matrix import check_level_count, learn, learn_variables
+from jaxordinal.frames.formula.adapter import Values
+from jaxordinal.frames.formula.encoding import Scope
+from jaxordinal.frames.formula.variables import Variable
+from jaxordinal.frames.parquet.files import ArrowBatch, Files
+from jaxordinal.frames.parquet.transform_state import settle_transforms
+from jaxordinal.frames.plan import Plan
+from jaxordinal.frames.tables.columns import Labels, Numbers
+from jaxordinal.frames.tables.labels import distinct
+from jaxordinal.frames.tables.selection import Selection, Tally
+from jaxordinal.frames.tables.spelling import check_spelling
+from jaxordinal.frames.tables.table import Table
+from jaxordinal.sources.problem import Problem
+from jaxordinal.sources.stream import Stream
+
+T = TypeVar("T")
+MAX_STREAMED_LEVELS = 100_000
+_BATCH_NUMBERS, _SAMPLE_NUMBERS = 2**21, 2**22
+_LEARNING_ROWS = 2048
+
+
+@dataclass(frozen=True)
+class _Survey:
+    """What some rows showed.
+
+    Attributes:
+        witnesses, drawn: Arrow tables. The latter is a random sample.
+        counts: the weight of each label of the response.
+        clusters: their labels, in parts that may overlap.
+    """
+
+    witnesses: Any
+    drawn: list[Any]
+    tally: Tally
+    counts: pd.Series
+    clusters: list[np.ndarray]
+
+
+def learn_stream(plan: Plan, files: Files) -> tuple[Blueprint, Stream, Selection]:
+    """As `learn` does for a table. The selection holds only some rows, but tallies them all."""
+    import pyarrow as pa
+
+    if plan.terms.random:
+        raise DataError(
+            "Random effects cannot stream: a group's rows must be together, and its mode is kept between passes. "
+            "Read the columns into memory, as with pd.read_parquet, or use cluster= instead."
+        )
+    _check_orders(plan, files)
+    width = len(plan.readers)
+    measure = partial(_survey, plan, _SAMPLE_NUMBERS / width / max(files.n_rows, 1))
+    survey = files.reduce(_columns(plan), _height(width), measure, partial(_joined, plan))
+    (survey.tally if survey else Tally(0, 0, 0, 0)).check()
+    assert survey is not None
+    drawn = pa.concat_tables(survey.drawn)
+
+    def sample(count: int) -> Selection:
+        spread = drawn.take(np.arange(0, len(drawn), max(len(drawn) // count, 1)))
+        # A small table is its own sample, with no row twice, so that its fit takes the same path as in memory.
+        rows = spread if len(spread) == survey.tally.used else pa.concat_tables([survey.witnesses, spread])
+        return replace(plan.select(Table(rows)), tally=survey.tally)
+
+    few = sample(_LEARNING_ROWS)
+    reading = _Reading(plan, files, learn_variables(plan, few.settled()), survey.tally)
+    state = settle_transforms(plan.terms.all, plan.usage.context, reading.values(few), reading.reduce_values)
+    blueprint, problem = learn(plan, few, Scope(plan.usage.context, state))
+
+    response = blueprint.response
+    codes = response.matched(Labels(np.arange(len(survey.counts)), survey.counts.index))
+    totals, counts = np.bincount(codes, survey.counts, problem.n_categories), np.zeros(len(response.levels))
+    counts[response.seen] = totals
+    blueprint = replace(blueprint, response=replace(response, counts=counts))
+    clusters = _cluster_codes(plan, survey)
+    parts = _Parts(reading, blueprint, problem.robust, clusters)
+    outline = parts.problem(sample(_SAMPLE_NUMBERS // parts.width))
+    stream = Stream(parts.reduce, outline, survey.tally.used, totals, None if clusters is None else clusters.nunique())
+    return blueprint, stream, few
+
+
+@dataclass(frozen=True)
+class _Reading:
+    """Passes over the rows that count."""
+
+    plan: Plan
+    files: Files
+    variables: dict[str, Variable]
+    tally: Tally
+
+    def reduce(self, plan: Plan, width: int, measure: Callable[[Selection], T], combine: Callable[[T, T], T]) -> T:
+        def counted(batch: ArrowBatch) -> tuple[int, T] | None:
+            selection = plan.select(batch.table)
+            return (selection.tally.used, measure(selection)) if selection.tally.used else None
+
+        found = self.files.reduce(
+            _columns(plan), _height(width), counted, lambda a, b: (a[0] + b[0], combine(a[1], b[1]))
+        )
+        if found is None or found[0] != self.tally.used:
+            raise DataError("The files changed while the fit was reading them.")
+        return found[1]
+
+    def codes(self, selection: Selection) -> dict[str, np.ndarray]:
+        columns = {name: column for (role, name), column in selection.columns.items() if role == "variable"}
+        return {name: self.variables[name].matched(column, selection.table).array for name, column in columns.items()}
+
+    def values(self, selection: Selection) -> Values:
+        return {name: self.variables[name].decode(own) for name, own in self.codes(selection).items()}
+
+    def reduce_values(self, names: Iterable[str], measure: Callable[[Values], T], combine: Callable[[T, T], T]) -> T:
+        """Only these variables are read, unless the others decide which rows count."""
+        plan = self.plan
+        if not (self.tally.incomplete or self.tally.empty):
+            plan = replace(plan, usage=replace(plan.usage, columns=[name for name in names if name in self.variables]))
+        return self.reduce(plan, len(plan.readers), lambda selection: measure(self.values(selection)), combine)
+
+
+@dataclass(frozen=True)
+class _Parts:
+    """Each batch as a problem of its own."""
+
+    reading: _Reading
+    blueprint: Blueprint
+    robust: bool
+    clusters: pd.Series | None
+
+    @property
+    def width(self) -> int:
+        return max(len(self.blueprint.column_names), len(self.reading.plan.readers))
+
+    def reduce(self, measure: Callable[[Problem], T], combine: Callable[[T, T], T]) -> T:
+        return self.reading.reduce(self.reading.plan, self.width, lambda own: measure(self.problem(own)), combine)
+
+    def problem(self, selection: Selection) -> Problem:
+        response, clusters = self.blueprint.response, None
+        design = self.blueprint.design(self.reading.codes(selection), selection.offset, (), selection.table)
+        y = response.matched(selection.labels("response")[response.name])
+        if self.clusters is not None:
+            (labels,) = selection.labels("cluster").values()
+            clusters = self.clusters.to_numpy()[self.clusters.index.get_indexer(labels.levels)][labels.codes]
+        return Problem(design, y, int(response.seen.sum()), selection.weights, self.robust, clusters)
+
+
+def _check_orders(plan: Plan, files: Files) -> None:
+    """Sorted order in place of a declared one could flip every slope, or move a reference level."""
+    cause = "It was written as an ordered categorical, but the files do not list its levels."
+    if plan.ordered and plan.request.levels is None and files.has_lost_order(plan.response):
+        raise DataError(
+            f"The order of the response {plan.response!r} is unknown. {cause} Pass levels=[lowest, ..., highest]."
+        )
+    for name in plan.usage.columns:
+        if name not in plan.usage.wrapped and files.has_lost_order(name):
+            raise DataError(f"The order of {name!r} is unknown. {cause} Write C({name}, levels=[first, ..., last]).")
+
+
+def _columns(plan: Plan) -> list[str]:
+    return [name for _, name in plan.readers]
+
+
+def _height(width: int) -> int:
+    """A power of two, so that a batch fills whole chunks."""
+    return min(2 ** max(_BATCH_NUMBERS // width, 1024).bit_length() // 2, 2**17)
+
+
+def _survey(plan: Plan, share: float, batch: ArrowBatch) -> _Survey:
+    selection = plan.select(batch.table)
+    kept = selection.table.index.to_numpy() - batch.first
+    drawn = kept[np.random.default_rng(batch.first).random(len(kept)) < share]
+    response = selection.labels("response")[plan.response].without_unseen()
+    counts = pd.Series(np.bincount(response.codes, selection.weights, len(response.levels)), response.levels, float)
+    clusters = [labels.without_unseen().levels.to_numpy() for labels in selection.labels("cluster").values()]
+    witnesses = batch.arrow.take(kept[_witnesses(selection)])
+    return _Survey(witnesses, [batch.arrow.take(drawn)], selection.tally, counts, clusters)
+
+
+def _joined(plan: Plan, first: _Survey, second: _Survey) -> _Survey:
+    import pyarrow as pa
+
+    both, tally = pa.concat_tables([first.witnesses, second.witnesses]), first.tally + second.tally
+    counts = pd.concat([first.counts, second.counts]) if tally.used > first.tally.used else first.counts
+    clusters = [own for own in (*first.clusters, *second.clusters) if len(own)]
+    if sum(map(len, clusters[1:])) > sum(map(len, clusters[:1])):  # seldom enough to keep the cost linear
+        clusters = [pd.unique(np.concatenate(clusters))]
+    witnesses = both.take(_witnesses(plan.select(Table(both))))
+    counts = counts.groupby(level=0, sort=False).sum()
+    return _Survey(witnesses, [*first.drawn, *second.drawn], tally, counts, clusters)
+
+
+def _witnesses(selection: Selection) -> np.ndarray:
+    """The positions of rows that show every level, every extreme, a value between them and any fractional weight."""
+    if not selection.tally.used:
+        return np.zeros(0, int)
+    rows: list[Any] = [] if selection.weights is None else [(selection.weights % 1).argmax()]
+    for (role, name), column in selection.columns.items():
+        if isinstance(column, Numbers) or role == "cluster":
+            rows += [column.array.argmin(), column.array.argmax()]
+            rows += column.between_bounds() if isinstance(column, Numbers) else []
+            continue
+        firsts = np.flatnonzero(~pd.Series(column.codes).duplicated())
+        if role == "variable":
+            check_level_count(name, len(firsts))
+        elif len(firsts) > MAX_STREAMED_LEVELS:
+            raise DataError(
+                f"The response {name!r} has over {MAX_STREAMED_LEVELS:,} levels, too many to stream. Round it."
+            )
+        rows += firsts.tolist()
+    return np.unique(rows)
+
+
+def _cluster_codes(plan: Plan, survey: _Survey) -> pd.Series | None:
+    """The cluster of each label that any batch has."""
+    if plan.request.cluster is None:
+        return None
+    found = np.sort(pd.unique(np.concatenate(survey.clusters)))
+    labels = pd.Index(found, found.dtype)
+    codes, levels = distinct(labels)
+    check_spelling(plan.request.cluster, Labels(codes, levels))
+    return pd.Series(codes, labels)

@@ -1,0 +1,1 @@
+"""The columns of a user's table, as numbers or labels."""

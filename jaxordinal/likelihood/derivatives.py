@@ -1,0 +1,141 @@
+"""A chunk of rows, its linear predictors, and each row's derivatives with respect to them."""
+
+from collections.abc import Callable
+from operator import itemgetter, mul
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxordinal.kernels.arrays import matmul
+from jaxordinal.kernels.families import Predictors
+from jaxordinal.kernels.slots import look_up
+from jaxordinal.model.model import Coefficients, Model
+
+
+class Batch(NamedTuple):
+    """Rows run along the last axis. Padding has weight 0, category 0 and zeros elsewhere.
+
+    Attributes:
+        scale_means: with both an offset and scale terms, the m by which those were centred, repeated
+            for every row. The offset's slope of 1 is then exp(-m'gamma) at the mean scale.
+    """
+
+    y: Array
+    weights: Array
+    offset: Array
+    varying: Array
+    shared: Array
+    scale: Array
+    scale_means: Array | None = None
+
+    @property
+    def cut_design(self) -> Array:
+        """(1 + q, n): what multiplies a row of `Coefficients.cuts`."""
+        return jnp.concatenate([jnp.ones_like(self.weights)[None], -self.varying])
+
+
+class RowDerivatives(NamedTuple):
+    """Each row's derivatives. `by_cut` and its two siblings are the columns of the row's Hessian."""
+
+    value: Array
+    gradient: Predictors
+    by_cut: Any  # a list of two columns, or `Predictors` with a leading axis over the cutpoints
+    by_location: Predictors
+    by_scale: Predictors | None
+
+
+def predictors(model: Model, coefficients: Coefficients, batch: Batch) -> Predictors:
+    cuts: Any = matmul(coefficients.cuts, batch.cut_design) if model.varying else coefficients.cuts
+    if model.family.can_cross:
+        touched = model.family.touched(batch.y, model.cutpoints + 1)
+        if model.varying:
+            cuts = tuple(jnp.take_along_axis(cuts, index[None], axis=0, mode="clip")[0] for index in touched)
+        else:
+            cuts = tuple(look_up(cuts[:, 0], index) for index in touched)
+    else:
+        cuts = jnp.broadcast_to(cuts, (model.cutpoints, len(batch.y)))
+    location = matmul(coefficients.shared, batch.shared) + scaled_offset(coefficients, batch)
+    return Predictors(cuts, location, matmul(coefficients.scale, batch.scale) if model.scale else None)
+
+
+def scaled_offset(coefficients: Coefficients, batch: Batch) -> Array:
+    if batch.scale_means is None:
+        return batch.offset
+    return batch.offset * jnp.exp(-matmul(coefficients.scale, batch.scale_means))
+
+
+def ordered_rows(model: Model, coefficients: Coefficients, batch: Batch) -> Array:
+    """Whether each row's curves are all in order."""
+    if not model.family.can_cross:
+        return jnp.ones(batch.y.shape, bool)
+    steps = jnp.diff(coefficients.cuts, axis=0)
+    return jnp.broadcast_to(((matmul(steps, batch.cut_design) if model.varying else steps) >= 0).all(0), batch.y.shape)
+
+
+def losses(model: Model, batch: Batch, point: Predictors) -> Array:
+    """Each row's weighted negative log-probability."""
+    return -batch.weights * model.family.log_prob(model.link, point, batch.y, model.cutpoints + 1)
+
+
+def row_derivatives(function: Callable[[Predictors], Array], point: Predictors) -> RowDerivatives:
+    """Of a function that gives each row a number from that row's predictors alone."""
+
+    def value_and_gradient(at: Predictors) -> tuple[Array, Predictors]:
+        value, pull_back = jax.vjp(function, at)
+        return value, pull_back(jnp.ones_like(value))[0]
+
+    # Rows are independent, so a tangent of ones gives one column of every row's Hessian at once.
+    (value, gradient), column = jax.linearize(value_and_gradient, point)
+    zero, ones = jax.tree.map(jnp.zeros_like, point), jnp.ones_like(point.location)
+    if isinstance(point.cuts, tuple):
+        by_cut = [column(zero._replace(cuts=pair))[1] for pair in ((ones, zero.location), (zero.location, ones))]
+    else:
+        units = jnp.eye(len(point.cuts), dtype=ones.dtype)
+        by_cut = jax.vmap(lambda unit: column(zero._replace(cuts=jnp.outer(unit, ones)))[1])(units)
+    return RowDerivatives(
+        value,
+        gradient,
+        by_cut,
+        column(zero._replace(location=ones))[1],
+        None if point.log_scale is None else column(zero._replace(log_scale=ones))[1],
+    )
+
+
+def to_second_order(function: Callable[[Predictors], Array], point: Predictors) -> Array:
+    """`function(point)`, right up to its second derivatives, which are worked out once and stored.
+
+    Each of many tangents then costs a few products a row, instead of a pass through the function.
+    """
+    return _stored_value(row_derivatives(function, jax.lax.stop_gradient(point)), point)
+
+
+def _parts(point: Predictors) -> list[Array]:
+    return [*point.cuts, point.location, *([] if point.log_scale is None else [point.log_scale])]
+
+
+@jax.custom_jvp
+def _stored_value(row: RowDerivatives, point: Predictors) -> Array:
+    return row.value
+
+
+@_stored_value.defjvp
+def _stored_value_jvp(primals: Any, tangents: Any) -> tuple[Array, Any]:
+    pairs = zip(_stored_gradient(*primals), _parts(tangents[1]), strict=True)
+    return _stored_value(*primals), sum(slope * change for slope, change in pairs)
+
+
+@jax.custom_jvp
+def _stored_gradient(row: RowDerivatives, point: Predictors) -> list[Array]:
+    return _parts(row.gradient)
+
+
+@_stored_gradient.defjvp
+def _stored_gradient_jvp(primals: Any, tangents: Any) -> tuple[list[Array], list[Any]]:
+    row, changes = primals[0], _parts(tangents[1])
+    by_cut = row.by_cut
+    if isinstance(by_cut, Predictors):
+        by_cut = [jax.tree.map(itemgetter(cut), by_cut) for cut in range(len(row.gradient.cuts))]
+    hessian = [_parts(column) for column in (*by_cut, row.by_location, row.by_scale) if column is not None]
+    return _parts(row.gradient), [sum(map(mul, column, changes)) for column in hessian]

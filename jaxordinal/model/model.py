@@ -1,0 +1,200 @@
+"""The static shape of a model, and where each parameter sits in the flat vector."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxordinal.errors import DataError
+from jaxordinal.kernels.arrays import matmul
+from jaxordinal.kernels.families import Family
+from jaxordinal.kernels.links import Link
+
+THRESHOLDS = ("flexible", "equidistant", "symmetric")
+MAX_DENSE_PARAMETERS = 10_000
+MAX_COUPLED_CUTPOINTS = 500
+_MANY_CUTPOINTS = 32
+_START_DEVIATION = 0.5
+MOST_HERMITE_NODES = 150  # Rules with more nodes are Gauss-Legendre.
+MAX_EFFECTS = 50  # Of one row, over all factors. Their elimination is compiled step by step.
+_MOST_NODES = {1: 321, 2: 31, 3: 10}  # by the number of effects in a group
+
+
+class Coefficients(NamedTuple):
+    """The parameters as the objective uses them, with any leading batch axes.
+
+    Attributes:
+        cuts: (K - 1, 1 + q). Row j holds alpha_j, then the cutpoint-specific slopes beta_j.
+        shared: (p,).
+        scale: (r,).
+        roots: for each grouping factor, L (d, d) with G = L L'.
+    """
+
+    cuts: Any
+    shared: Any
+    scale: Any
+    roots: tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Model:
+    """What a compiled objective is specialised to.
+
+    The flat vector holds the free rows of `cuts`, the shared slopes, the scale slopes, then the
+    free entries of each root. A root's signs are free, so a variance of 0 is an interior point.
+
+    Attributes:
+        varying, shared, scale: the numbers of columns q, p and r.
+        random: for each grouping factor, the sizes of its independent blocks of effects.
+        nodes: quadrature nodes for each effect. 1 is the Laplace approximation.
+    """
+
+    family: Family
+    link: Link
+    cutpoints: int
+    thresholds: str = "flexible"
+    varying: int = 0
+    shared: int = 0
+    scale: int = 0
+    random: tuple[tuple[int, ...], ...] = ()
+    nodes: int = 1
+
+    @property
+    def sparse_cuts(self) -> bool:
+        """Whether sums by cutpoint should scatter, because a row meets two thresholds of many."""
+        return self.family.can_cross and not self.varying and self.cutpoints > _MANY_CUTPOINTS
+
+    @property
+    def banded(self) -> bool:
+        """Whether the thresholds' information is held as a tridiagonal matrix."""
+        return self.sparse_cuts and self.thresholds == "flexible" and not self.random
+
+    @property
+    def free_cuts(self) -> int:
+        sizes = self.cutpoints, min(2, self.cutpoints), self.cutpoints // 2 + 1
+        return sizes[THRESHOLDS.index(self.thresholds)]
+
+    @cached_property
+    def cut_basis(self) -> np.ndarray:
+        """(K - 1, free_cuts). Every structure contains a shift and an even widening."""
+        count = self.cutpoints
+        if self.thresholds == "flexible":
+            return np.eye(count)
+        if self.thresholds == "equidistant":
+            return np.vander(np.linspace(-1, 1, count), self.free_cuts, increasing=True)
+        lower_half = np.eye(count, count // 2)
+        return np.column_stack([np.ones(count), lower_half[::-1] - lower_half])
+
+    @cached_property
+    def root_bases(self) -> tuple[np.ndarray, ...]:
+        """For each factor, (free entries, d * d): the lower triangle of each of its blocks."""
+        bases = []
+        for sizes in self.random:
+            block = np.repeat(np.arange(len(sizes)), sizes)
+            free = np.tril(block[:, None] == block[None])
+            bases.append(np.eye(free.size)[free.ravel()])
+        return tuple(bases)
+
+    @cached_property
+    def slices(self) -> tuple[slice, ...]:
+        """Where the cuts, the shared slopes, the scale slopes and each root lie."""
+        sizes = [self.free_cuts * (1 + self.varying), self.shared, self.scale, *map(len, self.root_bases)]
+        ends = np.cumsum(sizes).tolist()
+        return tuple(slice(end - size, end) for size, end in zip(sizes, ends, strict=True))
+
+    @property
+    def size(self) -> int:
+        return self.slices[-1].stop
+
+    @property
+    def most_nodes(self) -> int:
+        """For each effect of this model. 1 if it cannot use quadrature."""
+        return _MOST_NODES.get(sum(self.random[0]) if len(self.random) == 1 else 0, 1)
+
+    def real(self, n_shared: int) -> np.ndarray:
+        """A mask of the flat parameters that leaves out the shared slopes beyond the first `n_shared`."""
+        real = np.ones(self.size, bool)
+        real[self.slices[1]][n_shared:] = False
+        return real
+
+    def check(self, *, offset: bool, robust: bool = False) -> None:
+        """Refuse a model that has no meaning, or that would exhaust the machine."""
+        extras = {
+            "random effects": self.random,
+            "an offset": offset,
+            "scale terms": self.scale,
+            "structured thresholds": self.thresholds != "flexible",
+        }
+        if not self.family.ordered and (refused := [name for name, used in extras.items() if used]):
+            raise DataError(
+                f"The {self.family.name} family cannot take {' or '.join(refused)}: the fit would depend on "
+                "which level is the reference. Use the adjacent family with nonparallel=True."
+            )
+        if self.random and not self.link.log_concave:
+            raise DataError(
+                f"The {self.link.name} link cannot take random effects: a group can have several modes, "
+                "so the marginal likelihood would be unreliable. Use another link."
+            )
+        if (effects := sum(map(sum, self.random))) > MAX_EFFECTS:
+            raise DataError(
+                f"The random terms give each row {effects:,} effects; the limit is {MAX_EFFECTS}. For a factor v with "
+                "many levels, write (1 | g) + (1 | g:v) in place of (v | g)."
+            )
+        simple = self.sparse_cuts and not self.random and self.thresholds != "symmetric" and not robust
+        if self.cutpoints > MAX_COUPLED_CUTPOINTS and not simple:
+            raise DataError(
+                f"The response has {self.cutpoints + 1:,} levels. Over {MAX_COUPLED_CUTPOINTS + 1} need the "
+                "cumulative family, with shared slopes, no random effects, no sandwich and thresholds that are not "
+                "symmetric. Use that model, or merge levels."
+            )
+        dense = self.size - self.banded * self.cutpoints
+        if dense > MAX_DENSE_PARAMETERS:
+            raise DataError(
+                f"The model has {dense:,} parameters, whose information matrix takes {8e-9 * dense**2:.1f} GB; "
+                f"the limit is {MAX_DENSE_PARAMETERS:,}. Use fewer columns or cutpoint-specific terms."
+            )
+
+    def with_nodes(self, quadrature: Any) -> "Model":
+        """The model under a number of nodes that a user asked for."""
+        if isinstance(quadrature, bool) or not isinstance(quadrature, int | np.integer) or quadrature < 1:
+            raise DataError(
+                f"quadrature={quadrature!r} must be 'auto' (in jo.fit), 1 for Laplace, or a number of nodes."
+            )
+        if quadrature > 1 == self.most_nodes:
+            raise DataError(
+                f"quadrature={quadrature} needs exactly one grouping factor, with at most three effects a group. "
+                "Leave quadrature out."
+            )
+        if quadrature > self.most_nodes:
+            raise DataError(
+                f"quadrature={quadrature} is above the limit of {self.most_nodes} for {sum(self.random[0])} effects "
+                "a group."
+            )
+        return replace(self, nodes=int(quadrature))
+
+    def unpack(self, params: Any) -> Coefficients:
+        """Split flat parameters (..., size), of NumPy or JAX."""
+        batch = params.shape[:-1]
+        cuts, shared, scale, *entries = (params[..., part] for part in self.slices)
+        cuts = cuts.reshape(*batch, self.free_cuts, 1 + self.varying)
+        if self.thresholds != "flexible":
+            cuts = matmul(self.cut_basis.astype(params.dtype), cuts)
+        roots = tuple(
+            matmul(free, basis.astype(params.dtype)).reshape(*batch, *[math.isqrt(basis.shape[1])] * 2)
+            for free, basis in zip(entries, self.root_bases, strict=True)
+        )
+        return Coefficients(cuts, shared, scale, roots)
+
+    def start(self, thresholds: Any) -> Any:
+        """Flat parameters with these thresholds, no slopes, and independent random effects."""
+        xp, dtype = thresholds.__array_namespace__(), thresholds.dtype
+        if self.thresholds != "flexible":
+            thresholds = matmul(np.linalg.pinv(self.cut_basis).astype(dtype), thresholds)
+        cuts = xp.pad(thresholds[:, None], ((0, 0), (0, self.varying)))
+        roots = [
+            _START_DEVIATION * (basis @ np.eye(sum(sizes)).ravel()).astype(dtype)
+            for basis, sizes in zip(self.root_bases, self.random, strict=True)
+        ]
+        return xp.concatenate([cuts.ravel(), xp.zeros(self.shared + self.scale, dtype), *roots])

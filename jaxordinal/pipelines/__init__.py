@@ -1,1 +1,0 @@
-"""Fits, likelihoods and an output layer as JAX functions, for use inside `jit`, `vmap` and `grad`."""

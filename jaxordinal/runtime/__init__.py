@@ -1,0 +1,1 @@
+"""Where work runs: devices, hosts, threads, compiled programs, and every tuned size."""

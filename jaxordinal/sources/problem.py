@@ -1,0 +1,173 @@
+"""What is to be fitted, as arrays on the host, and the ways in which a fit can fail."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, TypeVar
+
+import numpy as np
+
+from jaxordinal.fitting.rough import SAMPLE_SHARE
+
+T = TypeVar("T")
+Columns = Sequence[np.ndarray]  # kept apart, so that a frame's own columns are never copied
+
+
+@dataclass(frozen=True)
+class Grouping:
+    """One grouping factor. Each block holds the columns of effects that may be correlated."""
+
+    index: np.ndarray
+    size: int
+    blocks: Sequence[Columns]
+
+    @property
+    def columns(self) -> list[np.ndarray]:
+        return [column for block in self.blocks for column in block]
+
+
+@dataclass(frozen=True)
+class Design:
+    """The covariates of some rows."""
+
+    n_rows: int
+    varying: Columns = ()
+    shared: Columns = ()
+    scale: Columns = ()
+    offset: np.ndarray | None = None
+    groupings: Sequence[Grouping] = ()
+
+    @property
+    def location(self) -> list[np.ndarray]:
+        """Cutpoint-specific columns, then shared ones."""
+        return [*self.varying, *self.shared]
+
+    @property
+    def columns(self) -> list[np.ndarray]:
+        """Cutpoint-specific, shared, scale, then random."""
+        return [*self.location, *self.scale, *(c for grouping in self.groupings for c in grouping.columns)]
+
+    @property
+    def estimable(self) -> np.ndarray:
+        """A mask of the rows. Where an aliased fit can say nothing, the offset is NaN."""
+        return np.ones(self.n_rows, bool) if self.offset is None else ~np.isnan(self.offset)
+
+    def take(self, rows: np.ndarray) -> "Design":
+        def of(columns: Columns) -> Columns:
+            return [column[rows] for column in columns]
+
+        offset = None if self.offset is None else self.offset[rows]
+        groupings = [Grouping(g.index[rows], g.size, [of(block) for block in g.blocks]) for g in self.groupings]
+        return Design(len(rows), of(self.varying), of(self.shared), of(self.scale), offset, groupings)
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A design with its responses, coded 0..K-1, and weights. A `Stream` can stand in for it.
+
+    Attributes:
+        robust: whether errors come from the sandwich.
+        clusters: each row's cluster, if they are not the rows themselves.
+    """
+
+    design: Design
+    y: np.ndarray
+    n_categories: int
+    weights: np.ndarray | None = None
+    robust: bool = False
+    clusters: np.ndarray | None = None
+
+    @property
+    def n_rows(self) -> int:
+        return len(self.y)
+
+    @property
+    def n_clusters(self) -> int | None:
+        return None if self.clusters is None else int(self.clusters.max()) + 1
+
+    @property
+    def in_memory(self) -> "Problem":
+        return self
+
+    @property
+    def outline(self) -> "Problem":
+        """Some rows, which show what columns there are."""
+        return self
+
+    @property
+    def frequencies(self) -> np.ndarray:
+        return np.ones(len(self.y)) if self.weights is None else self.weights
+
+    def take(self, rows: np.ndarray) -> "Problem":
+        weights = None if self.weights is None else self.weights[rows]
+        clusters = None if self.clusters is None else self.clusters[rows]
+        return replace(self, design=self.design.take(rows), y=self.y[rows], weights=weights, clusters=clusters)
+
+    def counts(self) -> np.ndarray:
+        return np.bincount(self.y, self.weights, self.n_categories).astype(float)
+
+    def sample(self, chunk: int) -> "Problem":
+        """Whole chunks of rows, one drawn from each stretch of the table, so that its order does not matter."""
+        if self.n_rows < 4 * chunk:
+            return self
+        count = max(self.n_rows // SAMPLE_SHARE // chunk, 1) * chunk
+        within = np.random.default_rng(0).integers(self.n_rows // count, size=count)
+        return self.take(np.arange(count) * self.n_rows // count + within)
+
+    def changed(self, change: Callable[["Problem"], "Problem"]) -> "Problem":
+        """With other columns, which `change` must make row by row."""
+        return change(self)
+
+    def with_merged_levels(self, bins: np.ndarray) -> "Problem":
+        """`bins` is the new category of each old one."""
+        return replace(self, y=bins[self.y], n_categories=int(bins[-1]) + 1)
+
+    def reduce(self, measure: Callable[["Problem"], T], combine: Callable[[T, T], T]) -> T:
+        """`measure` of every part of the rows, combined. Here there is one part."""
+        return measure(self)
+
+
+def elimination_order(groupings: Sequence[Grouping]) -> list[int]:
+    """Finest first: a factor that is nested in another has at least as many groups."""
+    return sorted(range(len(groupings)), key=lambda i: (-groupings[i].size, -len(groupings[i].columns)))
+
+
+def lies_within(inner: Grouping, outer: np.ndarray) -> bool:
+    """Whether each group has a single value of `outer`."""
+    some = np.zeros(inner.size, outer.dtype)
+    some[inner.index] = outer
+    return bool((some[inner.index] == outer).all())
+
+
+def outermost_groups(groupings: Sequence[Grouping]) -> np.ndarray | None:
+    """Each row's group of the last factor, if that holds all the others' groups whole."""
+    nested = groupings and all(lies_within(inner, groupings[-1].index) for inner in groupings)
+    return groupings[-1].index if nested else None
+
+
+def stacked(columns: Columns, n_rows: int) -> np.ndarray:
+    """The columns as one (columns, rows) array, also when there are none."""
+    return np.array(columns, dtype=float).reshape(len(columns), n_rows)
+
+
+FailureKind = Literal[
+    "collinear",  # Of columns: cutpoint-specific, shared, scale, then random.
+    "separated",  # Of columns.
+    "unidentified",  # Of `Parameters.flat()`.
+    "unconverged",  # Of `Parameters.flat()`.
+    "confounded",  # Of grouping factors, whose effects can imitate the noise.
+    "runaway",  # The only grouping factor's variance grows for ever.
+    "unsettled",  # No finer quadrature confirms the fit.
+    "overflowing",  # The scale columns lie so far from 0 that the estimates are beyond any float.
+]
+
+
+class FitFailure(Exception):
+    """A fit that cannot be returned. The caller, who has the names, words the error.
+
+    Attributes:
+        culprits: positions in what `FailureKind` says.
+    """
+
+    def __init__(self, kind: FailureKind, culprits: Sequence[int], detail: str = "") -> None:
+        super().__init__(kind, culprits, detail)
+        self.kind, self.culprits, self.detail = kind, list(culprits), detail

@@ -1,0 +1,1 @@
+"""Scans of every point of a grid or a list."""
