@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from jaxordinal.api.validity import check_validity
     from jaxordinal.api.validity_report import ValidityReport
     from jaxordinal.fitting.estimate import Estimate, estimate
+    from jaxordinal.fitting.status import Status
     from jaxordinal.kernels.head import Head
     from jaxordinal.likelihood.marginal import marginal_log_likelihood
 
@@ -57,6 +58,7 @@ __all__ = [
     "Polytope",
     "Ridge",
     "SeparationError",
+    "Status",
     "Sweep",
     "ValidityReport",
     "bootstrap",
@@ -99,6 +101,7 @@ _LAZY_MODULES = {
     "api.validity": ["check_validity"],
     "api.validity_report": ["ValidityReport"],
     "fitting.estimate": ["Estimate", "estimate"],
+    "fitting.status": ["Status"],
     "kernels.head": ["Head"],
     "likelihood.marginal": ["marginal_log_likelihood"],
 }

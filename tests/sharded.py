@@ -14,14 +14,14 @@ from numpy.testing import assert_allclose, assert_array_equal
 from samples import C, assert_same_fit, rows, simulated
 
 import jaxordinal as jo
-from jaxordinal.likelihood import objective
+from jaxordinal.sources import resident
 
 
 def fits(mesh, folder):
     data = simulated(1, n=41_003)
     options = {"nonparallel": "x", "valid_on": {"x": (-200, 200)}, "weights": "w", "cluster": "g"}
-    used, add_round = [], objective._add_round
-    objective._add_round = lambda *given: used.append(given[-1].rows.y.sharding.device_set) or add_round(*given)
+    used, add_round = [], resident._step_on_mesh
+    resident._step_on_mesh = lambda *given: used.append(given[-2].y.sharding.device_set) or add_round(*given)
     assert_same_fit(*(jo.fit("y ~ x + arm", data, mesh=own, **options) for own in (mesh, None)))
     assert used[0] == set(mesh.local_devices)
     assert_same_fit(*(jo.fit("y ~ x", rows(C), nonparallel=True, mesh=own) for own in (mesh, None)))

@@ -109,13 +109,13 @@ def sloped():
 @pytest.fixture
 def evaluations(monkeypatch):
     """How many probabilities each compiled call works out: its rows times its nodes."""
-    found, original = [], prediction._averaged
+    found, original = [], prediction._probabilities
 
-    def counted(eta, spread, rule, **model):
-        found.append(len(eta) * (rule.count if rule else 1))
-        return original(eta, spread, rule, **model)
+    def counted(parameters, slab, rule, **model):
+        found.append(slab.height * (rule.count if rule else 1))
+        return original(parameters, slab, rule, **model)
 
-    monkeypatch.setattr(prediction, "_averaged", counted)
+    monkeypatch.setattr(prediction, "_probabilities", counted)
     return found
 
 

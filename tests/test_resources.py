@@ -5,6 +5,7 @@ import signal
 import threading
 import time
 import weakref
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -13,8 +14,8 @@ import pytest
 from samples import simulated
 
 import jaxordinal as jo
-from jaxordinal.likelihood import objective
-from jaxordinal.runtime import compilation, devices, threads
+from jaxordinal.runtime import compilation, devices, threads, tuning
+from jaxordinal.sources import resident
 
 
 @pytest.mark.parametrize(
@@ -91,7 +92,7 @@ def interruptible():
 
 @pytest.mark.usefixtures("interruptible")
 def test_ctrl_c_stops_every_thread_at_its_next_chunk(monkeypatch):
-    calls, add_chunk, main = [], objective._add_small_chunk, threading.main_thread()
+    calls, add_chunk, main = [], resident._small_step, threading.main_thread()
 
     def watched(*given):
         if threading.current_thread() is not main:
@@ -102,9 +103,8 @@ def test_ctrl_c_stops_every_thread_at_its_next_chunk(monkeypatch):
         return add_chunk(*given)
 
     monkeypatch.setattr(threads, "core_count", lambda: 2)
-    monkeypatch.setattr(threads, "on_cpu", lambda: True)
-    monkeypatch.setattr(objective, "_add_small_chunk", watched)
-    monkeypatch.setattr("jaxordinal.fitting.search.chunk_rows", lambda *_: 1024)
+    monkeypatch.setattr(resident, "_small_step", watched)
+    monkeypatch.setitem(tuning.BY_PLATFORM, jax.default_backend(), replace(tuning.CPU, batch_rows=1024))
     if hasattr(signal, "siginterrupt"):
         signal.siginterrupt(signal.SIGINT, False)  # as importing polars leaves it
     with pytest.raises(KeyboardInterrupt):
@@ -131,13 +131,14 @@ def test_compiled_programs_do_not_pile_up(monkeypatch):
 
 
 def test_a_dropped_fit_frees_its_rows_at_once(monkeypatch):
-    stores, pack = [], objective.pack
+    stores, pack = [], resident.pack_rows
 
     def watched(*given, **options):
-        chunks, members = pack(*given, **options)
-        stores.append(weakref.ref(chunks[0].rows.weights.base))
-        return chunks, members
+        batches = pack(*given, **options)
+        stores.append(weakref.ref(batches[0].weights.base))
+        return batches
 
-    monkeypatch.setattr(objective, "pack", watched)
+    monkeypatch.setattr(resident, "pack_rows", watched)
     jo.fit("y ~ x", simulated(0))
+    gc.collect(0)  # JAX lets go of the arrays that it read only during a collection.
     assert [store() for store in stores] == [None]

@@ -11,6 +11,7 @@ from jaxordinal.api.prediction import read_all_rows, read_rows, sound_rows
 from jaxordinal.api.record import Record
 from jaxordinal.api.result import Fit, record_of
 from jaxordinal.errors import ConvergenceError, DataError, check_choice, check_count, seeded
+from jaxordinal.fitting.status import FitFailure
 from jaxordinal.frames.tables.columns import check_complete, holds_numbers, read_labels, read_numbers
 from jaxordinal.inference import assessment
 from jaxordinal.inference.hypotheses import Hypothesis
@@ -19,7 +20,6 @@ from jaxordinal.inference.optimum import maximize
 from jaxordinal.inference.prediction import Latent
 from jaxordinal.kernels.links import LINKS
 from jaxordinal.runtime.compilation import in_float64
-from jaxordinal.sources.problem import FitFailure
 
 
 def residuals(fit: Fit, kind: str = "probability", *, random: str = "average", seed: Any = 0) -> pd.Series:
@@ -90,12 +90,14 @@ def goodness_of_fit(fit: Fit, groups: int = 10) -> pd.Series:
             added.append(indicator)
     if not added:
         raise DataError("The model already gives each group of predictions its own location. Use jo.calibration.")
-    kind = "shared" if task.family.ordered else "varying"
-    wider = replace(design, **{kind: [*getattr(design, kind), *added]})  # type: ignore[arg-type]
+    kind = "shared" if task.model.family.ordered else "varying"
+    wider = replace(problem, design=replace(design, **{kind: [*getattr(design, kind), *added]}))  # type: ignore[arg-type]
+    model = replace(task.model, varying=len(wider.design.varying), shared=len(wider.design.shared))
     try:
-        optimum = maximize(replace(task, data=replace(problem, design=wider)))
+        optimum = maximize(replace(task, model=model, rows=wider))
     except FitFailure as failure:
-        raise ConvergenceError(f"The fit with {index.max() + 1} groups is {failure.kind}. Use fewer groups.") from None
+        cause = failure.status.name.lower()
+        raise ConvergenceError(f"The fit with {index.max() + 1} groups is {cause}. Use fewer groups.") from None
     df = optimum.n_params - record.optimum.n_params
     if not problem.robust:
         return pd.Series(ratio_test(record.optimum, optimum)._asdict())

@@ -2,37 +2,37 @@
 
 from jaxordinal.api.record import Schema
 from jaxordinal.errors import ConvergenceError, DataError, OrdinalError, SeparationError, listing
+from jaxordinal.fitting.status import FitFailure, Status
+from jaxordinal.frames.groups import GroupFactor
 from jaxordinal.frames.tables.selection import Tally
-from jaxordinal.sources.problem import FitFailure
 
 _RIDGE = "penalty=jo.Ridge(1.0)"
 
 
 def explain(failure: FitFailure, schema: Schema, tally: Tally) -> OrdinalError:
-    if failure.kind in ("confounded", "runaway", "unsettled"):
-        return _of_random_effects(
-            failure, schema.blueprint.factors[failure.culprits[0] if failure.culprits else 0].name
-        )
-    if failure.kind == "overflowing":
+    if failure.status in (Status.DEGENERATE_GROUPS, Status.CONFOUNDED, Status.RUNAWAY, Status.UNSETTLED):
+        return _of_random_effects(failure, schema.blueprint.factors[failure.culprits[0]], tally)
+    if failure.status is Status.OVERFLOWING:
         return DataError(
             f"Thresholds and slopes are stated where the scale terms are 0, and there they are exp({failure.detail}) "
             "times their size in the data, which no float holds. Centre the scale terms: scale='center(year)'."
         )
-    by_column = failure.kind in ("collinear", "separated")
+    by_column = failure.status in (Status.COLLINEAR, Status.SEPARATED)
     known = schema.blueprint.column_names if by_column else schema.flat_names
     names = list(dict.fromkeys(known[at] for at in failure.culprits))
-    if failure.kind == "collinear":
+    if failure.status is Status.COLLINEAR:
         return DataError(_collinear(names, failure.culprits[-1], schema, tally))
-    if failure.kind == "separated":
+    if failure.status is Status.SEPARATED:
         specific = set(names) & set(schema.blueprint.varying.column_names) and schema.family != "multinomial"
         sharing = "make their slopes shared, " if specific else ""
-        sharing += "remove them from scale too, " * bool(set(names) & set(schema.blueprint.scale.column_names))
+        if set(names) & set(schema.blueprint.scale.column_names):
+            sharing += "remove them from scale too, "
         return SeparationError(
             f"The levels of {schema.blueprint.response.name!r} are separated by {listing(names)}: the likelihood keeps "
             f"rising as those slopes grow, so they have no finite estimate. {_RIDGE} gives a finite fit; or "
             f"{sharing}merge sparse levels, or remove the columns."
         )
-    if failure.kind == "unidentified":
+    if failure.status is Status.UNIDENTIFIED:
         return DataError(
             f"The data cannot tell these parameters apart, so they are not identified: {listing(names, 12)}. "
             "Remove a term from the formula, nonparallel, scale or the random effects."
@@ -49,21 +49,30 @@ def explain(failure: FitFailure, schema: Schema, tally: Tally) -> OrdinalError:
     )
 
 
-def _of_random_effects(failure: FitFailure, group: str) -> OrdinalError:
-    if failure.kind == "confounded":
+def _of_random_effects(failure: FitFailure, factor: GroupFactor, tally: Tally) -> OrdinalError:
+    group = factor.name
+    if failure.status is Status.DEGENERATE_GROUPS:
+        if len(factor.keys) < 2:
+            return DataError(f"The grouping factor {group!r} has one level, so its variance is not identified.")
+        cause = "has one row" if len(factor.keys) == tally.used else "has only one level of the response"
+        return DataError(
+            f"Every group of {group!r} {cause}, so the variance of its random intercept is not identified. "
+            "Remove that random term."
+        )
+    if failure.status is Status.CONFOUNDED:
         return DataError(
             f"The random effects of {group!r} can give each row of a group a value of its own, so they cannot be told "
             "from the noise, and no slope is identified. Remove a random slope, or use more rows in each group."
         )
-    if failure.kind == "runaway":
+    if failure.status is Status.RUNAWAY:
         return ConvergenceError(
             f"The likelihood keeps rising as the variance of {group!r} grows to dwarf the noise, so neither it "
             "nor the slopes can be estimated. That happens when no group's responses contradict the model's order. "
             f"Use cluster={group!r} in place of the random term, for slopes averaged over the population."
         )
     return ConvergenceError(
-        f"Quadrature has not settled at {failure.detail}, which happens when groups are tiny and a variance is huge. "
-        "Simplify the random term, or choose quadrature= yourself and compare the fits."
+        f"{failure.detail}, which happens when the groups of {group!r} are tiny and a variance is huge. "
+        "Simplify the random terms, or choose quadrature= yourself and compare the fits."
     )
 
 

@@ -6,10 +6,10 @@ from typing import Any
 
 from jax.sharding import Mesh
 
+from jaxordinal.api.record import Quadrature
 from jaxordinal.api.result import Fit
 from jaxordinal.api.saving import file
 from jaxordinal.api.table_to_record import caller_names, fit_record
-from jaxordinal.fitting.task import Quadrature
 from jaxordinal.model.penalty import Ridge
 
 

@@ -9,6 +9,7 @@ import pandas as pd
 
 from jaxordinal.api.record import Record
 from jaxordinal.errors import DataError, check_choice, listing, suggestion
+from jaxordinal.fitting.search import Search
 from jaxordinal.inference import wald
 from jaxordinal.inference.hypotheses import Hypothesis, ratio_tests, wald_test
 from jaxordinal.inference.optimum import Optimum
@@ -26,8 +27,9 @@ def require_likelihood(record: Record, tool: str, instead: str) -> None:
 @contextmanager
 def restricted(record: Record, tool: str) -> Iterator[Restricted]:
     require_likelihood(record, tool, "Use method='wald'.")
-    with record.task().search(record.optimum.nodes, record.optimum.scaling) as search:
-        yield Restricted(search, record.optimum)
+    task = record.task()
+    with task.setting():
+        yield Restricted(Search.of(task, record.optimum.scaling), record.optimum)
 
 
 def ratio_test(small: Optimum, large: Optimum) -> wald.Test:

@@ -13,10 +13,10 @@ from jaxordinal.api.result import Fit, record_of
 from jaxordinal.api.table_to_record import refit
 from jaxordinal.errors import DataError, SeparationError, check_choice, listing, warn
 from jaxordinal.fitting.aliasing import Aliases
+from jaxordinal.fitting.status import FitFailure, Status
 from jaxordinal.inference import wald
 from jaxordinal.inference.hypotheses import Hypothesis
 from jaxordinal.inference.parallelism import brant_tests, even_bins, score_tests
-from jaxordinal.sources.problem import FitFailure
 
 _MOST_LEVELS, _BINS = 12, 5
 
@@ -149,7 +149,7 @@ def _without_refit(
         ]
         return brant_tests(null.task(), null.optimum.clusters, contrasts)
     except FitFailure as failure:
-        if failure.kind != "separated":
+        if failure.status is not Status.SEPARATED:
             raise explain(failure, schema, null.tally) from None
         names = listing(schema.blueprint.column_names[at] for at in failure.culprits)
         raise SeparationError(

@@ -1,17 +1,16 @@
 """What a fit consists of, and the names of its parameters."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from jaxordinal.api.regions import compile_domain
 from jaxordinal.errors import DataError
 from jaxordinal.fitting.aliasing import Aliases
-from jaxordinal.fitting.search import Options
-from jaxordinal.fitting.task import Quadrature, Task
+from jaxordinal.fitting.task import Task, model_of
 from jaxordinal.frames.blueprint import Blueprint
 from jaxordinal.frames.formula.syntax import expand_dot, parse, removed_factors
 from jaxordinal.frames.parquet.files import Files
@@ -28,6 +27,7 @@ from jaxordinal.runtime.devices import Devices
 from jaxordinal.sources.problem import Design, Problem
 from jaxordinal.sources.stream import NOT_IN_MEMORY, Data
 
+Quadrature = int | Literal["auto"]
 _NOT_HELD = (
     "This needs the rows that were fitted, which this fit does not hold. Pass them as data=, to this function "
     "if it takes that, or else to jo.load."
@@ -164,8 +164,10 @@ class Schema:
         return compile_domain(self.valid_on, self.blueprint, FAMILIES[self.family])
 
     def task(self, data: Data, quadrature: Quadrature, devices: Devices) -> Task:
-        options = Options(self.penalty, *self._region, max_steps=self.max_steps, devices=devices)
-        return Task(data, *resolve(self.family, self.link), self.thresholds, quadrature, options)
+        model, (region, rays) = model_of(data.outline, *resolve(self.family, self.link), self.thresholds), self._region
+        refines = quadrature == "auto"
+        model = model if refines else model.with_nodes(quadrature)
+        return Task(model, data, self.penalty, self.max_steps, refines, region, rays, devices=devices)
 
     def level_between(self, pair: int) -> str:
         response = self.blueprint.response
@@ -181,6 +183,7 @@ class Record:
 
     Attributes:
         used: the rows of `source` that were fitted, if they are in memory.
+        devices: those that its later tools use.
     """
 
     schema: Schema
@@ -189,6 +192,7 @@ class Record:
     data: Data | None = None
     used: Table | None = None
     source: Table | Files | None = None
+    devices: Devices = field(default_factory=Devices)
 
     def with_fitted_rows_only(self) -> "Record":
         """Without the columns that the model does not use and the rows that it left out."""
@@ -250,8 +254,7 @@ class Record:
         """The fit's own task, held to the quadrature that it ended with."""
         if self.data is None:
             raise DataError(_NOT_HELD)
-        devices = self.source.devices if isinstance(self.source, Files) else Devices()
-        return self.schema.task(self.data, self.optimum.nodes, devices)
+        return self.schema.task(self.data, self.optimum.nodes, self.devices)
 
     def latent(self, design: Design) -> Latent:
         modes = [effects.modes for effects in self.optimum.effects]

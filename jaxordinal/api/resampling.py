@@ -72,7 +72,7 @@ def bootstrap(
     generator, schema = seeded(seed), record.schema
     with progress_bar("bootstrap", "fits", progress, replicates) as bar:
         drawn = (draw(generator) for _ in range(replicates))
-        outcomes = resampling.refit_all(replace(record.task(), data=problem), record.optimum, drawn, bar.update)
+        outcomes = resampling.refit_all(replace(record.task(), rows=problem), record.optimum, drawn, bar.update)
 
     flat = np.array([np.full(len(schema.flat_names), np.nan) if isinstance(own, str) else own for own in outcomes])
     columns = dict(zip(schema.parameter_names, schema.as_reported(flat).T, strict=True))

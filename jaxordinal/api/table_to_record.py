@@ -14,6 +14,7 @@ from jaxordinal.api.options import checked_options
 from jaxordinal.api.record import Record, Schema, request_of
 from jaxordinal.errors import DataError, suggestion, warn
 from jaxordinal.fitting.aliasing import find_dependence
+from jaxordinal.fitting.status import FitFailure, Status
 from jaxordinal.frames.aliasing import avoidable_columns
 from jaxordinal.frames.blueprint import Blueprint
 from jaxordinal.frames.design_matrix import learn
@@ -26,7 +27,7 @@ from jaxordinal.inference.optimum import Optimum, maximize
 from jaxordinal.kernels.families import resolve
 from jaxordinal.runtime.devices import Devices, digest
 from jaxordinal.runtime.progress import progress_bar
-from jaxordinal.sources.problem import FitFailure, Problem
+from jaxordinal.sources.problem import Problem
 from jaxordinal.sources.stream import Data
 
 _ONE_FIT_ONLY = {"optimizer": None, "mesh": None}  # they change only the path, and could not be pickled
@@ -72,13 +73,20 @@ def fit_record(
 
         def solve(schema: Schema, rows: Data) -> Optimum:
             task = schema.task(rows, schema.quadrature, devices)
-            return maximize(
-                replace(task, options=replace(task.options, optimizer=options["optimizer"], on_pass=bar.update))
-            )
+            return maximize(replace(task, optimizer=options["optimizer"], on_passes=bar.update))
 
         schema, rows, optimum = _solve(solve, schema, rows, selection.tally)
+    if isinstance(source, Files):
+        return Record(schema, optimum, selection.tally, rows, None, source, devices)
+    # Each host holds the whole table, so a later tool need not be called on all of them.
     return Record(
-        schema, optimum, selection.tally, rows, None if isinstance(source, Files) else selection.table, source
+        schema,
+        optimum,
+        selection.tally,
+        rows,
+        selection.table,
+        source,
+        Devices(devices.local) if devices.n_hosts > 1 else devices,
     )
 
 
@@ -131,10 +139,10 @@ def _solve(
         return schema, rows, solve(schema, rows)
     except FitFailure as error:
         failure = error
-    if failure.kind == "collinear" and schema.blueprint.dependence is None:
+    if failure.status is Status.COLLINEAR and schema.blueprint.dependence is None:
         dependence = find_dependence(rows, in_location=not schema.penalty.slopes)
         if culprits := avoidable_columns(schema.blueprint, dependence):
-            failure = FitFailure("collinear", culprits)
+            failure = FitFailure(Status.COLLINEAR, culprits)
         elif dependence.dropped.any():
             schema = replace(schema, blueprint=schema.blueprint.without_aliased(dependence))
             return _solve(solve, schema, rows.changed(dependence.reduced), tally)

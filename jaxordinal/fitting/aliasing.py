@@ -6,18 +6,19 @@ the model is fitted without it. A quantity is *estimable* if that move leaves it
 Linear Models, 1971, section 5.4). Predictions, parameters and hypotheses are all judged by that.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
-from operator import attrgetter
 
 import numpy as np
 from scipy.linalg import null_space, orth, solve_triangular
 
-from jaxordinal.model.scaling import DEPENDENT, standardized_triangle
+from jaxordinal.fitting.remote import Fences
+from jaxordinal.fitting.standardizing import LOCATION, SCALE, dependent_share, standardized_triangle
 from jaxordinal.sources.problem import Columns, Design, Problem
 from jaxordinal.sources.stream import Data
 
+DEPENDENT = dependent_share(float)
 # The share of its terms by which a sum may miss 0. A recipe is only as exact as the test that found it.
 _SLACK = 10 * DEPENDENT
 
@@ -121,15 +122,16 @@ class Dependence(Aliases):
 
 def find_dependence(data: Data, *, in_location: bool) -> Dependence:
     """Drop each column that earlier ones of its block, and a constant, can make. A ridge needs none `in_location`."""
-    design = data.outline.design
+    design, fences = data.outline.design, Fences.of(data)
+    near = fences.without(data, fences.remote_columns)  # A remote row would make any two of its columns look alike.
     n_location, size = len(design.location), len(design.location) + len(design.scale)
     dropped, recipes, constants, spreads = np.zeros(size, bool), np.zeros((size, size)), np.zeros(size), np.ones(size)
-    blocks: list[tuple[Callable[[Problem], Columns], slice]] = [(attrgetter("design.scale"), slice(n_location, size))]
+    blocks = [(SCALE, slice(n_location, size))]
     if in_location:
-        blocks.append((attrgetter("design.location"), slice(n_location)))
+        blocks.append((LOCATION, slice(n_location)))
     for columns, block in blocks:
         if columns(data.outline):
-            (centre, spread, _), upper = standardized_triangle(data, columns)
+            (centre, spread, _), upper = standardized_triangle(near, columns)
             dropped[block], standardized = _in_order(upper)
             recipes[block, block], spreads[block] = standardized * spread / spread[:, None], spread
             constant = centre - centre @ recipes[block, block]

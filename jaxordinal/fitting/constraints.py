@@ -2,15 +2,21 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxordinal.errors import DataError
+from jaxordinal.model.batch import Batch
 from jaxordinal.model.model import Model
+from jaxordinal.model.predictors import gaps
 from jaxordinal.model.scaling import Parameters, Scaling
 from jaxordinal.optim.constrained import Oracle
+from jaxordinal.runtime.control import namespace
+from jaxordinal.sources.choice import Rows
 from jaxordinal.sources.problem import Problem, stacked
-from jaxordinal.sources.stream import Data
+from jaxordinal.sources.source import Pass, Source
 
 Region = Callable[[np.ndarray], np.ndarray]
 """From slope differences (q, m) to the design rows of smallest gap, as parts (m, parts, q) that sum to them.
@@ -18,8 +24,44 @@ Region = Callable[[np.ndarray], np.ndarray]
 Each part is chosen independently of the others.
 """
 
-_MARGIN = 2e-14  # of the terms of a gap: more than any order of summing them can lose
-_LARGEST_WIDENING = 1e-4
+_MARGIN = 2e-14  # Of the terms of a gap: more than any order of summing them can lose.
+_LARGEST_WIDENING = 1e-4  # Of the latent scale. More would visibly change the fit.
+
+
+def rows_oracle(model: Model, source: Source) -> Oracle:
+    """The gaps of the observed rows. The device scans them, and sends back only the worst row for each pair."""
+    pairs = model.cutpoints - 1
+
+    def oracle(params: np.ndarray) -> np.ndarray:
+        empty = np.full(pairs, np.inf), np.zeros((pairs, 1 + model.varying))
+        (_, design), _ = source.fold(_SMALLEST_GAPS, None, empty, model.unpack(params).cuts)
+        return _gap_rows(model, np.asarray(design)[:, None])
+
+    return oracle
+
+
+def _add_smallest_gaps(_: None, total: Any, cuts: Any, batch: Batch, state: Any) -> tuple[Any, Any]:
+    """The total holds each pair's smallest gap, and the cut design of a row that has it."""
+    found = jnp.where(batch.weights[None] > 0, gaps(cuts, batch), jnp.inf)
+    smallest = found.min(1)
+    # On a CPU two plain reductions are several times as fast as one argmin.
+    rows = jnp.where(found == smallest[:, None], jnp.arange(found.shape[1], dtype=jnp.int32)[None], 0).max(1)
+    return _smaller_gaps(total, (smallest, batch.cut_design[:, rows].T)), state
+
+
+def _smaller_gaps(first: Any, second: Any) -> Any:
+    xp, smaller = namespace(*first, *second), second[0] < first[0]
+    return xp.where(smaller, second[0], first[0]), xp.where(smaller[:, None], second[1], first[1])
+
+
+_SMALLEST_GAPS = Pass(_add_smallest_gaps, _smaller_gaps)
+
+
+def _gap_rows(model: Model, design: np.ndarray) -> np.ndarray:
+    """Each pair's gap at a cut design (pairs, parts, 1 + q), as rows that multiply the flat parameters."""
+    steps = np.diff(model.cut_basis, axis=0)
+    rows = (steps[:, None, :, None] * design[:, :, None]).reshape(*design.shape[:2], -1)
+    return np.pad(rows, ((0, 0), (0, 0), (0, model.size - rows.shape[-1])))
 
 
 def observed_region(varying: np.ndarray) -> Region:
@@ -33,17 +75,17 @@ def _worst_rows(varying: np.ndarray, differences: np.ndarray) -> np.ndarray:
     return varying.T[rows, None]
 
 
-def rows_region(data: Data) -> Region:
-    """The observed rows. A stream is read anew for each question."""
-    if isinstance(data, Problem):
-        return observed_region(stacked(data.design.varying, data.n_rows))
+def rows_region(rows: Rows) -> Region:
+    """The observed rows in the user's own units, which only the host has. A stream is read anew for each question."""
 
     def worst_rows(differences: np.ndarray) -> np.ndarray:
+        def of_part(part: Problem) -> np.ndarray:
+            return _worst_rows(stacked(part.design.varying, part.n_rows), differences)
+
         def worse(first: np.ndarray, second: np.ndarray) -> np.ndarray:
             return _worst_rows(np.concatenate([first, second])[:, 0].T, differences)
 
-        rows = data if differences.any() else data.outline  # without slopes, any row is the worst
-        return rows.reduce(lambda part: rows_region(part)(differences), worse)
+        return (rows if differences.any() else rows.outline).reduce(of_part, worse)  # With no slopes, any row will do.
 
     return worst_rows
 
@@ -52,7 +94,6 @@ def as_oracle(region: Region, model: Model, scaling: Scaling, *, of_rays: bool =
     """The region's gaps as rows that multiply the flat parameters. Along rays, only a gap's slope counts."""
     q, basis = model.varying, scaling.location
     to_internal = (np.eye(q) if basis.rotation is None else basis.rotation[:q, :q]) / basis.spread[:q, None]
-    steps = np.diff(model.cut_basis, axis=0)
     # Parts are measured from a point of the region, which keeps a distant origin out of them.
     reference = region(np.zeros((q, 1)))
     base = np.concatenate([[1], (basis.centre[:q] - reference.sum((0, 1))) @ to_internal])
@@ -64,17 +105,16 @@ def as_oracle(region: Region, model: Model, scaling: Scaling, *, of_rays: bool =
         differences = to_internal @ np.diff(model.unpack(params).cuts[:, 1:], axis=0).T
         design = np.pad((reference - region(differences)) @ to_internal, ((0, 0), (0, 0), (1, 0)))
         design[:, 0] += base
-        rows = (steps[:, None, :, None] * design[:, :, None]).reshape(*design.shape[:2], -1)
-        return np.pad(rows, ((0, 0), (0, 0), (0, model.size - rows.shape[-1])))
+        return _gap_rows(model, design)
 
     return oracle
 
 
-def clear_rounding(parameters: Parameters, regions: Sequence[Region], reach: np.ndarray, unit: float) -> Parameters:
+def clear_rounding(parameters: Parameters, regions: Sequence[Region], largest: np.ndarray, unit: float) -> Parameters:
     """Widen the thresholds by a few ulps, so that a gap of 0 cannot be computed as negative.
 
     Args:
-        reach: (q,), the largest magnitude of each column among the observed rows.
+        largest: (q,), the largest magnitude of each column among the observed rows.
         unit: the size of the latent scale, against which a widening is large or small.
     """
     thresholds, slopes = parameters.thresholds, parameters.varying
@@ -82,9 +122,9 @@ def clear_rounding(parameters: Parameters, regions: Sequence[Region], reach: np.
     shortfall = 0.0
     for region in regions:
         rows = region(differences).sum(1)
-        gaps = np.diff(thresholds) - (rows * differences.T).sum(1)
-        terms = np.abs(thresholds).max() + np.maximum(reach, np.abs(rows)) @ np.abs(slopes).max(1)
-        shortfall = max(shortfall, (_MARGIN * (unit + terms) - gaps).max())
+        smallest = np.diff(thresholds) - (rows * differences.T).sum(1)
+        terms = np.abs(thresholds).max() + np.maximum(largest, np.abs(rows)) @ np.abs(slopes).max(1)
+        shortfall = max(shortfall, (_MARGIN * (unit + terms) - smallest).max())
     if not shortfall <= _LARGEST_WIDENING * unit:
         raise DataError(
             "The domain reaches so far beyond the data that rounding would decide whether the curves cross. "

@@ -12,12 +12,14 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
 from jaxordinal.errors import DataError, check_choice, check_count
-from jaxordinal.fitting.differentiable import Solver
+from jaxordinal.fitting.differentiable import Estimator
+from jaxordinal.fitting.status import Status
 from jaxordinal.kernels.families import resolve
 from jaxordinal.model.model import THRESHOLDS, Model
 from jaxordinal.model.penalty import Ridge
-from jaxordinal.runtime.compilation import compiled, trim
-from jaxordinal.runtime.devices import WHOLE, check_mesh
+from jaxordinal.runtime.compilation import compiled, explaining_exhaustion, trim
+from jaxordinal.runtime.devices import WHOLE, Devices, check_mesh
+from jaxordinal.runtime.tuning import tuning_for
 from jaxordinal.sources.arrays import Observations
 
 
@@ -34,6 +36,7 @@ class Estimate(NamedTuple):
         steps: passes over the data.
         random_cov: G (d, d), or None without groups.
         modes: the conditional modes of b (num_groups, d), or None without groups.
+        status: the code of a `Status`, which says why a fit did not converge.
     """
 
     thresholds: Array
@@ -44,6 +47,7 @@ class Estimate(NamedTuple):
     steps: Array
     random_cov: Array | None = None
     modes: Array | None = None
+    status: Array | None = None
 
 
 def estimate(
@@ -68,7 +72,7 @@ def estimate(
     """Fit a model to arrays, without constraints. It composes with `jit`, `vmap`, `grad` and `jacfwd`.
 
     Derivatives in `x`, `weights`, `offset`, `z` and `penalty` come from the optimality condition.
-    Failure is reported by `converged`, never raised.
+    Failure is reported by `converged` and `status`, never raised.
 
     Args:
         x: (n, p), with no intercept column.
@@ -105,8 +109,17 @@ def estimate(
         if groups is not None:
             raise DataError("estimate cannot shard groups, as a device must hold whole ones. jo.fit(mesh=...) can.")
     trim()
-    solver = Solver(model, int(num_groups or 0), int(max_steps), () if mesh is None else mesh.axis_names)
-    return _estimate(solver, varying, mesh, given, penalty or Ridge())
+    axes = () if mesh is None else mesh.axis_names
+    estimator = Estimator(model, int(num_groups or 0), int(max_steps), tuning_for(_platform(given.x, mesh)), axes)
+    with explaining_exhaustion("Use float32, map fewer fits at once, or pass mesh=. jo.fit can also stream the rows."):
+        return _estimate(estimator, varying, mesh, given, penalty)
+
+
+def _platform(x: Array, mesh: Mesh | None) -> str:
+    """A traced array does not say where it will lie, so it is taken to be on the default device."""
+    if mesh is not None:
+        return str(mesh.devices.flat[0].platform)
+    return Devices().platform if isinstance(x, jax.core.Tracer) else next(iter(x.devices())).platform
 
 
 def _varying_columns(nonparallel: bool | Sequence[int], n_columns: int) -> tuple[int, ...]:
@@ -119,31 +132,34 @@ def _varying_columns(nonparallel: bool | Sequence[int], n_columns: int) -> tuple
 
 @partial(compiled, quick=False, static_argnums=(0, 1, 2))
 def _estimate(
-    solver: Solver, varying: tuple[int, ...], mesh: Mesh | None, given: Observations, ridge: Ridge
+    estimator: Estimator, varying: tuple[int, ...], mesh: Mesh | None, given: Observations, ridge: Ridge | None
 ) -> Estimate:
-    model = solver.model
+    model = estimator.model
     order = np.array([*varying, *(column for column in range(given.x.shape[1]) if column not in varying)], int)
     given = given._replace(x=given.x[:, order] if varying else given.x)
-    ridge = jax.tree.map(lambda strength: jnp.asarray(strength, given.dtype()), ridge)
-    user, modes, *outcome = solver.solve(given, ridge) if mesh is None else _sharded(solver, mesh, given, ridge)
+    # Nothing can raise here, so a negative strength makes the likelihood NaN.
+    ridge = jax.tree.map(lambda strength: jnp.where(strength < 0, jnp.nan, jnp.asarray(strength, given.dtype())), ridge)
+    fit = estimator.fit(given, ridge) if mesh is None else _sharded(estimator, mesh, given, ridge)
+    user, converged = fit.parameters, fit.status == Status.CONVERGED.value
     slopes = user.shared
     if varying or not model.family.ordered:
         shared = jnp.broadcast_to(user.shared[:, None], (model.shared, model.cutpoints))
         slopes = jnp.concatenate([user.varying, shared])[np.argsort(order)]
-    return Estimate(user.thresholds, slopes, *outcome, *user.random, *modes)
+    random_cov, modes = (user.random[0], fit.modes[0]) if model.random else (None, None)
+    return Estimate(user.thresholds, slopes, fit.loglik, converged, fit.valid, fit.steps, random_cov, modes, fit.status)
 
 
-def _sharded(solver: Solver, mesh: Mesh, given: Observations, ridge: Ridge) -> Any:
+def _sharded(estimator: Estimator, mesh: Mesh, given: Observations, ridge: Ridge | None) -> Any:
     """Each device runs the whole solver on its own rows, and only sums pass between them."""
     if jax.sharding.get_abstract_mesh().empty and all(
         jax.typeof(a).sharding.mesh.empty for a in jax.tree.leaves(given)
     ):
-        mesh = Mesh(mesh.devices, mesh.axis_names)  # explicit axes would need the caller to have set the mesh
+        mesh = Mesh(mesh.devices, mesh.axis_names)  # Explicit axes would need the caller to have set the mesh.
     if spare := -len(given.x) % mesh.size:
         given = given._replace(weights=jnp.ones(len(given.x), int) if given.weights is None else given.weights)
         given = jax.tree.map(lambda array: jnp.pad(array, [(0, spare)] + [(0, 0)] * (array.ndim - 1)), given)
     rows = PartitionSpec(mesh.axis_names)
     given = (jax.reshard if mesh.explicit_axes else jax.device_put)(given, NamedSharding(mesh, rows))
-    return jax.shard_map(solver.solve, mesh=mesh, in_specs=(rows, WHOLE), out_specs=WHOLE, check_vma=False)(
+    return jax.shard_map(estimator.fit, mesh=mesh, in_specs=(rows, WHOLE), out_specs=WHOLE, check_vma=False)(
         given, ridge
     )

@@ -7,63 +7,82 @@ then has false maxima, so it is trusted only as far as a rule that resolves the 
 """
 
 import math
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
-import jax
 import numpy as np
 
-from jaxordinal.fitting.convergence import Peak, verify
 from jaxordinal.fitting.search import Search
+from jaxordinal.fitting.solve import Solution, solve
 from jaxordinal.fitting.starts import by_reused_hessian
+from jaxordinal.fitting.status import FitFailure, Status
+from jaxordinal.fitting.structure import uniform_groups
 from jaxordinal.model.model import MOST_HERMITE_NODES, Model
-from jaxordinal.optim.loops import Minimum
-from jaxordinal.optim.newton import NewtonStatus
-from jaxordinal.sources.problem import FitFailure
 
 # Nodes for each effect, by the number of effects in a group. The last rule only checks the one before it.
 _LADDERS = {1: (13, 41, 241, 321), 2: (7, 15, 25, 35), 3: (5, 9, 11)}
 _TOLERATED_MOVE = 0.25  # Standard errors.
-_TOLERATED_LOGLIK, _TOLERATED_SHARE = 0.05, 1e-4
+_TOLERATED_LOGLIK, _TOLERATED_SHARE = 0.05, 1e-4  # Too little to change a test, and a share for large tables.
 _LEAST_FALL = 0.05  # One standard error from a true maximum, a quadratic log-likelihood falls by 0.5.
 # A rule beyond its sharpness is believed only if the deviation is known to this share, or a finer one agrees.
 _LOOSE, _SAME_LOGLIK = 0.2, 1e-3
-_START_SHARPNESS = 3.0
+_START_SHARPNESS = 3.0  # Up to here every rule leads towards the true maximum.
 _STEPS_BETWEEN_LOOKS = 12
 
 
-def node_ladder(model: Model) -> tuple[int, ...]:
-    """The rules that can check this model's Laplace fit, coarsest first."""
-    return _LADDERS.get(sum(model.random[0]), ()) if len(model.random) == 1 else ()
-
-
-def refine(search: Search, minimum: Minimum) -> Peak:
+def refine(search: Search, solution: Solution) -> tuple[Solution, Search]:
     """From where Laplace's approximation led, refit with finer rules until one is confirmed."""
-    ladder = node_ladder(search.model)
+    random = search.model.random
+    if len(random) > 1 or sum(random[0]) not in _LADDERS:
+        return _without_ladder(search, solution), search
+    ladder = _LADDERS[sum(random[0])]
     while True:
-        nodes, sharpness = search.model.nodes, _sharpness(search.model, minimum.params)
-        try:
-            peak = verify(search, minimum)
-        except FitFailure as failure:
-            if failure.kind == "separated" or sharpness <= _sharpest(1):
-                raise
+        nodes, sharpness = search.model.nodes, _sharpness(search.model, solution.minimum.params)
+        if failure := solution.failure:
+            if failure.status is Status.SEPARATED or sharpness <= _sharpest(1):
+                return solution, search
             if sharpness <= _sharpest(nodes):  # The rule is not to blame.
-                raise _as_runaway(search.model, failure, sharpness) from None
-            peak = None
-        finer = [count for count in ladder if count > nodes]
+                return solution.failed(_as_runaway(search.model, failure, sharpness)), search
+        *finer, checker = (count for count in ladder if count > nodes)
         if ladder is _LADDERS[1]:  # With one effect a fine rule is cheap, so rules too coarse to tell are skipped.
-            finer = [
-                count for count in finer[:-1] if min(sharpness, _sharpest(ladder[-2])) <= _sharpest(count)
-            ] + finer[-1:]
-        if peak is not None and _is_confirmed(search, peak, finer[0], last=len(finer) == 1):
-            return peak
-        if len(finer) == 1:
-            raise FitFailure("runaway" if ladder is _LADDERS[1] else "unsettled", [], f"{nodes} nodes")
-        search.use_nodes(finer[0])
-        minimum = _descend(search, _start(search, minimum, verified=peak is not None))
+            finer = [count for count in finer if min(sharpness, _sharpest(ladder[-2])) <= _sharpest(count)]
+        if not failure and _is_confirmed(search, solution, finer[0] if finer else checker, last=not finer):
+            return solution, search
+        if not finer:
+            status = Status.RUNAWAY if ladder is _LADDERS[1] else Status.UNSETTLED
+            return solution.failed(FitFailure(status, [0], f"Quadrature has not settled at {nodes} nodes")), search
+        search, modes = _with_nodes(search, solution, finer[0], keep=True)
+        start, modes = _start(search, solution, modes)
+        solution = solve(replace(search, give_up=partial(_has_outgrown, search.model)), start, modes)
 
 
-def _sharpness(model: Model, params: np.ndarray) -> float:
+def _without_ladder(search: Search, solution: Solution) -> Solution:
+    """No rule can check these effects. Refuse the fit where Laplace's approximation is known to mislead.
+
+    That is where a factor is sharp, and most of its groups hold one level of the response, so have a cliff.
+    """
+    if solution.failure and solution.failure.status is Status.SEPARATED:
+        return solution
+    model, problem = search.model, search.task.problem
+    for factor, grouping in enumerate(problem.design.groupings):
+        if _sharpness(model, solution.minimum.params, factor) > _START_SHARPNESS:
+            uniform, total = uniform_groups(problem, grouping)
+            if 2 * uniform > total:
+                cause = "Laplace's approximation cannot be trusted, and quadrature cannot replace it"
+                return solution.failed(FitFailure(Status.UNSETTLED, [factor], cause))
+    return solution
+
+
+def _with_nodes(search: Search, solution: Solution, nodes: int, *, keep: bool) -> tuple[Search, Any]:
+    """The search under another rule, and the solution's modes if they still fit its batches."""
+    finer = search.with_model(replace(search.model, nodes=nodes), keep=keep)
+    return finer, solution.minimum.warm if finer.objective.source is search.objective.source else None
+
+
+def _sharpness(model: Model, params: np.ndarray, factor: int = 0) -> float:
     """The internal columns of the effects have a mean square of 1, so their root is in units of the latent scale."""
-    return float(np.linalg.norm(params[model.slices[-1]])) / math.sqrt(model.link.variance)
+    return float(np.linalg.norm(model.unpack(params).roots[factor])) / math.sqrt(model.link.variance)
 
 
 def _sharpest(nodes: int) -> float:
@@ -74,46 +93,39 @@ def _sharpest(nodes: int) -> float:
     return math.sqrt(max(nodes, 13)) / 3 if nodes <= MOST_HERMITE_NODES else nodes / 8
 
 
-def _start(search: Search, minimum: Minimum, *, verified: bool) -> np.ndarray:
-    model, params = search.model, minimum.params
+def _start(search: Search, solution: Solution, modes: Any) -> tuple[np.ndarray, Any]:
+    model, params = search.model, solution.minimum.params
     shrinkage = _START_SHARPNESS / max(_sharpness(model, params), _START_SHARPNESS)
-    if verified and shrinkage == 1:
-        return by_reused_hessian(search, params, minimum.evaluation.information)
+    if not solution.failure and shrinkage == 1:
+        return by_reused_hessian(search, params, solution.minimum.evaluation.information, modes)
     # A coarse rule may have run far along the ridge on which everything but the scale slopes grows together.
     start = shrinkage * params
-    start[model.slices[2]] = params[model.slices[2]]
-    return start
+    start[model.positions.scale] = params[model.positions.scale]
+    return start, modes
 
 
-def _descend(search: Search, start: np.ndarray) -> Minimum:
-    """Newton's method, which stops once the variance has outgrown the rule."""
-    model, left = search.model, search.options.max_steps
-    while True:
-        minimum = search.descend(start, max_steps=min(_STEPS_BETWEEN_LOOKS, left))
-        start, left = np.asarray(minimum.state.anchor), left - minimum.steps
-        outgrown = _sharpness(model, start) > 2 * max(_sharpest(model.nodes), _START_SHARPNESS)
-        if minimum.state.status != NewtonStatus.RUNNING:
-            return minimum
-        if outgrown or not left:
-            return minimum._replace(params=start, steps=search.options.max_steps - left)
+def _has_outgrown(model: Model, params: np.ndarray, steps: int) -> bool:
+    """Whether the variance is far beyond what the rule resolves. A few early steps may overshoot, and come back."""
+    limit = 2 * max(_sharpest(model.nodes), _START_SHARPNESS)
+    return steps % _STEPS_BETWEEN_LOOKS == 0 and _sharpness(model, params) > limit
 
 
-def _is_confirmed(search: Search, peak: Peak, nodes: int, *, last: bool) -> bool:
+def _is_confirmed(search: Search, solution: Solution, nodes: int, *, last: bool) -> bool:
     """Whether a finer rule agrees on the log-likelihood, on the estimates, and that they are a maximum."""
-    (params, _, evaluation, _), root = peak.minimum, peak.curvature.root
-    trial = search.objective.detached()
+    params, evaluation, root = solution.minimum.params, solution.minimum.evaluation, solution.curvature.root
+    trial, modes = _with_nodes(search, solution, nodes, keep=False)
 
     def finer(point: np.ndarray) -> tuple[float, np.ndarray]:
-        value, gradient, _ = jax.device_get(trial.with_information(None, point, nodes))
-        return float(value), gradient
+        (value, gradient), _ = trial.objective.value_and_gradient(point, modes)
+        return float(value), np.asarray(gradient)
 
     # Newton's step under the finer rule, in units of the errors. The fit's own gradient is not 0 under a constraint.
     value, gradient = finer(params)
     step = (gradient - evaluation.gradient) @ root
     tolerance = _TOLERATED_LOGLIK + _TOLERATED_SHARE * abs(value)
-    if not all(abs(own - evaluation.value) <= tolerance for own in (value, value - step @ step / 2)):
+    if not all(abs(other - evaluation.value) <= tolerance for other in (value, value - step @ step / 2)):
         return False
-    reported = peak.curvature.at_mean_scale(root)
+    reported = replace(search.scaling, at_mean_scale=True).jacobian(search.model, params, root)
     if (np.abs(reported @ step) > _TOLERATED_MOVE * np.linalg.norm(reported, axis=1)).any():
         return False
     sharpness = _sharpness(search.model, params)
@@ -121,9 +133,9 @@ def _is_confirmed(search: Search, peak: Peak, nodes: int, *, last: bool) -> bool
         return sharpness <= _sharpest(search.model.nodes)
 
     # A false maximum has huge errors, which hide any move. So look one error further out in the variance.
-    own = search.model.slices[-1]
-    outwards = params[own] @ root[own]
-    loose = np.linalg.norm(outwards) > _LOOSE * params[own] @ params[own]
+    roots = search.model.positions.roots
+    outwards = params[roots] @ root[roots]
+    loose = np.linalg.norm(outwards) > _LOOSE * params[roots] @ params[roots]
     resolved = sharpness <= _sharpest(search.model.nodes)
     if last or sharpness < 1e-3 or not outwards.any() or (resolved and not loose):
         return True
@@ -137,4 +149,4 @@ def _as_runaway(model: Model, failure: FitFailure, sharpness: float) -> FitFailu
     """A fit that fails with its variance loose and far beyond the noise is following that variance to infinity."""
     first_variance = model.cutpoints * (1 + model.varying)
     loose = any(at >= first_variance for at in failure.culprits)
-    return FitFailure("runaway", []) if loose and sharpness > _START_SHARPNESS else failure
+    return FitFailure(Status.RUNAWAY, [0]) if loose and sharpness > _START_SHARPNESS else failure

@@ -5,74 +5,108 @@ or its derivatives. The maximum is then that of the other rows, but it can be fo
 only in units that those rows set. A remote row that contradicts the slope holds it next to 0.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
+from operator import or_
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
-from jaxordinal.likelihood.derivatives import losses, predictors
+from jaxordinal.fitting.standardizing import median
+from jaxordinal.likelihood.derivatives import losses
+from jaxordinal.model.batch import Batch
 from jaxordinal.model.model import Model
+from jaxordinal.model.predictors import touched_predictors
 from jaxordinal.model.scaling import Scaling
-from jaxordinal.runtime.compilation import in_float64
-from jaxordinal.sources.packing import pack_rows
-from jaxordinal.sources.problem import Design, Problem
-from jaxordinal.sources.stream import Data
-
-_REMOTE = 1e4  # Typical distances from the median. Nearer rows leave the others 8 digits of the variance.
+from jaxordinal.runtime.compilation import small_program
+from jaxordinal.runtime.control import by_column, namespace, surely
+from jaxordinal.sources.choice import Rows, single_batch
+from jaxordinal.sources.problem import Problem, joined
 
 
-@dataclass(frozen=True)
-class Fences:
-    """For each location column, its median, a typical distance from that, and the farthest."""
+class Fences(NamedTuple):
+    """For each location column, its median, a typical distance from that, and the farthest. NumPy or JAX."""
 
-    medians: np.ndarray
-    typical: np.ndarray
-    farthest: np.ndarray
+    medians: Any
+    typical: Any
+    farthest: Any
 
     @classmethod
-    def of(cls, data: Data) -> "Fences":
-        columns = data.outline.design.location
-        medians = np.array([np.median(column) for column in columns])
+    def none(cls, count: int, dtype: Any) -> "Fences":
+        return cls(np.zeros(count, dtype), np.ones(count, dtype), np.ones(count, dtype))
+
+    @classmethod
+    def of(cls, rows: Rows) -> "Fences":
+        outline = rows.outline
+        columns, present, xp = outline.design.location, outline.frequencies != 0, namespace(outline.y)
+        if not len(columns):
+            return cls.none(0, outline.frequencies.dtype)
+        medians = by_column(lambda column: median(1.0 * column, present), columns)
         # Rows at the median are left out, or a column that is mostly zeros would have no typical distance.
-        apart = [np.abs(column - median)[column != median] for column, median in zip(columns, medians, strict=True)]
-        typical = np.array([np.quantile(own, 0.5, method="lower") if own.size else np.inf for own in apart])
+        typical = by_column(lambda column, at: median(abs(column - at), present & (column != at)), columns, medians)
 
-        def farthest(part: Problem) -> np.ndarray:
-            return np.array([np.abs(c - median).max() for c, median in zip(part.design.location, medians, strict=True)])
+        def farthest(part: Problem) -> Any:
+            counted = part.frequencies != 0
+            return by_column(
+                lambda column, at: xp.where(counted, abs(column - at), 0).max(), part.design.location, medians
+            )
 
-        return cls(medians, typical, data.reduce(farthest, lambda first, second: np.maximum(first, second)))
+        return cls(medians, typical, rows.reduce(farthest, xp.maximum))
 
     @property
-    def any_remote(self) -> bool:
-        return bool((self.farthest > _REMOTE * self.typical).any())
+    def distances(self) -> Any:
+        """From which a row is remote: 1e4 typical ones in float64. A nearer row leaves the others half their digits."""
+        return float(np.finfo(self.typical.dtype).eps) ** -0.255 * self.typical
 
-    def beyond(self, design: Design) -> np.ndarray:
-        """(columns, rows)."""
-        triples = zip(design.location, self.medians, _REMOTE * self.typical, strict=True)
-        return np.array([np.abs(column - median) > distance for column, median, distance in triples])
+    @property
+    def remote_columns(self) -> Any:
+        """A mask of the columns in which some row is remote."""
+        return self.farthest > self.distances
 
-    def contradicted(self, model: Model, scaling: Scaling, params: np.ndarray, part: Problem) -> np.ndarray:
+    def without(self, rows: Rows, columns: Any) -> Rows:
+        """Without the rows that are remote in the columns of a mask."""
+        return rows if not len(columns) or surely(~columns.any()) else rows.changed(partial(self._without, columns))
+
+    def contradicted(self, model: Model, scaling: Scaling, params: Any, rows: Rows) -> Any:
         """Which columns are remote in some row whose response these internal parameters do not expect."""
-        beyond, model = self.beyond(part.design), replace(model, random=())
-        rows = np.flatnonzero(beyond.any(0))
-        (packed,) = pack_rows(model, part, scaling, [rows], max(len(rows), 1))
-        with in_float64():
-            own = np.asarray(losses(model, packed, predictors(model, model.unpack(params), packed)))
-        unexpected = ~(own[: len(rows)] < part.frequencies[rows])  # Its probability is below 1 / e.
-        return np.asarray(beyond[:, rows[unexpected]].any(1))
 
-    def admitting(self, columns: np.ndarray, scaling: Scaling) -> tuple["Fences", Scaling]:
-        """With no row remote in the columns of a mask, and units in which their information is about 1.
+        def in_part(part: Problem) -> Any:
+            if not isinstance(part.y, jax.Array):  # Python can pick out the few rows that matter.
+                part = part.take(np.append(0, np.flatnonzero(self._beyond(part).any(0))))
+            loss = _row_losses(model, params, single_batch(part, scaling))
+            unexpected = ~(loss < part.frequencies) & (part.frequencies != 0)  # Its probability is below 1 / e.
+            return (self._beyond(part) & unexpected[None]).any(1)
+
+        return rows.reduce(in_part, or_)
+
+    def stretched(self, scaling: Scaling, columns: Any) -> Scaling:
+        """With units in which the remote rows of a mask's columns have an information of about 1.
 
         A row at x balances the others' pull when its probability is about 1 / x short of 1. Its
         information is then x squared times that, so the unit is the square root of x.
         """
-        stretch = np.sqrt(np.where(columns, self.farthest / self.typical, 1))
-        location = scaling.location._replace(spread=scaling.location.spread * stretch)
-        return replace(self, typical=np.where(columns, np.inf, self.typical)), replace(scaling, location=location)
+        if surely(~columns.any()):
+            return scaling
+        xp = namespace(columns)
+        spread = scaling.location.spread * xp.sqrt(xp.where(columns, self.farthest / self.typical, 1))
+        return replace(scaling, location=scaling.location._replace(spread=spread))
 
-    def without_remote(self, part: Problem) -> Problem:
+    def _beyond(self, part: Problem) -> Any:
+        """(columns, rows)."""
+        return by_column(
+            lambda column, at, far: abs(column - at) > far, part.design.location, self.medians, self.distances
+        )
+
+    def _without(self, columns: Any, part: Problem) -> Problem:
         """A remote row stays, so that its group does, but at the medians and with no weight."""
-        design, remote = part.design, self.beyond(part.design).any(0)
-        columns = [np.where(remote, median, c) for c, median in zip(design.location, self.medians, strict=True)]
-        design = replace(design, varying=columns[: len(design.varying)], shared=columns[len(design.varying) :])
-        return replace(part, design=design, weights=part.frequencies * ~remote, robust=False, clusters=None)
+        xp, remote = namespace(part.y), (self._beyond(part) & columns[:, None]).any(0)
+        location = by_column(lambda column, at: xp.where(remote, at, column), part.design.location, self.medians)
+        design, weights = part.design.with_location(joined(location)), xp.where(remote, 0, part.frequencies)
+        return replace(part, design=design, y=xp.where(remote, 0, part.y), weights=weights, robust=False, clusters=None)
+
+
+@partial(small_program, static_argnums=0)
+def _row_losses(model: Model, params: Any, batch: Batch) -> Any:
+    """With every random effect at 0."""
+    return losses(model, batch, touched_predictors(model, model.unpack(params), batch))

@@ -1,147 +1,123 @@
-"""A problem made ready for Newton's method: standardised, packed in chunks, penalised and constrained."""
+"""A task made ready for Newton's method: packed in internal units, penalised and constrained."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-from scipy.linalg import block_diag
 
-from jaxordinal.fitting.constraints import Region, as_oracle, observed_region, rows_region
-from jaxordinal.likelihood.objective import Objective, Resident, Streamed
+from jaxordinal.fitting.constraints import Region, as_oracle, observed_region, rows_oracle, rows_region
+from jaxordinal.fitting.standardizing import penalised_deviations
+from jaxordinal.fitting.task import Task
+from jaxordinal.likelihood.objective import Objective
 from jaxordinal.model.model import Model
-from jaxordinal.model.moments import Moments
-from jaxordinal.model.penalty import Ridge, penalty_matrix
-from jaxordinal.model.scaling import Scaling, choose_scaling
+from jaxordinal.model.scaling import Scaling
 from jaxordinal.optim.constrained import Cone
-from jaxordinal.optim.information import Evaluation, Information
-from jaxordinal.optim.loops import Minimum, minimize
-from jaxordinal.runtime.devices import Devices
-from jaxordinal.sources.packing import chunk_rows
-from jaxordinal.sources.problem import Problem
-from jaxordinal.sources.stream import Data, Stream
+from jaxordinal.optim.loops import Evaluate, Minimum, minimize
+from jaxordinal.sources.choice import Rows, kept_source_of, source_of, suits
+from jaxordinal.sources.resident import Resident, Streamed
+from jaxordinal.sources.source import Source
 
 
 @dataclass(frozen=True)
-class Options:
-    """How to fit.
-
-    Attributes:
-        valid_on: a region where the curves must not cross, beyond the observed rows.
-        rays: (rays, q), the directions in which that region is unbounded.
-        on_pass: called for each pass over the data.
-    """
-
-    penalty: Ridge
-    valid_on: Region | None = None
-    rays: np.ndarray | None = None
-    optimizer: Any = None
-    max_steps: int = 500
-    on_pass: Callable[[], object] = lambda: None
-    devices: Devices = field(default_factory=Devices)
-
-
 class Search:
-    """The state of one fit.
+    """A task's objective under one scaling, with its constraints.
 
     Attributes:
-        sample: some rows of a large problem, or all of a small one.
+        deviations: what the penalty measures slopes by, if there is one.
+        cone: the parameters that keep curves from crossing, if any could cross. Only Python's loop imposes it.
+        counts, sample: the weight of each level and some of the rows, for the plan of starts.
+        give_up: may end a descent early, as in `minimize`.
     """
 
-    def __init__(self, model: Model, data: Data, options: Options, scaling: Scaling | None) -> None:
-        self.data, self.options, self.passes = data, options, 0
-        self._chunk = chunk_rows(model, data.n_rows // options.devices.count)
-        self.sample = data.sample(self._chunk)
-        self.scaling = scaling or choose_scaling(data, self.sample, options.penalty)
-        penalty = penalty_matrix(model, options.penalty, self._deviations())
-        self.objective = Objective(model, self.chunks_of(model, data), penalty)
+    task: Task
+    scaling: Scaling
+    objective: Objective
+    deviations: Any
+    cone: Cone | None
+    counts: Any
+    sample: Rows
+    give_up: Callable[[np.ndarray, int], bool] | None = None
 
-    def chunks_of(self, model: Model, data: Data, size: int = 0) -> Resident | Streamed:
-        if isinstance(data, Stream):
-            return Streamed(data, self.scaling, self.options.devices, size or self._chunk)
-        return Resident(model, data, self.scaling, self.options.devices, size or self._chunk)
-
-    @cached_property
-    def regions(self) -> list[Region]:
-        return self._regions(self.data)
-
-    @cached_property
-    def cone(self) -> Cone:
-        return self._cone(self.regions)
+    @classmethod
+    def of(cls, task: Task, scaling: Scaling, counts: Any = None, sample: Rows | None = None) -> "Search":
+        """An earlier fit's `scaling` keeps its parameters meaningful, and lets its packed rows serve again."""
+        model, ridge = task.model, task.penalty
+        source = kept_source_of(model, task.rows, scaling, task.devices)
+        deviations = None if ridge.is_zero else penalised_deviations(task.rows, scaling, ridge)
+        objective = Objective(model, source, None if deviations is None else ridge.internal(model, deviations))
+        counts = task.rows.counts() if counts is None else counts
+        return cls(task, scaling, objective, deviations, _cone(task, scaling, source), counts, sample or task.rows)
 
     @property
     def model(self) -> Model:
-        return self.objective.model
+        return self.task.model
 
     @property
-    def real(self) -> np.ndarray:
-        """Which flat parameters are the model's own, and not padding."""
-        return self.model.real(len(self.sample.design.shared))
+    def resident(self) -> Resident:
+        """The source, for the work that only rows in memory allow."""
+        assert isinstance(self.objective.source, Resident)
+        return self.objective.source
 
-    def padded(self, internal: np.ndarray) -> np.ndarray:
-        params = np.zeros(self.model.size)
-        params[self.real] = internal
-        return params
+    @cached_property
+    def regions(self) -> list[Region]:
+        """Where the curves must not cross, in the user's units."""
+        valid_on = [] if self.task.valid_on is None else [self.task.valid_on]
+        return [] if self.cone is None else [rows_region(self.task.rows), *valid_on]
 
-    def use_nodes(self, nodes: int) -> None:
-        """Switch to another quadrature, with smaller chunks if its nodes would not fit in the present ones."""
-        model, chunks = replace(self.model, nodes=nodes), self.objective.chunks
-        if (size := chunk_rows(model, self.data.n_rows // self.options.devices.count)) < self._chunk:
-            self._chunk, chunks = size, self.chunks_of(model, self.data, size)
-        self.objective = Objective(model, chunks, self.objective.penalty)
-
-    def descend(
-        self, start: np.ndarray, objective: Callable[[np.ndarray], Evaluation] | None = None, max_steps: int = 0
-    ) -> Minimum:
+    def descend(self, start: Any, warm: Any = None, evaluate: Evaluate | None = None, max_steps: int = 0) -> Minimum:
         """Minimise the objective, or a stand-in for it that also passes over all rows."""
 
-        def evaluate(params: np.ndarray) -> Evaluation:
-            self.passes += 1
-            self.options.on_pass()
-            return (objective or self.objective)(params)
+        def counted(params: Any, warm: Any) -> Any:
+            self.task.on_passes(1)
+            return (evaluate or self.objective)(params, warm)
 
-        return minimize(evaluate, start, max_steps or self.options.max_steps, self.cone if self.regions else None)
+        warm = self.objective.source.zero_modes if warm is None else warm
+        max_steps = max_steps or self.task.max_steps
+        minimum = minimize(counted, start, max_steps, warm, constrain=self.cone, give_up=self.give_up)
+        return minimum._replace(active=tuple(sorted(self.cone.active))) if self.cone else minimum
 
-    def descend_on(self, rows: Problem, start: np.ndarray, max_steps: int) -> Minimum:
-        """Fit other rows or weights under the same penalty and constraints, with no random effects."""
+    def with_model(self, model: Model, *, keep: bool = True) -> "Search":
+        """The same rows under a dearer model. They are packed again only if their batches are too large for it.
+
+        Args:
+            keep: whether such new batches replace the old, for the fit's later tools.
+        """
+        task, source = replace(self.task, model=model), self.objective.source
+        if not suits(source, model, task.rows, task.devices):
+            source = (kept_source_of if keep else source_of)(model, task.rows, self.scaling, task.devices)
+        return replace(self, task=task, objective=Objective(model, source, self.objective.penalty))
+
+    def over(self, rows: Rows) -> "Search":
+        """Other rows or weights under the same penalty and constraints, with no random effects."""
         model = replace(self.model, random=(), nodes=1)
-        idle = self.model.size - model.size  # the variance parameters, which stay as they start
-        kept = slice(len(self.objective.penalty) - idle)
-        objective = Objective(model, self.chunks_of(model, rows), self.objective.penalty[kept, kept])
+        task = replace(self.task, model=model, rows=rows, on_passes=lambda count: None)
+        source = source_of(model, rows, self.scaling, task.devices, self.task.rows.n_rows)
+        penalty = None if self.deviations is None else task.penalty.internal(model, self.deviations)
+        cone = self.cone
+        if isinstance(self.objective.source, Streamed):  # Its own rows would cost a pass at every step.
+            cone = _cone(task, self.scaling, source)
+        elif self.model.random:
+            cone = _cone(task, self.scaling, self.objective.source)
+        return replace(self, task=task, objective=Objective(model, source, penalty), cone=cone)
 
-        def evaluate(params: Any) -> Evaluation:
-            value, gradient, (dense, band) = objective.on_host(np.asarray(params)[: model.size])
-            return Evaluation(value, np.pad(gradient, (0, idle)), Information(block_diag(dense, np.eye(idle)), band))
+    def thinned(self, step: int) -> "Search":
+        """The groups of every `step`-th batch, under that share of the penalty."""
+        task, penalty = replace(self.task, on_passes=lambda count: None), None
+        if self.deviations is not None:
+            penalty = task.penalty.internal(self.model, self.deviations / step**0.5)
+        return replace(self, task=task, objective=Objective(self.model, self.resident.thinned(step), penalty))
 
-        # A stream's own rows would cost a pass at every step.
-        cone = self._cone(self._regions(rows)) if isinstance(self.data, Stream) else self.cone
-        return minimize(evaluate if idle else objective, start, max_steps, cone if self.regions else None)
 
-    def descend_on_chunks(self, step: int, start: np.ndarray, max_steps: int) -> Minimum:
-        """Fit the groups of every `step`-th chunk."""
-        objective = Objective(self.model, self.objective.resident.thinned(step), self.objective.penalty / step)
-        return minimize(objective, start, max_steps, self.cone if self.regions else None)
-
-    def _regions(self, data: Data) -> list[Region]:
-        model, valid_on = self.model, self.options.valid_on
-        if not (model.family.can_cross and model.varying and model.cutpoints > 1):
-            return []
-        return [rows_region(data), *([valid_on] if valid_on else [])]
-
-    def _cone(self, regions: list[Region]) -> Cone:
-        oracles, rays = [as_oracle(region, self.model, self.scaling) for region in regions], self.options.rays
-        if oracles and rays is not None and len(rays):
-            oracles.append(as_oracle(observed_region(rays.T), self.model, self.scaling, of_rays=True))
-        return Cone(oracles)
-
-    def _deviations(self) -> np.ndarray:
-        """What turns the slope of each internal column into the b that a ridge penalises."""
-        ridge, spread = self.options.penalty, self.scaling.location.spread
-        if not (ridge.slopes or ridge.differences):
-            return np.zeros(len(spread))
-        if not ridge.standardize:
-            return 1 / spread
-        moments = self.data.reduce(lambda part: Moments.of(part.design.location, part.frequencies), Moments.joined)
-        deviations = np.sqrt(moments.variance) / spread
-        return np.where(deviations > 1e-12, deviations, 1)  # a constant column's slope is held at 0
+def _cone(task: Task, scaling: Scaling, source: Source) -> Cone | None:
+    """Its oracles are the observed rows, then `valid_on`, then that region's rays."""
+    model = task.model
+    if task.traced or not model.can_cross:
+        return None
+    oracles = [rows_oracle(model, source)]
+    if task.valid_on is not None:
+        oracles.append(as_oracle(task.valid_on, model, scaling))
+    if task.rays is not None and len(task.rays):
+        oracles.append(as_oracle(observed_region(task.rays.T), model, scaling, of_rays=True))
+    return Cone(oracles)

@@ -1,5 +1,9 @@
 """Separation, found by linear programming: a direction along which no row loses and some row gains.
 
+A row's *margins* are linear in the parameters, and it loses no probability along a direction exactly
+when none is negative there. So the likelihood has no finite maximum if the sum of all margins can
+be positive while none is negative (Albert and Anderson, Biometrika, 1984; Konis, 2007).
+
 It is asked only of a fit that failed or looks flat, so an ordinary fit pays nothing.
 """
 
@@ -13,19 +17,20 @@ from scipy import sparse
 from jaxordinal.fitting.constraints import Region, as_oracle
 from jaxordinal.model.model import Model
 from jaxordinal.model.scaling import Scaling
+from jaxordinal.sources.choice import Rows
+from jaxordinal.sources.packing import slabs
 from jaxordinal.sources.problem import Problem
-from jaxordinal.sources.stream import Data
 
-Violations = tuple[np.ndarray, np.ndarray, np.ndarray]  # some rows' smallest margins, columns and responses
-_TOLERANCE = 1e-8
-_SLAB = 2**22
+Violations = tuple[np.ndarray, np.ndarray, np.ndarray]  # Some rows' smallest margins, columns and responses.
+_TOLERANCE = 1e-8  # Of a margin, in standardised columns. It is ten times what the solver is asked for.
+_LEAST_GAIN = 1e-6  # A gain, or a slope of a direction, that the tolerance could not account for.
 _NEW_CONSTRAINTS = 2000
 _MAX_ROUNDS = 500
 _MAX_DIRECTIONS = 6
 
 
 def separating_columns(
-    model: Model, data: Data, scaling: Scaling, regions: Sequence[Region], *, parallel: bool
+    model: Model, data: Rows, scaling: Scaling, regions: Sequence[Region], *, parallel: bool
 ) -> list[int]:
     """The columns whose slopes can grow without bound, cutpoint-specific ones first.
 
@@ -48,27 +53,27 @@ def separating_columns(
         direction = program.best_direction(owner >= 0, np.isin(owner, list(found)))
         if direction is None:
             break
-        found |= set(owner[(np.abs(direction) > 1e-6) & (owner >= 0)].tolist())
+        found |= set(owner[(np.abs(direction) > _LEAST_GAIN) & (owner >= 0)].tolist())
     return sorted(found)
 
 
 class _Program:
     """Maximise the sum of the rows' margins with none negative, adding rows as they are violated."""
 
-    def __init__(self, model: Model, data: Data, regions: Sequence[Region], scaling: Scaling) -> None:
+    def __init__(self, model: Model, data: Rows, regions: Sequence[Region], scaling: Scaling) -> None:
         self._model, self._data, self._basis = model, data, scaling.location
         self._oracles = [as_oracle(region, model, scaling) for region in regions]
         self._margins = model.family.margins(model.cutpoints + 1)
         self._touched = np.asarray(model.family.touched(jnp.arange(model.cutpoints + 1), model.cutpoints + 1)).T
-        self._gain, self._reach = data.reduce(self._survey, lambda a, b: (a[0] + b[0], max(a[1], b[1])))
+        self._gain, self._largest = data.reduce(self._survey, lambda a, b: (a[0] + b[0], max(a[1], b[1])))
         self._known = sparse.csr_array((0, model.size))
 
     def best_direction(self, is_slope: np.ndarray, held: np.ndarray) -> np.ndarray | None:
         """Among directions whose slopes have absolute sum at most 1. None if no row can gain."""
-        from scipy.optimize import linprog  # slow to import, and seldom needed
+        from scipy.optimize import linprog  # Slow to import, and seldom needed.
 
         size = len(held)
-        upper = np.tile(np.where(held, 0, 1 + self._reach), 2)
+        upper = np.tile(np.where(held, 0, 1 + self._largest), 2)
         for _ in range(_MAX_ROUNDS):
             inequalities = sparse.vstack([sparse.hstack([-self._known, self._known]), np.tile(is_slope, (1, 2))])
             solution = linprog(
@@ -81,7 +86,7 @@ class _Program:
             if not solution.success:
                 return None
             direction = solution.x[:size] - solution.x[size:]
-            if self._gain @ direction <= 1e-6:
+            if self._gain @ direction <= _LEAST_GAIN:
                 return None
             violated = self._violated(direction)
             if not violated.shape[0]:
@@ -115,12 +120,8 @@ class _Program:
         part = part if part.weights is None or part.weights.all() else part.take(np.flatnonzero(part.weights))
         columns = part.design.location
         numbers_in_row = self._margins[0].size * (1 + self._model.varying) + len(self._margins[0]) * len(columns)
-        height = max(_SLAB // numbers_in_row, 1)
-        for start in range(0, part.n_rows, height):
-            y = part.y[start : start + height]
-            x = np.empty((len(columns), len(y)))
-            self._basis.write(columns, slice(start, start + height), x)
-            yield x.T, y
+        for rows, x in slabs(self._basis, columns, numbers_in_row):
+            yield x.T, part.y[rows]
 
     def _constraints(self, x: np.ndarray, y: np.ndarray) -> sparse.csr_array:
         """Every margin of these rows, as a matrix that multiplies a direction."""

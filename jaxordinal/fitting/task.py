@@ -1,58 +1,74 @@
-"""Everything that defines a fit, and the setting in which it is worked on."""
+"""Everything that defines a fit, and the setting in which Python works on it."""
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any
 
-from jaxordinal.fitting.search import Options, Search
-from jaxordinal.kernels.families import Family
-from jaxordinal.kernels.links import Link
+import numpy as np
+
+from jaxordinal.fitting.constraints import Region
 from jaxordinal.model.model import Model
-from jaxordinal.model.scaling import Scaling
+from jaxordinal.model.penalty import Ridge
 from jaxordinal.runtime.compilation import in_float64
+from jaxordinal.runtime.devices import Devices
 from jaxordinal.runtime.threads import serial_blas
-from jaxordinal.sources.packing import SMALL_DATA
+from jaxordinal.sources.arrays import Arrays
+from jaxordinal.sources.choice import Rows
 from jaxordinal.sources.problem import Problem
-from jaxordinal.sources.stream import Data
 
-Quadrature = int | Literal["auto"]
-_LARGE_FACTOR = 1000
+_LARGE_MATRIX = 1000  # Rows. From here a factorisation has work for every core.
 
 
 @dataclass(frozen=True)
 class Task:
-    """A problem and its model. Grouping factors must come in `elimination_order`."""
+    """A model, its rows, and how to fit it. Grouping factors must come in `elimination_order`.
 
-    data: Data
-    family: Family
-    link: Link
-    thresholds: str
-    quadrature: Quadrature
-    options: Options
+    Traced rows make the whole fit a JAX function, which has no use for the fields after `max_steps`.
+
+    Attributes:
+        refines: whether quadrature checks the model's Laplace approximation, and replaces it if need be.
+        valid_on: a region where the curves must not cross, beyond the observed rows.
+        rays: (rays, q), the directions in which that region is unbounded.
+        optimizer: an Optax transformation that runs first.
+        on_passes: told of passes over the rows, by their number.
+    """
+
+    model: Model
+    rows: Rows
+    penalty: Ridge = field(default_factory=Ridge)
+    max_steps: int = 500
+    refines: bool = False
+    valid_on: Region | None = None
+    rays: np.ndarray | None = None
+    optimizer: Any = None
+    on_passes: Callable[[int], object] = lambda count: None
+    devices: Devices = field(default_factory=Devices)
+
+    @property
+    def traced(self) -> bool:
+        return isinstance(self.rows, Arrays)
 
     @property
     def problem(self) -> Problem:
         """For the tools that need all rows at once."""
-        return self.data.in_memory
-
-    @property
-    def model(self) -> Model:
-        design = self.data.outline.design
-        random = tuple(tuple(map(len, grouping.blocks)) for grouping in design.groupings)
-        counts = len(design.varying), len(design.shared), len(design.scale)
-        return Model(self.family, self.link, self.data.outline.n_categories - 1, self.thresholds, *counts, random)
+        return self.rows.problem if isinstance(self.rows, Arrays) else self.rows.in_memory
 
     @contextmanager
-    def search(self, nodes: int, scaling: Scaling | None = None) -> Iterator[Search]:
-        """The problem on the device, in float64. An earlier fit's `scaling` keeps its parameters meaningful."""
-        model = replace(self.model, nodes=nodes)
-        model.check(offset=self.data.outline.design.offset is not None, robust=self.data.outline.robust)
-        if self.data.n_rows <= SMALL_DATA:  # here compiling costs more than idle columns do
-            model = replace(model, shared=max(-(-model.shared // 8), 1) * 8)
-        # Crossed factors and very wide models factorise matrices that are large enough for every core.
-        large_factors = len(model.random) > 1 or model.size - model.banded * model.cutpoints > _LARGE_FACTOR
-        with in_float64(), nullcontext() if large_factors else serial_blas():
-            yield Search(model, self.data, self.options, scaling)
-        gc.collect(0)  # JAX lets go of the NumPy arrays that it read only during a collection
+    def setting(self) -> Iterator[None]:
+        """For work on this task that Python drives: float64, and no idle BLAS threads."""
+        model, outline = self.model, self.rows.outline
+        model.check(offset=outline.design.offset is not None, robust=outline.robust)
+        large_matrices = len(model.random) > 1 or model.size - model.band_size > _LARGE_MATRIX
+        with in_float64(), nullcontext() if large_matrices else serial_blas():
+            yield
+        gc.collect(0)  # JAX lets go of the NumPy arrays that it read only during a collection.
+
+
+def model_of(problem: Problem, family: Any, link: Any, thresholds: str) -> Model:
+    """The model that has a problem's columns, under Laplace's approximation."""
+    design = problem.design
+    random = tuple(tuple(map(len, grouping.blocks)) for grouping in design.groupings)
+    counts = len(design.varying), len(design.shared), len(design.scale)
+    return Model(family, link, problem.n_categories - 1, thresholds, *counts, random)

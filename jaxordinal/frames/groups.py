@@ -12,7 +12,7 @@ from jaxordinal.frames.formula.encoding import Encoding, Scope
 from jaxordinal.frames.formula.syntax import RandomTerm
 from jaxordinal.frames.tables.columns import Labels
 from jaxordinal.frames.tables.labels import label, lookalikes, positions
-from jaxordinal.sources.problem import Grouping, lies_within
+from jaxordinal.sources.problem import Grouping
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ def learn_groups(
         index, keys = _combine([column.codes for column in labels.values()], sort=True)
         members = {name: column.levels for name, column in labels.items()}
         factor = GroupFactor(members, keys, encode_effects(own, values, len(y), scope))
-        _check_identified(factor, index, y)
+        _check_effects(factor)
         found.append((factor, factor.grouping(index, len(keys), values)))
     return found
 
@@ -114,18 +114,10 @@ def _combine(codes: Sequence[np.ndarray], *, sort: bool) -> tuple[np.ndarray, np
     return index, keys
 
 
-def _check_identified(factor: GroupFactor, index: np.ndarray, y: np.ndarray) -> None:
+def _check_effects(factor: GroupFactor) -> None:
     name, effects = factor.name, factor.effects
     if len(set(effects)) < len(effects) or not effects:
         raise DataError(
             f"The random terms of {name!r} must give each effect once, but give {listing(effects) or 'none'}. "
             f"A slope without its own intercept is (0 + x | {name})."
-        )
-    if len(factor.keys) < 2:
-        raise DataError(f"The grouping factor {name!r} has one level, so its variance is not identified.")
-    if "Intercept" in effects and lies_within(Grouping(index, len(factor.keys), ()), y):
-        cause = "has one row" if len(factor.keys) == len(y) else "has only one level of the response"
-        raise DataError(
-            f"Every group of {name!r} {cause}, so the variance of its random intercept is not identified. "
-            "Remove that random term."
         )

@@ -62,8 +62,8 @@ def cost_classes(spread: np.ndarray) -> Iterator[np.ndarray]:
         yield from (np.flatnonzero(classes == own) for own in np.unique(classes))
 
 
-def choose_rule(eta: np.ndarray, spread: np.ndarray, family: str, link: str) -> Rule | None:
-    """For rows of one cost class, or None if they have nothing to integrate."""
+def choose_rule(lowest: np.ndarray, highest: np.ndarray, spread: np.ndarray, family: str, link: str) -> Rule | None:
+    """For rows of one cost class, from their extreme predictors. None if they have nothing to integrate."""
     if not spread.any():
         return None
     gentle = family == "cumulative" and link in ("logit", "probit")
@@ -73,7 +73,7 @@ def choose_rule(eta: np.ndarray, spread: np.ndarray, family: str, link: str) -> 
         return Rule(2 * half + 1, -_REACH, _REACH / half)
 
     # Curves beyond the reach of the density do not matter.
-    low, high = (np.clip(np.nan_to_num(end) / spread, -_REACH, _REACH) for end in (eta.min(1), eta.max(1)))
+    low, high = (np.clip(np.nan_to_num(end) / spread, -_REACH, _REACH) for end in (lowest, highest))
     centre, radius = (low + high) / 2, (high - low) / 2 + _CURVE_REACH / spread
     first, last = (np.arcsinh((end - centre) / radius) for end in (-_REACH, _REACH))
     # A step in u moves t by hypot(radius, t - centre) times as much.

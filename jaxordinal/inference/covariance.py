@@ -1,24 +1,19 @@
-"""The information at an optimum: its inverse in the user's parameters, and its flat directions."""
+"""The covariance of the estimates, in the user's parameters.
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+Every interval, test and effect reads it through `Covariance`. So a new kind is one function here
+that makes such a value from a solution, and `inference/optimum.py` chooses among them.
+"""
 
-import jax
+from dataclasses import dataclass
+
 import numpy as np
 from scipy.linalg import cholesky_banded, solve_banded
 
 from jaxordinal.errors import DataError
+from jaxordinal.fitting.curvature import moved_by
+from jaxordinal.fitting.solve import Solution
 from jaxordinal.model.model import Model
-from jaxordinal.model.scaling import Scaling
-from jaxordinal.optim.information import Band, Information, band_inverse_diagonal, factorize
-from jaxordinal.runtime.compilation import compiled
-
-_FLAT = 1e-11
-_SOFTEST = 1e-6  # of the largest diagonal entry: below it, an entry is not scaled up
-_TINY = 1e-100
-_COMPLEX_STEP = 1e-30
-
-_factorize = compiled(factorize)
+from jaxordinal.optim.information import Band, band_inverse_diagonal
 
 
 @dataclass(frozen=True)
@@ -70,87 +65,27 @@ def _with_band(root: np.ndarray, band: Band | None) -> np.ndarray:
     return np.hstack([root, np.pad(own, ((0, len(root) - len(own)), (0, 0)))])
 
 
-def directional_derivatives(
-    function: Callable[[np.ndarray], np.ndarray], point: np.ndarray, directions: np.ndarray
-) -> np.ndarray:
-    """The Jacobian of an analytic function of (..., size) times `directions` (size, m).
-
-    f(x + i h d) = f(x) + i h f'(x) d to second order, so its imaginary part is the derivative, with no
-    cancellation and nothing to compile.
-    """
-    return function(point + 1j * _COMPLEX_STEP * directions.T).imag.T / _COMPLEX_STEP
-
-
-def user_jacobian(model: Model, scaling: Scaling, params: np.ndarray, directions: np.ndarray) -> np.ndarray:
-    """The Jacobian of `Parameters.flat()` times `directions`."""
-    return directional_derivatives(lambda at: scaling.to_user(model.unpack(at)).flat(), params, directions)
+def model_covariance(model: Model, solution: Solution) -> Covariance:
+    """J H^-1 J', where H is the observed information and J the Jacobian of the user's parameters."""
+    root, band = _in_user_units(model, solution, solution.curvature.root), solution.curvature.band
+    if band is None:
+        return Covariance(root)
+    unit = solution.scaling.jacobian(model, solution.minimum.params, np.eye(model.size, 1))[0, 0]
+    band = band._replace(diagonal=band.diagonal / unit**2, off_diagonal=band.off_diagonal / unit**2)
+    return Covariance(root, band, np.asarray(band_inverse_diagonal(band)))
 
 
-class Curvature:
-    """The eigenvectors of the information, once any band is eliminated and the padding left out.
+def sandwich_covariance(model: Model, solution: Solution, meat: np.ndarray) -> Covariance:
+    """J H^-1 M H^-1 J', where the meat M is the sum of the independent units' outer products of scores."""
+    root = _with_band(solution.curvature.root, solution.curvature.band)
+    values, vectors = np.linalg.eigh(root.T @ meat @ root)
+    return Covariance(_in_user_units(model, solution, root @ (vectors * np.sqrt(np.abs(values)))))
 
-    Attributes:
-        root: (size, firm directions), whose outer product is the inverse information along them.
-        flat: (size, flat directions), of unit length, the most downward-curving first.
-        condition: the largest curvature times the largest variance; infinite if a direction is flat.
-        saddle: whether some direction curves the wrong way.
-    """
 
-    def __init__(
-        self, model: Model, scaling: Scaling, params: np.ndarray, information: Information, residual: float = 0
-    ) -> None:
-        """`residual` is a gradient that would not vanish. On a curved ridge it passes for curvature of its own size."""
-        self._model, self._scaling, self._params, self._band = model, scaling, params, information.band
-        dense, lift = np.asarray(information.dense), np.eye(len(information.dense))
-        real = model.real(len(scaling.location.centre) - model.varying)[model.size - len(dense) :]
-        diagonal = np.abs(np.diag(dense))[real]
-        if information.band is not None:
-            self._band = information.band._replace(diagonal=np.maximum(information.band.diagonal, _TINY))
-            lower, solved, _ = jax.device_get(_factorize(information._replace(band=self._band)))
-            dense, lift = np.nan_to_num(lower @ lower.T), np.concatenate([-solved.border, lift])
-
-        # Scaled to a unit diagonal, a stiff parameter does not make the others look flat.
-        largest = diagonal.max(initial=_TINY)
-        units = np.sqrt(np.maximum(diagonal, _SOFTEST * largest))
-        values, vectors = np.linalg.eigh(dense[np.ix_(real, real)] / units / units[:, None])
-        vectors, firm = lift[:, real] @ (vectors / units[:, None]), values > max(_FLAT, 100 * residual / largest)
-        self.root = vectors[:, firm] / np.sqrt(values[firm])
-        self.flat = vectors[:, ~firm] / np.linalg.norm(vectors[:, ~firm], axis=0)
-        variances = np.square(self.root[model.size - len(dense) :]).sum(1)
-        self.condition = largest * variances.max(initial=0) if firm.all() else np.inf
-        self.saddle = bool((values < -1e-6).any())
-
-    def in_user_units(self, directions: np.ndarray) -> np.ndarray:
-        return user_jacobian(self._model, self._scaling, self._params, directions)
-
-    def at_mean_scale(self, directions: np.ndarray) -> np.ndarray:
-        """As `in_user_units`, but free of the origin of any scale column."""
-        return user_jacobian(self._model, replace(self._scaling, at_mean_scale=True), self._params, directions)
-
-    def moved_by(self, directions: np.ndarray, share: float = 1e-4) -> np.ndarray:
-        """Which of the user's parameters change along any of these unit directions."""
-        generic = np.random.default_rng(0).normal(size=(self._model.size, 16))
-        with np.errstate(over="ignore", invalid="ignore"):  # Estimates that overflow are refused later.
-            yardstick, moves = np.abs(self.in_user_units(generic)).mean(1), np.abs(self.in_user_units(directions))
-        return moves.max(1, initial=0) > share * yardstick + 1e-12 * (yardstick < 1e-9)
-
-    def sandwich(self, meat: np.ndarray) -> Covariance:
-        root = _with_band(self.root, self._band)
-        values, vectors = np.linalg.eigh(root.T @ meat @ root)
-        return Covariance(self._user_root(root @ (vectors * np.sqrt(np.abs(values)))))
-
-    def _user_root(self, root: np.ndarray) -> np.ndarray:
-        root = self.in_user_units(root)
-        if self.flat.size:
-            root[self.moved_by(self.flat)] = np.nan
-        return root
-
-    def covariance(self) -> Covariance:
-        root = self._user_root(self.root)
-        if self._band is None:
-            return Covariance(root)
-        unit = self.in_user_units(np.eye(self._model.size, 1))[0, 0]
-        band = self._band._replace(
-            diagonal=self._band.diagonal / unit**2, off_diagonal=self._band.off_diagonal / unit**2
-        )
-        return Covariance(root, band, np.asarray(band_inverse_diagonal(band)))
+def _in_user_units(model: Model, solution: Solution, root: np.ndarray) -> np.ndarray:
+    """A parameter that a flat direction moves has no standard error."""
+    params, flat = solution.minimum.params, solution.curvature.flat
+    root = solution.scaling.jacobian(model, params, root)
+    if flat.size:
+        root[moved_by(model, solution.scaling, params, flat)] = np.nan
+    return root

@@ -34,7 +34,7 @@ def weighted_sum(latent: Latent, weights: np.ndarray) -> np.ndarray:
     def work(rows: slice, slab: Slab) -> np.ndarray:
         total: Any = 0
         for own, part, rule in latent.by_cost(rows, slab):
-            padded = np.pad(weights[rows][own], (0, len(part.shift) - len(own)))
+            padded = np.pad(weights[rows][own], (0, part.height - len(own)))
             total += np.asarray(
                 _weighted_sum(latent.parameters, part, padded, rule, family=latent.family, link=latent.link)
             )

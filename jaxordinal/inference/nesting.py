@@ -13,12 +13,12 @@ _STRUCTURES = ("equidistant", "symmetric", "flexible")  # each a special case of
 def is_nested(small: Task, large: Task) -> bool:
     inner, outer = small.problem.design, large.problem.design
     # The multinomial family is the adjacent one with every slope freed, and with two levels all are one.
-    families = {task.family.name if task.family.ordered else "adjacent" for task in (small, large)}
-    if small.link != large.link or (len(families) > 1 and small.problem.n_categories > 2):
+    families = {task.model.family.name if task.model.family.ordered else "adjacent" for task in (small, large)}
+    if small.model.link != large.model.link or (len(families) > 1 and small.problem.n_categories > 2):
         return False
     offsets = [np.zeros(inner.n_rows) if design.offset is None else design.offset for design in (inner, outer)]
     structured = small.model.free_cuts <= large.model.free_cuts and (
-        _STRUCTURES.index(small.thresholds) <= _STRUCTURES.index(large.thresholds)
+        _STRUCTURES.index(small.model.thresholds) <= _STRUCTURES.index(large.model.thresholds)
         or small.model.free_cuts == large.model.free_cuts
     )
     return (

@@ -7,16 +7,14 @@ import numpy as np
 from scipy import linalg, sparse, special
 
 from jaxordinal.errors import DataError
-from jaxordinal.fitting.search import Options, Search
-from jaxordinal.fitting.task import Task
+from jaxordinal.fitting.remote import Fences
+from jaxordinal.fitting.search import Search
+from jaxordinal.fitting.task import Task, model_of
 from jaxordinal.inference import wald
 from jaxordinal.inference.optimum import Optimum, maximize
 from jaxordinal.inference.sandwich import meat
 from jaxordinal.kernels.families import in_expectation
-from jaxordinal.likelihood.objective import Objective
 from jaxordinal.model.model import Model
-from jaxordinal.model.penalty import Ridge
-from jaxordinal.sources.packing import chunk_rows
 from jaxordinal.sources.problem import Design, Problem, stacked
 
 
@@ -35,24 +33,30 @@ def score_tests(
 ) -> list[wald.Test]:
     """From one pass of the model that frees all shared columns, at the fit's estimates.
 
+    With U the score and I the information of that model, let D span the departures to be tested and N
+    the fit's own parameters. The part of D that N cannot mimic is E = D - N (N'I N)^-1 N'I D, and the
+    statistic is U'E (E'V E)^-1 E'U, where V is I or the sandwich's meat (Boos, American Statistician, 1992).
+
     Args:
         spans: for each test, (shared columns, m): the moves of the slopes that may differ by cutpoint.
         stretches: if they may differ only between runs of cutpoints, each one's run.
     """
-    problem, design = task.data.outline, task.data.outline.design
-    wider = replace(task, data=task.data.changed(_freed), options=Options(Ridge(), devices=task.options.devices))
-    with wider.search(optimum.nodes, optimum.scaling) as search:
-        model = search.model
-        embedding, constant = _embedding(task.model, model)
+    problem, design = task.rows.outline, task.rows.outline.design
+    model = replace(task.model, varying=task.model.varying + task.model.shared, shared=0)
+    embedding, constant = _embedding(task.model, model)
+    with replace(task, model=model).setting():
         params = embedding @ optimum.internal
+        search = Search.of(task, optimum.scaling).with_model(model, keep=False)
+        modes = None
         if problem.robust or model.random:
-            _, gradient, (information, _) = search.objective.on_host(params)
+            evaluation, modes = search.objective(params)
+            gradient, information = np.asarray(evaluation.gradient), np.asarray(evaluation.information.dense)
         else:
-            gradient = np.asarray(search.objective.with_information(None, params).gradient)
+            gradient = np.asarray(search.objective.value_and_gradient(params)[0][1])
             information = _information(search, params, expected=True)
-        variability = meat(search, params) if problem.robust else information
-    if model.random and not problem.robust:
-        information = variability = information - _row_noise(wider, optimum, params)
+        variability = meat(search, params, modes) if problem.robust else information
+        if model.random and not problem.robust:
+            information = variability = information - _row_noise(search, optimum, params)
 
     rotation, count = optimum.scaling.location.rotation, model.varying
     own_slope = np.eye(count) if rotation is None else np.linalg.inv(rotation)
@@ -73,38 +77,36 @@ def score_tests(
     return tests
 
 
-def _freed(part: Problem) -> Problem:
-    return replace(part, design=replace(part.design, varying=part.design.location, shared=()))
-
-
 def _information(search: Search, params: np.ndarray, *, expected: bool) -> np.ndarray:
     """Observed information is so noisy in small samples that the test would reject 30% of true nulls."""
     model = replace(search.model, family=in_expectation(search.model.family)) if expected else search.model
-    size, chunks = chunk_rows(model, search.data.n_rows), search.objective.chunks
-    if size < chunks.size:  # a row now touches every cutpoint, so fewer may fit
-        chunks = search.chunks_of(model, search.data, size)
-    return Objective(model, chunks, search.objective.penalty).on_host(params).information.dense
+    return np.asarray(search.with_model(model, keep=False).objective(params)[0].information.dense)
 
 
-def _row_noise(task: Task, optimum: Optimum, params: np.ndarray) -> np.ndarray:
+def _row_noise(search: Search, optimum: Optimum, params: np.ndarray) -> np.ndarray:
     """The rows' observed less expected information, given their random effects.
 
-    Averaged over the effects' conditional distribution it has mean 0, and it is most of the
-    marginal information's noise. Two points, at the mode plus and minus a deviation, take that average.
+    By Louis' identity (JRSS B, 1982), the marginal information is E[-l''(b) | y] - Var[l'(b) | y], where l is
+    the rows' log-likelihood given the effects b. The term E[-l''(b) - expected(b) | y] has mean 0 over y, and is
+    most of that matrix's noise. Two points, at the mode plus and minus a deviation, stand in for its average.
     """
-    design = task.problem.design
-    centre, variance = np.zeros(design.n_rows) + (0 if design.offset is None else design.offset), 0
+    task, design, scaling = search.task, search.task.problem.design, optimum.scaling
+    centre, variance = np.zeros(design.n_rows) + (0 if design.offset is None else design.offset - scaling.offset), 0
     for grouping, effects in zip(design.groupings, optimum.effects, strict=True):
         z = stacked(grouping.columns, design.n_rows).T
         centre += (z * effects.modes[grouping.index]).sum(1)
         variance += np.einsum("ni,nij,nj->n", z, effects.covariances[grouping.index], z)
-    noise = np.zeros((len(params),) * 2)
+
+    # The effects enter as an offset at the mean scale, so that no origin of a scale column matters.
+    scale = [column - mean for column, mean in zip(design.scale, scaling.scale.centre, strict=True)]
+    scaling = replace(scaling, scale=scaling.scale._replace(centre=0 * scaling.scale.centre), offset=0.0)
+    fixed, noise = slice(search.model.positions.roots.start), np.zeros((len(params),) * 2)
     for side in (-1, 1):
-        given = replace(design, offset=centre + side * np.sqrt(np.abs(variance)), groupings=())
-        with replace(task, data=replace(task.problem, design=given)).search(1, optimum.scaling) as search:
-            fixed = slice(search.model.size)
-            observed, expected = (_information(search, params[fixed], expected=mean) for mean in (False, True))
-            noise[fixed, fixed] += (observed - expected) / 2
+        offset = (centre + side * np.sqrt(np.abs(variance))) / np.exp(optimum.log_unit)
+        given = replace(task.problem, design=replace(design, offset=offset, scale=scale, groupings=()))
+        conditional = replace(search, scaling=scaling).over(given)
+        observed, expected = (_information(conditional, params[fixed], expected=mean) for mean in (False, True))
+        noise[fixed, fixed] += (observed - expected) / 2
     return noise
 
 
@@ -114,7 +116,7 @@ def _embedding(null: Model, wider: Model) -> tuple[np.ndarray, np.ndarray]:
     slots = np.eye(1 + wider.varying)
     own = np.kron(np.eye(null.free_cuts), slots[:, : 1 + null.varying])
     cuts = np.hstack([own, np.kron(constant[:, None], slots[:, 1 + null.varying :])])
-    rest = np.eye(null.size - null.slices[1].stop)
+    rest = np.eye(null.size - null.positions.shared.stop)
     return linalg.block_diag(cuts, np.zeros((wider.shared, 0)), rest), constant
 
 
@@ -139,19 +141,21 @@ def brant_tests(task: Task, clusters: float | None, contrasts: Sequence[np.ndarr
 
     Each of `contrasts`, (m, location columns), picks the slopes that one test compares.
     """
+    fences = Fences.of(task.problem)
     problem, design = task.problem, task.problem.design
     columns, n_rows, n_cuts = design.location, design.n_rows, problem.n_categories - 1
     weights = problem.frequencies
     x = stacked(columns, n_rows)
-    spread = x.std(1)
-    x = (x - x.mean(1, keepdims=True)) / spread[:, None]
+    spread = np.where(np.isfinite(fences.typical), fences.typical, 1)  # A remote row would swamp a deviation.
+    x = (x - fences.medians[:, None]) / spread[:, None]
     plain = Design(n_rows, shared=list(x), offset=design.offset)
     x = np.vstack([-np.ones(n_rows), x])
 
     above, estimates = problem.y > np.arange(n_cuts)[:, None], []
     for outcome in above:
         binary = Problem(plain, outcome.astype(int), 2, problem.weights)
-        estimates.append(maximize(replace(task, data=binary, options=Options(Ridge()))).parameters.flat())
+        model = model_of(binary, task.model.family, task.model.link, "flexible")
+        estimates.append(maximize(Task(model, binary, devices=task.devices)).parameters.flat())
     p = special.expit(np.array(estimates) @ x + (0 if design.offset is None else design.offset))
 
     def block(j: int, k: int) -> np.ndarray:

@@ -7,50 +7,55 @@ from itertools import chain
 from typing import Any, NamedTuple, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxordinal.inference.averaging import Rule, averaged, choose_rule, cost_classes
+from jaxordinal.kernels.arrays import matmul
 from jaxordinal.kernels.sampling import sample
+from jaxordinal.model.batch import Batch
+from jaxordinal.model.predictors import all_predictors, gaps
 from jaxordinal.model.scaling import Parameters
 from jaxordinal.runtime.compilation import compiled, in_float64
+from jaxordinal.runtime.devices import Devices
 from jaxordinal.runtime.threads import across_cores, serial_blas
-from jaxordinal.sources.problem import Columns, Design
+from jaxordinal.runtime.tuning import rounded_up
+from jaxordinal.sources.packing import pack_design, spans, write_columns
+from jaxordinal.sources.problem import Design
+from jaxordinal.sources.sizes import SMALL_DATA, Shape
 
 T = TypeVar("T")
 compiled_by_model = partial(compiled, static_argnames=("family", "link"))
-_SLAB_NUMBERS = 2**16
+_FEW_ROWS, _SOME_ROWS = 16, 512  # The heights that serve all small tables, so that little is ever compiled.
 
 
 class Slab(NamedTuple):
-    """Some rows along the last axis, padded with zeros to a fixed height.
+    """Some rows to predict, in the user's units, padded with zeros to a fixed height.
 
     Attributes:
-        shift: the offset, plus the random effects that are known.
+        batch: its offset includes the random effects that are known.
         unknown: for each factor, its columns where its effects are to be integrated out, and else 0.
     """
 
-    varying: Any
-    shared: Any
-    scale: Any
-    shift: Any
+    batch: Batch
     unknown: tuple[Any, ...]
 
-    def predictors(self, parameters: Parameters) -> tuple[Any, Any]:
-        """eta (rows, K - 1), and the deviation of its unknown part. For NumPy or JAX."""
-        xp = parameters.thresholds.__array_namespace__()
-        scale = xp.exp(parameters.scale @ self.scale)
-        # Rounding is monotone, so cutpoints that are in order stay in order.
-        eta = (self.cuts(parameters) - (parameters.shared @ self.shared + self.shift)[:, None]) / scale[:, None]
-        pairs = zip(self.unknown, parameters.random, strict=False)
-        variance = sum(((z * (matrix @ z)).sum(0) for z, matrix in pairs), xp.zeros_like(scale))
-        return eta, xp.where(variance > 0, xp.sqrt(xp.where(variance > 0, variance, 1)), 0) / scale
+    @property
+    def height(self) -> int:
+        return len(self.batch.offset)
+
+    def predictors(self, parameters: Parameters) -> tuple[Array, Array]:
+        """eta (rows, K - 1), and the deviation of its unknown part."""
+        predictors = all_predictors(parameters.coefficients(), self.batch)
+        variance = jnp.zeros_like(predictors.location)
+        for z, matrix in zip(self.unknown, parameters.random, strict=False):
+            variance += (z * matmul(matrix, z)).sum(0)
+        deviation = jnp.where(variance > 0, jnp.sqrt(jnp.where(variance > 0, variance, 1)), 0)
+        return predictors.eta.T, predictors.rescaled(deviation)
 
     def take(self, rows: np.ndarray) -> "Slab":
         return jax.tree.map(lambda array: array[..., rows], self)
-
-    def cuts(self, parameters: Parameters) -> Any:
-        return parameters.thresholds[None] - self.varying.T @ parameters.varying
 
 
 @dataclass(frozen=True)
@@ -71,51 +76,53 @@ class Latent:
         return replace(self, design=self.design.take(rows))
 
     def by_slab(self, work: Callable[[slice, Slab], T], numbers_in_row: int = 0) -> list[T]:
-        """`work` on each slab, across the cores. With only three heights, little is ever compiled."""
-        n_rows, width = self.design.n_rows, numbers_in_row or len(self.parameters.thresholds) + 1
-        height = min(_height(n_rows), max(8 * _SLAB_NUMBERS // width, 1))
-        spans = [slice(start, min(start + height, n_rows)) for start in range(0, n_rows, height)]
+        """`work` on each slab, across the cores. `numbers_in_row` is the size of its result, by default K."""
+        n_rows, tuning = self.design.n_rows, Devices().tuning
+        affordable = tuning.prediction_numbers // (numbers_in_row or len(self.parameters.thresholds) + 1)
+        most = max(min(tuning.prediction_rows, affordable, tuning.budget // (16 * len(self.design.columns) + 16)), 1)
+        height = min(_height(n_rows, most, even=tuning.splits_evenly), most)
+        runs = spans(n_rows, height)
 
         def run(numbers: Iterable[int]) -> list[T]:
-            return [work(spans[number], self._slab(spans[number], height)) for number in numbers]
+            return [work(runs[number], self._slab(runs[number], height)) for number in numbers]
 
         with in_float64():
-            if n_rows <= 4096:
-                return run(range(len(spans)))
+            if n_rows <= SMALL_DATA:
+                return run(range(len(runs)))
             with serial_blas():
-                return list(chain(*across_cores(run, len(spans), device_work=True)))
+                return list(chain(*across_cores(run, len(runs), threads=tuning.threads)))
 
     def by_cost(self, rows: slice, slab: Slab) -> Iterator[tuple[np.ndarray, Slab, Rule | None]]:
         """A slab in parts whose rows need about as many nodes: their positions, their own slab, and their rule."""
-        count = rows.stop - rows.start
+        count, height = rows.stop - rows.start, slab.height
         if not any(columns.any() for columns in slab.unknown):
             yield np.arange(count), slab, None
             return
-        eta, spread = slab.predictors(self.parameters)
-        for own in cost_classes(spread[:count]):
-            height = len(spread) if len(own) > len(spread) // 16 else min(_height(len(own)), len(spread))
-            padded = np.pad(own, (0, height - len(own)), mode="edge")
-            yield own, slab.take(padded), choose_rule(eta[padded], spread[padded], self.family, self.link)
+        low, high, spread = map(np.asarray, _ranges(self.parameters, slab))
+        for part in cost_classes(spread[:count]):
+            # A part takes the smallest of a few heights that holds it.
+            fitting = min(size for size in (_FEW_ROWS, _SOME_ROWS, height // 16, height) if size >= len(part))
+            padded = np.pad(part, (0, min(fitting, height) - len(part)), mode="edge")
+            rule = choose_rule(low[padded], high[padded], spread[padded], self.family, self.link)
+            yield part, slab if len(part) == height else slab.take(padded), rule
 
     def crossed_pairs(self) -> np.ndarray:
         """For each row, its most negative pair, or -1."""
-        pairs = np.full(self.design.n_rows, -1)
+        cuts = self.parameters.coefficients().cuts
 
-        def mark(rows: slice, slab: Slab) -> None:
-            gaps = np.diff(slab.cuts(self.parameters))[: rows.stop - rows.start]
-            if gaps.min() < 0:
-                pairs[rows] = np.where(gaps.min(1) < 0, gaps.argmin(1), -1)
+        def work(rows: slice, slab: Slab) -> np.ndarray:
+            return np.asarray(_crossed_pairs(cuts, slab.batch))[: rows.stop - rows.start]
 
-        replace(self, design=Design(len(pairs), self.design.varying)).by_slab(mark)
-        return np.where(self.design.estimable, pairs, -1)
+        pairs = replace(self, design=Design(self.design.n_rows, self.design.varying)).by_slab(work)
+        return np.where(self.design.estimable, np.concatenate([np.zeros(0, int), *pairs]), -1)
 
     def summaries(self, summarize: Callable[[slice, np.ndarray], T]) -> list[T]:
         """Of each slab's signed probabilities, so that they are never all held."""
 
         def work(rows: slice, slab: Slab) -> T:
             parts = [
-                (own, _averaged(*part.predictors(self.parameters), rule, family=self.family, link=self.link))
-                for own, part, rule in self.by_cost(rows, slab)
+                (positions, _probabilities(self.parameters, part, rule, family=self.family, link=self.link))
+                for positions, part, rule in self.by_cost(rows, slab)
             ]
             return summarize(rows, in_row_order(parts))
 
@@ -126,7 +133,7 @@ class Latent:
         seed = generator.integers(2**62)
 
         def work(rows: slice, slab: Slab) -> np.ndarray:
-            codes = _drawn(seed + rows.start, slab.predictors(self.parameters)[0], family=self.family, link=self.link)
+            codes = _drawn(seed + rows.start, self.parameters, slab, family=self.family, link=self.link)
             return np.asarray(codes)[: rows.stop - rows.start]
 
         return np.concatenate([np.zeros(0, int), *self.by_slab(work)])
@@ -143,20 +150,15 @@ class Latent:
     def _slab(self, rows: slice, height: int) -> Slab:
         design, count = self.design, rows.stop - rows.start
 
-        def block(columns: Columns) -> np.ndarray:
-            padded = np.zeros((len(columns), height))
-            for column, target in zip(columns, padded, strict=True):
-                target[:count] = column[rows]
-            return padded
-
-        shift, unknown = block([] if design.offset is None else [design.offset]).sum(0), []
+        batch, unknown = pack_design(design, rows, count, Shape(height, len(design.shared), offset=True)), []
         for grouping, known in zip(design.groupings, self.effects, strict=False):
-            z, group = block(grouping.columns), grouping.index[rows]
+            z, group = np.zeros((len(grouping.columns), height)), grouping.index[rows]
+            write_columns(grouping.columns, rows, z[:, :count])
             seen = np.flatnonzero(group < len(known))
-            shift[seen] += (z[:, seen] * known[group[seen]].T).sum(0)
+            batch.offset[seen] += (z[:, seen] * known[group[seen]].T).sum(0)
             z[:, seen] = 0
             unknown.append(z)
-        return Slab(block(design.varying), block(design.shared), block(design.scale), shift, tuple(unknown))
+        return Slab(batch, tuple(unknown))
 
 
 def in_row_order(parts: Sequence[tuple[np.ndarray, Any]]) -> np.ndarray:
@@ -167,13 +169,33 @@ def in_row_order(parts: Sequence[tuple[np.ndarray, Any]]) -> np.ndarray:
     return np.concatenate(arrays, -2)[..., np.argsort(np.concatenate([own for own, _ in parts]), kind="stable"), :]
 
 
-def _height(n_rows: int) -> int:
-    return 16 if n_rows <= 16 else 512 if n_rows <= 4096 else 8192
-
-
-_averaged = compiled_by_model(averaged)
+def _height(n_rows: int, most: int, *, even: bool) -> int:
+    """Of the slabs for some rows. `even` sizes them to the table, and otherwise a large one gets the `most`."""
+    if n_rows <= _FEW_ROWS:
+        return _FEW_ROWS
+    if n_rows <= (_SOME_ROWS if even else SMALL_DATA):
+        return _SOME_ROWS
+    return rounded_up(-(-n_rows // -(-n_rows // most))) if even else most
 
 
 @compiled_by_model
-def _drawn(seed: Array, eta: Array, *, family: str, link: str) -> Array:
-    return sample(jax.random.key(seed), eta, family=family, link=link)
+def _probabilities(parameters: Parameters, slab: Slab, rule: Rule | None, *, family: str, link: str) -> Array:
+    return averaged(*slab.predictors(parameters), rule, family=family, link=link)
+
+
+@compiled
+def _ranges(parameters: Parameters, slab: Slab) -> tuple[Array, Array, Array]:
+    """Each row's lowest and highest predictor, and their deviation."""
+    eta, spread = slab.predictors(parameters)
+    return eta.min(1), eta.max(1), spread
+
+
+@compiled
+def _crossed_pairs(cuts: Array, batch: Batch) -> Array:
+    found = gaps(cuts, batch)
+    return jnp.where(found.min(0) < 0, found.argmin(0), -1).astype(jnp.int32)
+
+
+@compiled_by_model
+def _drawn(seed: Array, parameters: Parameters, slab: Slab, *, family: str, link: str) -> Array:
+    return sample(jax.random.key(seed), slab.predictors(parameters)[0], family=family, link=link)

@@ -1,4 +1,4 @@
-"""Bootstrap replicates, and their refits: in compiled batches where the model allows."""
+"""Bootstrap replicates, and their refits: many in one compiled call where the model allows."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -11,22 +11,26 @@ from jax import Array
 
 from jaxordinal.errors import DataError, OrdinalError
 from jaxordinal.fitting.search import Search
+from jaxordinal.fitting.solve import settle
+from jaxordinal.fitting.status import FitFailure, Status
 from jaxordinal.fitting.task import Task
 from jaxordinal.inference.optimum import Optimum, maximize
 from jaxordinal.inference.prediction import Latent
-from jaxordinal.likelihood.sums import Chunk, scan_chunks
+from jaxordinal.likelihood.objective import Objective
 from jaxordinal.model.model import Model
-from jaxordinal.optim.loops import minimize_traced
-from jaxordinal.optim.newton import NewtonStatus
+from jaxordinal.model.penalty import Penalty
+from jaxordinal.model.scaling import Scaling
+from jaxordinal.optim.loops import minimize
 from jaxordinal.runtime.compilation import compiled
-from jaxordinal.runtime.devices import on_cpu
 from jaxordinal.runtime.threads import across_cores
-from jaxordinal.sources.problem import FitFailure, Problem
+from jaxordinal.sources.problem import Problem
+from jaxordinal.sources.sizes import bytes_in_row
+from jaxordinal.sources.stacked import Stacked
 
-Outcome = np.ndarray | str  # `Parameters.flat()`, or why there is none
+Outcome = np.ndarray | str  # `Parameters.flat()`, or why there is none.
 _MAX_REPEATED_ROWS = 20_000_000
-_CPU_BATCH_ROWS, _ACCELERATOR_BATCH_ROWS, _HELD_ROWS = 2**14, 2**21, 2**22
-_BATCH_STEPS = 25
+_HELD_ROWS = 2**22  # Over all the replicates that are in memory at once.
+_MAPPED_STEPS = 25  # A replicate that needs more would hold up the others, so it is fitted alone.
 
 
 def by_rows(problem: Problem, generator: np.random.Generator) -> Problem:
@@ -74,12 +78,13 @@ def refit_all(
             outcomes.append(_refit_one(task, replicate))
             advance(1)
         return outcomes
-    with task.search(1, optimum.scaling) as search:
-        chunks = search.objective.resident.stacked()
-        start = search.padded(optimum.internal)
-        while held := list(islice(replicates, max(_HELD_ROWS // chunks.rows.y.size, 1))):
-            found = _refit_batches(search, chunks, start, held)
-            outcomes += [_refit_one(task, own) if fit is None else fit for own, fit in zip(held, found, strict=True)]
+    with task.setting():
+        search = Search.of(task, optimum.scaling)
+        source = search.resident.stacked()
+        while held := list(islice(replicates, max(_HELD_ROWS // source.batches.y.size, 1))):
+            found = _refit_mapped(search, source, optimum.internal, held)
+            pairs = zip(held, found, strict=True)
+            outcomes += [_refit_one(task, replicate) if fit is None else fit for replicate, fit in pairs]
             advance(len(held))
     return outcomes
 
@@ -90,52 +95,54 @@ def _refit_one(task: Task, replicate: Problem) -> Outcome:
     if replicate.weights is not None:
         replicate = replicate.take(np.flatnonzero(replicate.weights))
     try:
-        return maximize(replace(task, data=replicate)).parameters.flat()
+        return maximize(replace(task, rows=replicate)).parameters.flat()
     except FitFailure as failure:
-        return failure.kind
+        return failure.status.name.lower()
     except OrdinalError as error:
         return str(error)
 
 
-def _refit_batches(
-    search: Search, chunks: Chunk, start: np.ndarray, held: Sequence[Problem]
+def _refit_mapped(
+    search: Search, source: Stacked, start: np.ndarray, held: Sequence[Problem]
 ) -> list[np.ndarray | None]:
     """None for a replicate that needs the full treatment: it failed, or its curves cross."""
-    shape, n_rows = chunks.rows.y.shape, search.data.n_rows
-    size = max((_CPU_BATCH_ROWS if on_cpu() else _ACCELERATOR_BATCH_ROWS) // chunks.rows.y.size, 1)
+    shape, n_rows, tuning = source.batches.y.shape, search.task.rows.n_rows, search.task.devices.tuning
+    slots = source.batches.y.size
+    size = max(min(tuning.bootstrap_rows, tuning.budget // bytes_in_row(search.model)) // slots, 1)
     count = -(-len(held) // size)
-    y, weights = np.zeros((count * size, chunks.rows.y.size), np.int32), np.zeros((count * size, chunks.rows.y.size))
+    y, weights = np.zeros((count * size, slots), np.int32), np.zeros((count * size, slots))
     for number, replicate in enumerate(held):
         weights[number, :n_rows] = replicate.frequencies
-        y[number, :n_rows] = replicate.y * (weights[number, :n_rows] > 0)  # an absent row must not cross
+        y[number, :n_rows] = replicate.y * (weights[number, :n_rows] > 0)  # An absent row must not cross.
     y, weights = y.reshape(count, size, *shape), weights.reshape(count, size, *shape)
     params, converged = np.zeros((count, size, len(start))), np.zeros((count, size), bool)
+    fit = partial(_fit_mapped, search.model, search.scaling, search.objective.penalty, source, start)
 
-    def work(batches: Iterable[int]) -> None:
-        for at in batches:
-            params[at], converged[at] = _fit_batch(
-                search.model, start, chunks, search.objective.penalty, y[at], weights[at]
-            )
+    def work(calls: Iterable[int]) -> None:
+        for at in calls:
+            params[at], converged[at] = fit(y[at], weights[at])
 
-    across_cores(work, count, device_work=True)
+    across_cores(work, count, threads=tuning.threads)
     ends = np.where(converged[..., None], params, start).reshape(-1, len(start))
     with np.errstate(over="ignore", invalid="ignore"):
         flat = search.scaling.to_user(search.model.unpack(ends)).flat()
     converged &= np.isfinite(flat).all(1).reshape(converged.shape)
     sound = [
-        ok and own.counts().all() and search.cone.contains(at)
-        for ok, own, at in zip(converged.ravel(), held, ends, strict=False)
+        ok and replicate.counts().all() and (search.cone is None or search.cone.contains(end))
+        for ok, replicate, end in zip(converged.ravel(), held, ends, strict=False)
     ]
     return [estimate if ok else None for estimate, ok in zip(flat, sound, strict=False)]
 
 
 @partial(compiled, quick=False, static_argnames="model")
-def _fit_batch(
-    model: Model, start: Array, chunks: Chunk, penalty: Array, y: Array, weights: Array
+def _fit_mapped(
+    model: Model, scaling: Scaling, penalty: Penalty | None, source: Stacked, start: Array, y: Array, weights: Array
 ) -> tuple[Array, Array]:
     def fit(y: Array, weights: Array) -> tuple[Array, Array]:
-        own = Chunk(chunks.rows._replace(y=y, weights=weights))
-        params, state, _ = minimize_traced(lambda params: scan_chunks(model, params, own, penalty), start, _BATCH_STEPS)
-        return params, (state.status == NewtonStatus.CONVERGED) & (state.damping == 0)
+        objective = Objective(model, Stacked(source.batches._replace(y=y, weights=weights)), penalty)
+        solution = settle(
+            lambda at, _: minimize(objective, at, _MAPPED_STEPS), model, scaling, start, None, fallback=start
+        )
+        return solution.minimum.params, solution.status == Status.CONVERGED.value
 
     return jax.vmap(fit)(y, weights)

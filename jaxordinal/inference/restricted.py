@@ -7,20 +7,23 @@ are at their best, so the point lies exactly on the profile.
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
+from typing import Any
 
+import jax
 import numpy as np
 
 from jaxordinal.errors import ConvergenceError, DataError
 from jaxordinal.fitting.search import Search
-from jaxordinal.inference.covariance import directional_derivatives
 from jaxordinal.inference.optimum import Optimum
+from jaxordinal.model.scaling import directional_derivatives
 from jaxordinal.optim.information import Evaluation
 
 Measure = Callable[[np.ndarray], np.ndarray]
 """An analytic function from internal parameters (..., size) to quantities (..., m) whose errors are about 1."""
 
 _STIFFNESS = 1e3  # In units of the estimates' own information.
-_WIDENINGS = 14
+_WIDENINGS = 14  # Each by 1.6, which reaches 450 times as far as Wald's interval.
+_MOST_PULLS = 40
 
 
 class Restricted:
@@ -28,26 +31,32 @@ class Restricted:
 
     def __init__(self, search: Search, optimum: Optimum) -> None:
         self._search, self._optimum, model = search, optimum, search.model
-        self._band = model.banded * model.cutpoints
+        self._band = model.band_size
         self._directions = np.eye(model.size, model.size - self._band, -self._band)
-        # A root of exactly 0 is stationary under any pull on its variance.
-        self._start = search.padded(optimum.internal)
-        roots = self._start[model.slices[2].stop :]
-        roots[np.abs(roots) < 1e-3] = 0.1
+        self._start = optimum.warm_start(search.task)
+        self._modes: Any = None  # Each refit starts from the modes of the last.
 
     def likelihood_ratio(self, rows: np.ndarray, target: np.ndarray, *, at_mean_scale: bool) -> float:
-        """Twice the log-likelihood lost under rows @ parameters = target. The rows' estimates have variance 1."""
-        measure, aim, start = self._linear(rows, at_mean_scale=at_mean_scale), target, self._start
-        for _ in range(20):
-            start, deviance = self._pull(measure, aim, start)
-            reached = measure(start)
-            if np.abs(reached - target).max() < 1e-5:  # The pull is the profile's slope, which covers the rest.
-                return max(deviance + 2 * _STIFFNESS * (aim - reached) @ (target - reached), 0.0)
-            aim = aim + target - reached
+        """Twice the log-likelihood lost under rows @ parameters = target, whose estimates have variance 1.
+
+        This is the method of multipliers: the aim moves by each miss. A high-leverage row can make the
+        likelihood far steeper at the target than at the estimates, so the pull stiffens until it gains.
+        """
+        measure, start = self._linear(rows, at_mean_scale=at_mean_scale), self._start
+        stiffness, force, last_miss = _STIFFNESS, np.zeros_like(target), np.inf
+        for _ in range(_MOST_PULLS):
+            start, deviance = self._pull(measure, target + force / stiffness, start, stiffness)
+            miss = target - measure(start)
+            force = force + stiffness * miss
+            # The force is the profile's slope, which covers the rest of the way, with an error below this.
+            if np.abs(miss).max() < 1e-5 and stiffness * miss @ miss < 1e-6:
+                return max(deviance + 2 * force @ miss, 0.0)
+            stiffness *= 1 if np.abs(miss).max() < last_miss / 4 else 10
+            last_miss = np.abs(miss).max()
         raise ConvergenceError("The hypothesis could not be imposed: no valid model may satisfy it.")
 
     def interval(self, position: int, critical: float) -> tuple[float, float]:
-        """Where the signed root of the deviance is -reach and +reach. An end that is never reached is infinite."""
+        """Where the signed root of the deviance is -critical and +critical. An end never reached is infinite."""
         centred, model = self._optimum.at_mean_scale(), self._search.model
         flat, power = centred.parameters.flat(), centred.parameters.unit_powers()[position]
         error, variance = np.sqrt(centred.covariance.variances()[position]), power == 2
@@ -128,26 +137,30 @@ class Restricted:
             raise DataError(f"With {model.cutpoints + 1:,} levels, only slopes can be profiled, not thresholds.")
         return lambda params: scaling.to_user(model.unpack(params)).flat() @ rows.T
 
-    def _pull(self, measure: Measure, aim: np.ndarray, start: np.ndarray) -> tuple[np.ndarray, float]:
+    def _pull(
+        self, measure: Measure, aim: np.ndarray, start: np.ndarray, stiffness: float = _STIFFNESS
+    ) -> tuple[np.ndarray, float]:
         """The parameters, and the deviance."""
         search, model = self._search, self._search.model
 
         def jacobian(params: np.ndarray) -> np.ndarray:
             return directional_derivatives(measure, params, self._directions)
 
-        def evaluate(params: np.ndarray) -> Evaluation:
+        def evaluate(params: np.ndarray, modes: Any) -> tuple[Evaluation, Any]:
             params = np.asarray(params)
-            value, gradient, information = search.objective.on_host(params)
+            evaluation, modes = search.objective(params, modes)
+            value, gradient, information = jax.tree.map(np.asarray, evaluation)
             miss, slope = measure(params) - aim, jacobian(params)
             bend = slope.T @ slope
             if model.scale or model.random:  # Only these are curved, and this term changes only the speed.
                 bend += np.array([miss @ (jacobian(params + 1e-6 * e) - slope) for e in self._directions.T]) / 1e-6
-            dense = information.dense + _STIFFNESS * (bend + bend.T) / 2
-            gradient = gradient + _STIFFNESS * self._directions @ (miss @ slope)
-            return Evaluation(value + _STIFFNESS * miss @ miss / 2, gradient, information._replace(dense=dense))
+            dense = information.dense + stiffness * (bend + bend.T) / 2
+            gradient = gradient + stiffness * self._directions @ (miss @ slope)
+            return Evaluation(value + stiffness * miss @ miss / 2, gradient, information._replace(dense=dense)), modes
 
-        minimum = search.descend(start, evaluate)
+        minimum = search.descend(start, self._modes, evaluate)
+        self._modes = minimum.warm
         if not (minimum.converged or minimum.state.flat > 1):
             raise ConvergenceError("A restricted fit did not converge, so the profile is unknown. Use method='wald'.")
-        value = float(minimum.state.value) - _STIFFNESS * np.square(measure(minimum.params) - aim).sum() / 2
+        value = float(minimum.state.value) - stiffness * np.square(measure(minimum.params) - aim).sum() / 2
         return minimum.params, max(2 * (value + self._optimum.loglik), 0.0)

@@ -49,7 +49,7 @@ class Family:
             its touched predictors, however far it goes, exactly when `margins[k] @ change >= 0`.
         equation: what eta_j equals, for reports.
         odds: the odds that exp(slope) multiplies under the logit link.
-        can_cross: a row touches only the two cutpoints around its category, which must be in order.
+        touches_two: a row's probability depends only on the two cutpoints around its category.
         logit_only: the family is defined by its logits, and takes no other link.
         ordered: False if it ignores the order of the levels, so that no slope can be shared.
     """
@@ -60,13 +60,18 @@ class Family:
     margins: Callable[[int], np.ndarray] = field(repr=False)
     equation: str
     odds: str
-    can_cross: bool = False
+    touches_two: bool = False
     logit_only: bool = False
     ordered: bool = True
 
+    @property
+    def can_cross(self) -> bool:
+        """Whether a probability is a difference of two curves, which must then be in order."""
+        return self.touches_two
+
     def touched(self, y: Array, n_categories: int) -> Array:
         """The indices (touched, *rows) of the cutpoints that each row's probability depends on."""
-        if self.can_cross:
+        if self.touches_two:
             return jnp.clip(y[None] - 1 + _positions(2, y), 0, n_categories - 2)
         return _positions(n_categories - 1, y)
 
@@ -128,7 +133,7 @@ FAMILIES = {
             _cumulative_margins,
             equation="{link} P(Y <= j)",
             odds="Y > j against Y <= j",
-            can_cross=True,
+            touches_two=True,
         ),
         Family(
             "continuation",
@@ -173,7 +178,7 @@ def in_expectation(family: Family) -> Family:
 
         return jax.vmap(term)(jnp.arange(n_categories, dtype=y.dtype)).sum(0)
 
-    return replace(family, name=f"expected {family.name}", log_prob=log_prob, can_cross=False)
+    return replace(family, name=f"expected {family.name}", log_prob=log_prob, touches_two=False)
 
 
 def resolve(family: str, link: str) -> tuple[Family, Link]:

@@ -1,4 +1,4 @@
-"""A chunk of rows, its linear predictors, and each row's derivatives with respect to them."""
+"""Each row's loss, and its derivatives with respect to the row's own few predictors, by autodiff."""
 
 from collections.abc import Callable
 from operator import itemgetter, mul
@@ -8,32 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxordinal.kernels.arrays import matmul
 from jaxordinal.kernels.families import Predictors
-from jaxordinal.kernels.slots import look_up
-from jaxordinal.model.model import Coefficients, Model
-
-
-class Batch(NamedTuple):
-    """Rows run along the last axis. Padding has weight 0, category 0 and zeros elsewhere.
-
-    Attributes:
-        scale_means: with both an offset and scale terms, the m by which those were centred, repeated
-            for every row. The offset's slope of 1 is then exp(-m'gamma) at the mean scale.
-    """
-
-    y: Array
-    weights: Array
-    offset: Array
-    varying: Array
-    shared: Array
-    scale: Array
-    scale_means: Array | None = None
-
-    @property
-    def cut_design(self) -> Array:
-        """(1 + q, n): what multiplies a row of `Coefficients.cuts`."""
-        return jnp.concatenate([jnp.ones_like(self.weights)[None], -self.varying])
+from jaxordinal.model.batch import Batch
+from jaxordinal.model.model import Model
 
 
 class RowDerivatives(NamedTuple):
@@ -41,37 +18,9 @@ class RowDerivatives(NamedTuple):
 
     value: Array
     gradient: Predictors
-    by_cut: Any  # a list of two columns, or `Predictors` with a leading axis over the cutpoints
+    by_cut: Any  # A list of two columns, or `Predictors` with a leading axis over the cutpoints.
     by_location: Predictors
     by_scale: Predictors | None
-
-
-def predictors(model: Model, coefficients: Coefficients, batch: Batch) -> Predictors:
-    cuts: Any = matmul(coefficients.cuts, batch.cut_design) if model.varying else coefficients.cuts
-    if model.family.can_cross:
-        touched = model.family.touched(batch.y, model.cutpoints + 1)
-        if model.varying:
-            cuts = tuple(jnp.take_along_axis(cuts, index[None], axis=0, mode="clip")[0] for index in touched)
-        else:
-            cuts = tuple(look_up(cuts[:, 0], index) for index in touched)
-    else:
-        cuts = jnp.broadcast_to(cuts, (model.cutpoints, len(batch.y)))
-    location = matmul(coefficients.shared, batch.shared) + scaled_offset(coefficients, batch)
-    return Predictors(cuts, location, matmul(coefficients.scale, batch.scale) if model.scale else None)
-
-
-def scaled_offset(coefficients: Coefficients, batch: Batch) -> Array:
-    if batch.scale_means is None:
-        return batch.offset
-    return batch.offset * jnp.exp(-matmul(coefficients.scale, batch.scale_means))
-
-
-def ordered_rows(model: Model, coefficients: Coefficients, batch: Batch) -> Array:
-    """Whether each row's curves are all in order."""
-    if not model.family.can_cross:
-        return jnp.ones(batch.y.shape, bool)
-    steps = jnp.diff(coefficients.cuts, axis=0)
-    return jnp.broadcast_to(((matmul(steps, batch.cut_design) if model.varying else steps) >= 0).all(0), batch.y.shape)
 
 
 def losses(model: Model, batch: Batch, point: Predictors) -> Array:

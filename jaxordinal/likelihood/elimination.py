@@ -6,7 +6,6 @@ and the Schur complement of the others is factored densely. Groups run along the
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,37 +15,9 @@ from jax.scipy.linalg import cho_solve
 
 from jaxordinal.kernels.arrays import matmul
 from jaxordinal.kernels.slots import look_up, sum_into
+from jaxordinal.model.batch import CrossedCells, Groups
 
-Steps = list[tuple[Array, Array]]  # of an LDL' factorisation: each pivot and the multipliers below it
-
-
-class CrossedCells(NamedTuple):
-    """Where the largest crossed factor meets the effects of the others, which are the dense columns.
-
-    A cell is a (group, column) pair that occurs. Padding cells belong to nothing and stay 0.
-    There are no pairs where the table is so full that a dense product is cheaper.
-    """
-
-    columns: Array  # (effects, units): the dense column of each of a unit's other effects
-    cells: Array  # (effects, units)
-    cell_group: Array
-    cell_column: Array
-    pairs: Array | None  # (3, pairs): two cells of a group and their place in the Schur complement
-
-
-class Groups(NamedTuple):
-    """The random-effects design of a chunk, by factor in the order of elimination.
-
-    Attributes:
-        z: each factor's columns, (d, n).
-        of_row: each row's group.
-        parents: for each factor that is eliminated by groups, the group of each preceding unit.
-    """
-
-    z: tuple[Array, ...]
-    of_row: tuple[Array, ...]
-    parents: tuple[Array, ...]
-    cross: CrossedCells | None
+Steps = list[tuple[Array, Array]]  # Of an LDL' factorisation: each pivot, and the multipliers below it.
 
 
 def sum_by(values: Array, index: Array, size: int) -> Array:
@@ -82,6 +53,15 @@ class Elimination:
         self.log_det += sum(jnp.log(pivot).sum() for steps in self.steps for pivot, _ in steps)
 
     def _factor_crossed(self, blocks: Array, priors: Sequence[Array]) -> Array:
+        """Factor what the crossed factors leave, and return the log-determinant of its dense part.
+
+        With the largest factor first, the matrix is [[A, B], [B', C]], where A = L D L' has one small
+        block for each group. With E = D^-1/2 L^-1 B, the Schur complement is S = C - E'E, and
+
+            log det = log det A + log det S
+
+        (Golub and Van Loan, Matrix Computations, 2013, section 4.2). B and E are held by their cells.
+        """
         cross, (prior, *others) = self._cross, priors
         assert cross is not None
         d, n_groups = prior.shape[1:]

@@ -1,11 +1,18 @@
-"""The marginal likelihood of a chunk of whole groups, by Laplace's method or adaptive quadrature.
+"""The marginal likelihood of a batch of whole groups, by Laplace's method or adaptive quadrature.
 
 The effects are spherical, b = L u with u ~ N(0, I). Derivatives pass through the equation that
 defines the conditional mode, by its Lagrangian, and never through the search for it.
 
-With h(u) the negative log joint density, its minimum at the mode m, and H its Hessian there,
-Laplace's approximation of the negative log-likelihood is h(m) + log det H / 2. Adaptive
-quadrature sums exp(-h) over nodes that are placed around m (Liu and Pierce, Biometrika, 1994).
+A group's likelihood is the integral of exp(-h(u)) / (2 pi)^(d/2), where h(u) is its rows' loss plus u'u / 2.
+Let h have its minimum at the mode m, with the Hessian H = R'R there. Laplace's approximation is
+
+    -log likelihood = h(m) + log det H / 2.
+
+Adaptive quadrature takes the nodes t and weights w of the Gauss-Hermite rule for a standard normal, and
+
+    -log likelihood = -log sum of w exp(t't / 2 - h(m + R^-1 t)) + log det H / 2,
+
+which with one node is Laplace's (Liu and Pierce, Biometrika, 1994).
 """
 
 import itertools
@@ -13,7 +20,7 @@ import math
 import operator
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -24,31 +31,25 @@ from scipy.special import roots_legendre
 
 from jaxordinal.kernels.families import Predictors
 from jaxordinal.kernels.tails import LOG_SQRT_TWO_PI
-from jaxordinal.likelihood.derivatives import Batch, losses, predictors, to_second_order
-from jaxordinal.likelihood.elimination import Elimination, Groups, backward, pick, sum_by
+from jaxordinal.likelihood.derivatives import losses, to_second_order
+from jaxordinal.likelihood.elimination import Elimination, backward, pick, sum_by
+from jaxordinal.model.batch import Batch, Modes
 from jaxordinal.model.model import MOST_HERMITE_NODES, Coefficients, Model
+from jaxordinal.model.predictors import loadings, touched_predictors
 from jaxordinal.optim.implicit import AlongSolution, implicit_solution
 from jaxordinal.optim.information import Evaluation, Information
-from jaxordinal.optim.loops import Point, minimize_traced
-from jaxordinal.optim.newton import NewtonStatus
+from jaxordinal.optim.loops import Point, minimize_structured
 
-Effects = tuple[Array, ...]  # (d, groups) for each factor
-Inputs = tuple[Predictors, list[Array]]  # each row's fixed predictors, and its L'z for each factor
+Effects = tuple[Array, ...]  # (d, groups) for each factor.
+Inputs = tuple[Predictors, list[Array]]  # Each row's fixed predictors, and its L'z for each factor.
 _MODE_STEPS = 200
 _TAIL_RISE = 32.0  # exp(-32) is lost in the rounding of the integral.
 _TAIL_BISECTIONS = 20
 
 
-class Modes(NamedTuple):
-    """The conditional modes of u, and their conditional covariances (d, d, groups)."""
-
-    values: Effects
-    covariances: Effects
-
-
-def row_inputs(model: Model, coefficients: Coefficients, batch: Batch, groups: Groups | None) -> Inputs:
-    pairs = zip(coefficients.roots, groups.z if groups else (), strict=True)
-    return predictors(model, coefficients, batch), [(root[:, :, None] * z[:, None]).sum(0) for root, z in pairs]
+def row_inputs(model: Model, coefficients: Coefficients, batch: Batch) -> Inputs:
+    """All that the parameters mean to each row."""
+    return touched_predictors(model, coefficients, batch), loadings(coefficients, batch)
 
 
 class _Joint:
@@ -57,14 +58,15 @@ class _Joint:
     With `stored`, each row's derivatives are kept, for a Hessian along many directions.
     """
 
-    def __init__(self, model: Model, inputs: Inputs, batch: Batch, groups: Groups, *, stored: bool = False) -> None:
-        self._model, self._batch, self._groups = model, batch, groups
+    def __init__(self, model: Model, inputs: Inputs, batch: Batch, *, stored: bool = False) -> None:
+        assert batch.groups is not None
+        self._model, self._batch, self.groups = model, batch, batch.groups
         self._losses = partial(losses, model, batch)
         self._apply: Any = to_second_order if stored else operator.call
         self._fixed, self._loadings = inputs
 
     def _point(self, effects: Effects) -> Predictors:
-        terms = zip(self._loadings, effects, self._groups.of_row, strict=True)
+        terms = zip(self._loadings, effects, self.groups.of_row, strict=True)
         shift = sum((loading * pick(u, index)).sum(0) for loading, u, index in terms)
         return self._fixed._replace(location=self._fixed.location + shift)
 
@@ -72,21 +74,21 @@ class _Joint:
         """The value, the gradient in the effects, and each row's share of the Hessian."""
         point, first = self._point(effects), _along_location(self._losses)
         loss, slope, curvature = (self._apply(f, point) for f in (self._losses, first, _along_location(first)))
-        terms = zip(self._loadings, effects, self._groups.of_row, strict=True)
+        terms = zip(self._loadings, effects, self.groups.of_row, strict=True)
         gradient = tuple(u + sum_by(loading * slope[None], index, u.shape[1]) for loading, u, index in terms)
         loadings = jnp.concatenate(self._loadings)
         blocks = curvature[None, None] * loadings[:, None] * loadings[None]
         return loss.sum() + sum((u * u).sum() for u in effects) / 2, gradient, blocks
 
     def hessian(self, effects: Effects) -> Elimination:
-        return Elimination(self.expand(effects)[2], _priors(effects), self._groups)
+        return Elimination(self.expand(effects)[2], _priors(effects), self.groups)
 
     def marginal(self, modes: Effects) -> tuple[Array, Effects]:
         """The negative marginal log-likelihood, and the gradient that vanishes at the modes."""
         value, condition, blocks = self.expand(modes)
         if self._model.nodes > MOST_HERMITE_NODES:
             return self._integrate_between_tails(modes[0]), condition
-        hessian = Elimination(blocks, _priors(modes), self._groups)
+        hessian = Elimination(blocks, _priors(modes), self.groups)
         if self._model.nodes > 1:
             value = self._integrate(modes[0], hessian)
         return value + hessian.log_det / 2, condition
@@ -97,11 +99,11 @@ class _Joint:
 
         def evaluate(flat: Array) -> Point:
             value, gradient, blocks = self.expand(split(flat))
-            return value, ravel_pytree(gradient)[0], Elimination(blocks, _priors(start), self._groups)
+            return value, ravel_pytree(gradient)[0], Elimination(blocks, _priors(start), self.groups)
 
         # The step after the last test squares the error, which leaves it near rounding.
-        flat, state, _ = minimize_traced(evaluate, flat, _MODE_STEPS, float(jnp.finfo(flat.dtype).eps) ** 0.35)
-        return split(flat), state.status == NewtonStatus.CONVERGED
+        flat, found = minimize_structured(evaluate, flat, _MODE_STEPS, float(jnp.finfo(flat.dtype).eps) ** 0.35)
+        return split(flat), found
 
     def _integrate(self, modes: Array, hessian: Elimination) -> Array:
         """What replaces the value at the mode under Gauss-Hermite quadrature, for one factor."""
@@ -121,7 +123,7 @@ class _Joint:
         integrand lies next to an end of that, where these nodes crowd. The rule is exact to rounding,
         so its ends are held constant in derivatives.
         """
-        fixed = _Joint(self._model, *jax.lax.stop_gradient(((self._fixed, self._loadings), self._batch, self._groups)))
+        fixed = _Joint(self._model, *jax.lax.stop_gradient(((self._fixed, self._loadings), self._batch)))
         lower, upper = fixed._tails(jax.lax.stop_gradient(modes))
         nodes, weights = (jnp.asarray(part, modes.dtype) for part in roots_legendre(self._model.nodes))
 
@@ -150,11 +152,11 @@ class _Joint:
     def _by_group(self, u: Array) -> Array:
         """h for each group of the only factor."""
         losses = self._apply(self._losses, self._point((u,)))
-        return sum_by(losses, self._groups.of_row[0], u.shape[1]) + (u * u).sum(0) / 2
+        return sum_by(losses, self.groups.of_row[0], u.shape[1]) + (u * u).sum(0) / 2
 
 
 def evaluate_marginal(
-    model: Model, params: Array, batch: Batch, groups: Groups, start: Effects, *, with_hessian: bool
+    model: Model, params: Array, batch: Batch, start: Effects, *, with_hessian: bool
 ) -> tuple[Evaluation, Modes]:
     """The negative marginal log-likelihood with its exact gradient and Hessian, and the modes.
 
@@ -162,27 +164,25 @@ def evaluate_marginal(
     """
 
     def inputs(params: Array) -> Inputs:
-        return row_inputs(model, model.unpack(params), batch, groups)
+        return row_inputs(model, model.unpack(params), batch)
 
-    along, modes, found = _at_modes(model, inputs, params, batch, groups, start, stored=with_hessian)
+    along, modes, found = _at_modes(model, inputs, params, batch, start, stored=with_hessian)
     hessian = along.hessian() if with_hessian else jnp.zeros((len(params),) * 2, params.dtype)
     return Evaluation(jnp.where(found, along.value, jnp.nan), along.gradient, Information(hessian)), modes
 
 
-def marginal_sensitivities(model: Model, inputs: Inputs, batch: Batch, groups: Groups, start: Effects) -> Inputs:
+def marginal_sensitivities(model: Model, inputs: Inputs, batch: Batch, start: Effects) -> Inputs:
     """The gradient of the negative marginal log-likelihood in each row's inputs."""
-    return _at_modes(model, lambda own: own, inputs, batch, groups, start, stored=False)[0].gradient
+    return _at_modes(model, lambda own: own, inputs, batch, start, stored=False)[0].gradient
 
 
-def find_modes(model: Model, inputs: Inputs, batch: Batch, groups: Groups, start: Effects) -> Effects:
+def find_modes(model: Model, inputs: Inputs, batch: Batch, start: Effects) -> Effects:
     """The modes as constants, NaN if they were not found."""
-    modes, found = _Joint(model, *jax.lax.stop_gradient((inputs, batch, groups))).find_modes(start)
+    modes, found = _Joint(model, *jax.lax.stop_gradient((inputs, batch))).find_modes(start)
     return tuple(jnp.where(found, u, jnp.nan) for u in modes)
 
 
-def differentiable_marginal(
-    model: Model, inputs: Inputs, batch: Batch, groups: Groups, modes: Effects
-) -> tuple[Array, Effects]:
+def differentiable_marginal(model: Model, inputs: Inputs, batch: Batch, modes: Effects) -> tuple[Array, Effects]:
     """The negative marginal log-likelihood and its `modes`, with derivatives of any order in all the data.
 
     It takes one grouping factor. `evaluate_marginal` is faster where only the parameters change.
@@ -191,9 +191,9 @@ def differentiable_marginal(
         lambda modes, data: _Joint(model, *data).expand(modes)[1],
         lambda modes, data, vector: _Joint(model, *data).hessian(modes).solve(vector),
         modes,
-        (inputs, batch, groups),
+        (inputs, batch),
     )
-    return _Joint(model, inputs, batch, groups).marginal(modes)[0], modes
+    return _Joint(model, inputs, batch).marginal(modes)[0], modes
 
 
 def _at_modes(
@@ -201,21 +201,21 @@ def _at_modes(
     inputs: Callable[[Any], Inputs],
     point: Any,
     batch: Batch,
-    groups: Groups,
     start: Effects,
     *,
     stored: bool,
 ) -> tuple[AlongSolution, Modes, Array]:
     """The objective as a function of `point`, the modes, and whether they were found."""
-    joint = _Joint(model, inputs(point), batch, groups)
+    joint = _Joint(model, inputs(point), batch)
     modes, found = joint.find_modes(start)
 
     def marginal(point: Any, modes: Effects) -> tuple[Array, Effects]:
-        return _Joint(model, inputs(point), batch, groups, stored=stored).marginal(modes)
+        return _Joint(model, inputs(point), batch, stored=stored).marginal(modes)
 
     blocks, priors = joint.expand(modes)[2], _priors(modes)
-    along = AlongSolution(marginal, Elimination(blocks, priors, groups).solve, point, modes)
-    lower_parts = jax.grad(lambda priors: Elimination(blocks, priors, groups).log_det)(priors)
+    along = AlongSolution(marginal, Elimination(blocks, priors, joint.groups).solve, point, modes)
+    # The gradient of log det H in a diagonal block of H is that block of H^-1, the conditional covariance.
+    lower_parts = jax.grad(lambda priors: Elimination(blocks, priors, joint.groups).log_det)(priors)
     covariances = tuple((part + part.swapaxes(0, 1)) / 2 for part in lower_parts)
     return along, Modes(tuple(jnp.where(found, u, 0) for u in modes), covariances), found
 

@@ -9,10 +9,10 @@ from jax.typing import ArrayLike
 
 from jaxordinal.kernels.arrays import check_parameters, check_shape
 from jaxordinal.kernels.families import resolve
-from jaxordinal.likelihood.derivatives import ordered_rows
 from jaxordinal.likelihood.laplace import differentiable_marginal, find_modes, row_inputs
 from jaxordinal.model.model import Coefficients, Model
-from jaxordinal.sources.arrays import Observations
+from jaxordinal.model.predictors import ordered_rows
+from jaxordinal.sources.arrays import Observations, as_batch
 
 
 @partial(jax.jit, static_argnames=("num_groups", "quadrature", "family", "link"))
@@ -69,11 +69,10 @@ def marginal_log_likelihood(
     cuts = jnp.column_stack([thresholds, slopes.T]) if varying else thresholds[:, None]
     coefficients = Coefficients(cuts, slopes.ravel()[: model.shared], thresholds[:0], (root,))
 
-    rows, grouping = given.as_rows(model, num_groups, dtype)
-    assert grouping is not None
-    ordered = ordered_rows(model, coefficients, rows)
-    rows = rows._replace(y=jnp.where(ordered, rows.y, 0))  # category 0 cannot cross, and 0 times NaN is NaN
-    inputs = row_inputs(model, coefficients, rows, grouping)
-    modes = find_modes(model, inputs, rows, grouping, (jnp.zeros((effects, num_groups), dtype),))
-    value, _ = differentiable_marginal(model, inputs, rows, grouping, modes)
-    return jnp.where((ordered | (rows.weights == 0)).all(), -value, jnp.nan)
+    batch = as_batch(given.as_problem(model, num_groups, dtype, keep_absent=True))
+    ordered = ordered_rows(model, coefficients, batch)
+    batch = batch._replace(y=jnp.where(ordered, batch.y, 0))  # Category 0 cannot cross, and 0 times NaN is NaN.
+    inputs = row_inputs(model, coefficients, batch)
+    modes = find_modes(model, inputs, batch, (jnp.zeros((effects, num_groups), dtype),))
+    value, _ = differentiable_marginal(model, inputs, batch, modes)
+    return jnp.where((ordered | (batch.weights == 0)).all(), -value, jnp.nan)

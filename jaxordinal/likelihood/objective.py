@@ -1,185 +1,97 @@
-"""The sum over chunks, driven from Python: across cores, the devices of a mesh, hosts, or the parts of a stream."""
+"""The penalised negative log-likelihood of a source, as a pure function of the parameters and the modes."""
 
-from collections.abc import Callable, Iterable, Sequence
-from copy import copy
 from dataclasses import dataclass, replace
-from functools import partial, reduce
-from operator import add, itemgetter
-from typing import Any, TypeVar
+from functools import cached_property
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
-from jax.sharding import Mesh
 
-from jaxordinal.likelihood.sums import Chunk, add_chunk, quadratic
+from jaxordinal.likelihood.fixed import evaluate_fixed
+from jaxordinal.likelihood.laplace import evaluate_marginal
+from jaxordinal.model.batch import Batch, Modes
 from jaxordinal.model.model import Model
-from jaxordinal.model.scaling import Scaling
-from jaxordinal.optim.information import Evaluation
+from jaxordinal.model.penalty import Penalty
+from jaxordinal.optim.information import Band, Evaluation, Information
 from jaxordinal.runtime.compilation import compiled
-from jaxordinal.runtime.devices import SPLIT, WHOLE, Devices
-from jaxordinal.runtime.threads import across_cores
-from jaxordinal.sources.grouping import pack_groups
-from jaxordinal.sources.packing import SMALL_CHUNK, pack
-from jaxordinal.sources.problem import Problem
-from jaxordinal.sources.stream import Stream
-
-T = TypeVar("T")
-_add_small_chunk, _add_chunk = (compiled(add_chunk, static_argnums=0, quick=quick) for quick in (True, False))
-_added = partial(jax.tree.map, add)
-
-
-class Resident:
-    """Chunks that move to the devices once. All have one shape, so the number of rows compiles nothing.
-
-    On a mesh a round holds one chunk for each of this host's devices, and otherwise just one.
-
-    Attributes:
-        members: each chunk's rows.
-        labels: for each chunk and factor, the groups that its slots stand for.
-    """
-
-    def __init__(
-        self, model: Model, problem: Problem, scaling: Scaling, devices: Devices, size: int, *, threaded: bool = True
-    ) -> None:
-        self._problem, self._devices, self._threaded, self.size = problem, devices, threaded, size
-        self.labels: Sequence[Sequence[np.ndarray]] = ()
-        if model.random:
-            self._packed, self.members, self.labels = pack_groups(model, problem, scaling, size)
-        else:
-            self._packed, self.members = pack(model, problem, scaling, size, threaded=threaded)
-        own, count = devices.mine(self._packed), devices.count
-        if devices.local is None:
-            self._rounds = self._packed = devices.put(self._packed)
-        else:
-            self._rounds = [devices.put(_round(own[at : at + count], count)) for at in range(0, len(own), count)]
-
-    def sums(self, model: Model, nothing: Any, params: Any) -> list[Any]:
-        """Parts that add up to the rows' objective, each shaped like `nothing`."""
-        devices = self._devices
-
-        def sum_share(numbers: Iterable[int]) -> Any:
-            total, advance = nothing, partial(_add_small_chunk if self.size <= SMALL_CHUNK else _add_chunk, model)
-            if devices.local is not None:
-                total = devices.put(_round([nothing], devices.count))
-                advance = partial(_add_round, model, devices.local)
-            for number in numbers:
-                earlier, (total, modes) = total, advance(total, at, self._rounds[number])
-                self._rounds[number] = self._rounds[number]._replace(modes=modes)
-                jax.block_until_ready(earlier[0])  # a long queue would outlast Ctrl-C
-            return total
-
-        def sum_host() -> list[Any]:
-            if devices.local is not None:
-                total = sum_share(range(len(self._rounds)))
-                if self._threaded and devices.n_hosts == 1:
-                    return [_over_devices(total)]
-                # A stream's threads must not race to start a sum across devices, and hosts trade NumPy.
-                return [jax.tree.map(lambda own: np.asarray(own).sum(0), total)]
-            if self._threaded:
-                return across_cores(sum_share, len(self._rounds), device_work=True)
-            return [sum_share(range(len(self._rounds)))]
-
-        at = params if devices.local is None else devices.put(params, WHOLE)
-        return [part for parts in devices.share(sum_host) for part in parts]
-
-    def thinned(self, step: int) -> "Resident":
-        """Every `step`-th round, which the same compiled program serves."""
-        some = copy(self)
-        some._rounds = self._rounds[::step]
-        return some
-
-    def chunks(self) -> list[Chunk]:
-        """Those of every host, with their latest modes."""
-        devices = self._devices
-        if devices.local is None or not self.labels:
-            return self._packed
-        hosts = devices.share(lambda: jax.device_get([own.modes for own in self._rounds]))
-        chunks = []
-        for number, chunk in enumerate(self._packed):
-            place, host = divmod(number, devices.n_hosts)
-            modes = jax.tree.map(itemgetter(place % devices.count), hosts[host][place // devices.count])
-            chunks.append(chunk._replace(modes=modes))
-        return chunks
-
-    def stacked(self) -> Chunk:
-        return jax.tree.map(lambda *parts: jnp.stack(parts), *self.chunks())
-
-    def reduce(self, measure: Callable[[Problem, "Resident"], T], combine: Callable[[T, T], T], model: Model) -> T:
-        return measure(self._problem, self)
+from jaxordinal.runtime.control import is_traced, namespace
+from jaxordinal.sources.source import Pass, Source, add_trees
 
 
 @dataclass(frozen=True)
-class Streamed:
-    """Chunks that are packed afresh from each part of a stream, and then let go."""
-
-    stream: Stream
-    scaling: Scaling
-    devices: Devices
-    size: int
-
-    def sums(self, model: Model, nothing: Any, params: Any) -> list[Any]:
-        params = np.asarray(params)
-        return [self.reduce(lambda _, own: jax.device_get(own.sums(model, nothing, params)[0]), _added, model)]
-
-    def reduce(self, measure: Callable[[Problem, Resident], T], combine: Callable[[T, T], T], model: Model) -> T:
-        own = Devices(self.devices.local)  # the stream itself joins the hosts, and has a thread on each core
-        pack_part = partial(Resident, model, scaling=self.scaling, devices=own, size=self.size, threaded=False)
-        return self.stream.reduce(lambda part: measure(part, pack_part(part)), combine)
-
-
 class Objective:
-    """The penalised negative log-likelihood. Its evaluations stay on the device."""
+    """Evaluating it changes nothing: modes go in, and better ones come out. None stands for modes of 0.
 
-    def __init__(self, model: Model, chunks: Resident | Streamed, penalty: np.ndarray) -> None:
-        self.model, self.chunks, self.penalty = model, chunks, penalty
-        nothing = jax.tree.map(np.zeros_like, quadratic(penalty, np.zeros(model.size)))
-        self._nothing, self._penalty = Devices().put((nothing, penalty))
+    The batches of a small table have idle columns, so that many models share one compiled program.
+    Those columns get slopes of 0 on the way in, and are cut from the results, so no caller sees them.
+    """
 
-    @property
-    def resident(self) -> Resident:
-        assert isinstance(self.chunks, Resident)
-        return self.chunks
+    model: Model
+    source: Source
+    penalty: Penalty | None = None
 
-    def __call__(self, params: Any) -> Evaluation:
-        return _with_penalty(self._penalty, params, self.chunks.sums(self.model, self._nothing, params))
+    def __call__(self, params: Any, modes: Any = None) -> tuple[Evaluation, Any]:
+        size, band = self.padded_model.size, self.model.band_size
+        shapes = band, band - 1, (band, size - band)
+        zeros = [np.zeros(shape, params.dtype) for shape in ((), size, (size - band,) * 2, *(shapes if band else ()))]
+        empty = Evaluation(zeros[0], zeros[1], Information(zeros[2], Band(*zeros[3:]) if band else None))
+        return self._total(empty, params, modes)
 
-    def detached(self) -> "Objective":
-        """A copy for trials, which leave this one's modes where they are."""
-        return Objective(self.model, self.resident.thinned(1), self.penalty)
+    def value_and_gradient(self, params: Any, modes: Any = None) -> tuple[tuple[Any, Any], Any]:
+        """Without the Hessian, which is most of the cost of a wide or a mixed model."""
+        return self._total((np.zeros((), params.dtype), np.zeros(self.padded_model.size, params.dtype)), params, modes)
 
-    def on_host(self, params: np.ndarray) -> Evaluation:
-        return jax.device_get(self(params))
+    @cached_property
+    def padded_model(self) -> Model:
+        shared = self.source.n_location - self.model.varying
+        return self.model if shared == self.model.shared else replace(self.model, shared=shared)
 
-    def with_information(self, information: Any, params: Any, nodes: int | None = None) -> Evaluation:
-        """The value and gradient, beside a Hessian from elsewhere. The compiler then drops its own."""
-        sums = self.chunks.sums(replace(self.model, nodes=nodes or self.model.nodes), self._nothing[:2], params)
-        value, gradient = _with_penalty(self._penalty, params, sums)
-        return Evaluation(value, gradient, information)
+    @cached_property
+    def real(self) -> np.ndarray:
+        """The positions of the model's own parameters among those of `padded_model`."""
+        places = np.arange(self.model.size)
+        return places + (self.padded_model.size - self.model.size) * (places >= self.model.positions.shared.stop)
+
+    def padded(self, params: Any) -> Any:
+        if self.padded_model is self.model:
+            return params
+        params, end = params if is_traced(params) else np.asarray(params), self.model.positions.shared.stop
+        idle = np.zeros(self.padded_model.size - self.model.size, params.dtype)
+        return namespace(params).concatenate([params[:end], idle, params[end:]])
+
+    def _total(self, empty: Any, params: Any, modes: Any) -> tuple[Any, Any]:
+        modes = self.source.zero_modes if modes is None else modes
+        total, modes = self.source.fold(_EVALUATION, self.padded_model, empty, self.padded(params), modes)
+        if self.padded_model is not self.model:
+            total = self._unpadded(total if is_traced(params) else jax.tree.map(np.asarray, total))
+        if self.penalty is not None:
+            on_device = isinstance(total[1], jax.Array) and not is_traced(total[1])
+            total = (_penalised_on_device if on_device else _penalised)(total, self.penalty, params)
+        return total, modes if self.model.random else None
+
+    def _unpadded(self, total: Any) -> Any:
+        value, gradient = total[0], total[1][self.real]
+        if not isinstance(total, Evaluation):
+            return value, gradient
+        (dense, band), kept = total.information, self.real[self.model.band_size :] - self.model.band_size
+        band = band and band._replace(border=band.border[:, kept])
+        return Evaluation(value, gradient, Information(dense[kept][:, kept], band))
 
 
-def _round(trees: Sequence[Any], count: int) -> Any:
-    """One tree for each device, stacked. Any that are lacking are zeros: chunks with no weight."""
-    return jax.tree.map(lambda *own: np.stack([*own, *[np.zeros_like(own[0])] * (count - len(own))]), *trees)
+def _add_batch(model: Model, total: Any, params: Any, batch: Batch, modes: Modes | None) -> tuple[Any, Modes | None]:
+    """`total` is an `Evaluation`, or only its value and gradient. The compiler then drops the Hessian."""
+    batch, whole = batch.with_varying(model.varying), isinstance(total, Evaluation)
+    if modes is None:
+        evaluation = evaluate_fixed(model, params, batch)
+    else:
+        evaluation, modes = evaluate_marginal(model, params, batch, modes.values, with_hessian=whole)
+    return add_trees(total, evaluation if whole else (evaluation.value, evaluation.gradient)), modes
 
 
-@partial(compiled, quick=False, static_argnums=(0, 1))
-def _add_round(model: Model, mesh: Mesh, totals: Any, params: Array, chunks: Chunk) -> Any:
-    def on_device(totals: Any, params: Array, chunks: Chunk) -> Any:
-        total, chunk = jax.tree.map(itemgetter(0), (totals, chunks))
-        return jax.tree.map(itemgetter(None), add_chunk(model, total, params, chunk))
-
-    specs = SPLIT, WHOLE, SPLIT
-    return jax.shard_map(on_device, mesh=mesh, in_specs=specs, out_specs=SPLIT, check_vma=False)(totals, params, chunks)
+def _penalised(total: Any, penalty: Penalty, params: Any) -> Any:
+    term = penalty.evaluate(params if is_traced(params) else np.asarray(params))
+    return add_trees(total, term if isinstance(total, Evaluation) else (term.value, term.gradient))
 
 
-@compiled
-def _over_devices(totals: Any) -> Any:
-    return jax.tree.map(lambda total: total.sum(0), totals)
-
-
-@compiled
-def _with_penalty(matrix: Array, params: Array, sums: list[Any]) -> Any:
-    penalty = quadratic(matrix, params)
-    return reduce(_added, sums, penalty if isinstance(sums[0], Evaluation) else penalty[:2])
+_EVALUATION = Pass(_add_batch)
+_penalised_on_device = compiled(_penalised)

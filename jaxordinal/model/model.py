@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,11 +16,11 @@ from jaxordinal.kernels.links import Link
 THRESHOLDS = ("flexible", "equidistant", "symmetric")
 MAX_DENSE_PARAMETERS = 10_000
 MAX_COUPLED_CUTPOINTS = 500
-_MANY_CUTPOINTS = 32
-_START_DEVIATION = 0.5
+_MANY_CUTPOINTS = 32  # From here a scatter is faster than a product with a mask.
+_START_DEVIATION = 0.5  # Not 0, where the likelihood is stationary whatever the data.
 MOST_HERMITE_NODES = 150  # Rules with more nodes are Gauss-Legendre.
 MAX_EFFECTS = 50  # Of one row, over all factors. Their elimination is compiled step by step.
-_MOST_NODES = {1: 321, 2: 31, 3: 10}  # by the number of effects in a group
+_MOST_NODES = {1: 321, 2: 31, 3: 10}  # By the number of effects in a group.
 
 
 class Coefficients(NamedTuple):
@@ -36,6 +37,15 @@ class Coefficients(NamedTuple):
     shared: Any
     scale: Any
     roots: tuple[Any, ...]
+
+
+class Positions(NamedTuple):
+    """Where each named block of `Coefficients` lies in the flat vector. `roots` spans those of all factors."""
+
+    cuts: slice
+    shared: slice
+    scale: slice
+    roots: slice
 
 
 @dataclass(frozen=True)
@@ -64,7 +74,7 @@ class Model:
     @property
     def sparse_cuts(self) -> bool:
         """Whether sums by cutpoint should scatter, because a row meets two thresholds of many."""
-        return self.family.can_cross and not self.varying and self.cutpoints > _MANY_CUTPOINTS
+        return self.family.touches_two and not self.varying and self.cutpoints > _MANY_CUTPOINTS
 
     @property
     def banded(self) -> bool:
@@ -73,8 +83,18 @@ class Model:
 
     @property
     def free_cuts(self) -> int:
-        sizes = self.cutpoints, min(2, self.cutpoints), self.cutpoints // 2 + 1
-        return sizes[THRESHOLDS.index(self.thresholds)]
+        sizes = {"flexible": self.cutpoints, "equidistant": 2, "symmetric": self.cutpoints // 2 + 1}
+        return min(sizes[self.thresholds], self.cutpoints)
+
+    @property
+    def band_size(self) -> int:
+        """How many leading parameters have a tridiagonal information."""
+        return self.cutpoints if self.banded else 0
+
+    @property
+    def can_cross(self) -> bool:
+        """Whether validity depends on the covariates."""
+        return self.family.can_cross and self.varying > 0 and self.cutpoints > 1
 
     @cached_property
     def cut_basis(self) -> np.ndarray:
@@ -98,26 +118,24 @@ class Model:
         return tuple(bases)
 
     @cached_property
-    def slices(self) -> tuple[slice, ...]:
-        """Where the cuts, the shared slopes, the scale slopes and each root lie."""
-        sizes = [self.free_cuts * (1 + self.varying), self.shared, self.scale, *map(len, self.root_bases)]
-        ends = np.cumsum(sizes).tolist()
-        return tuple(slice(end - size, end) for size, end in zip(sizes, ends, strict=True))
+    def positions(self) -> Positions:
+        sizes = self.free_cuts * (1 + self.varying), self.shared, self.scale, sum(map(len, self.root_bases))
+        return Positions(*(slice(start, end) for start, end in pairwise([0, *accumulate(sizes)])))
 
     @property
     def size(self) -> int:
-        return self.slices[-1].stop
+        return self.positions.roots.stop
+
+    @property
+    def threshold_mask(self) -> np.ndarray:
+        """Which flat parameters are thresholds, and not slopes or roots."""
+        places = np.arange(self.size)
+        return (places < self.positions.cuts.stop) & (places % (1 + self.varying) == 0)
 
     @property
     def most_nodes(self) -> int:
         """For each effect of this model. 1 if it cannot use quadrature."""
         return _MOST_NODES.get(sum(self.random[0]) if len(self.random) == 1 else 0, 1)
-
-    def real(self, n_shared: int) -> np.ndarray:
-        """A mask of the flat parameters that leaves out the shared slopes beyond the first `n_shared`."""
-        real = np.ones(self.size, bool)
-        real[self.slices[1]][n_shared:] = False
-        return real
 
     def check(self, *, offset: bool, robust: bool = False) -> None:
         """Refuse a model that has no meaning, or that would exhaust the machine."""
@@ -149,7 +167,7 @@ class Model:
                 "cumulative family, with shared slopes, no random effects, no sandwich and thresholds that are not "
                 "symmetric. Use that model, or merge levels."
             )
-        dense = self.size - self.banded * self.cutpoints
+        dense = self.size - self.band_size
         if dense > MAX_DENSE_PARAMETERS:
             raise DataError(
                 f"The model has {dense:,} parameters, whose information matrix takes {8e-9 * dense**2:.1f} GB; "
@@ -162,7 +180,7 @@ class Model:
             raise DataError(
                 f"quadrature={quadrature!r} must be 'auto' (in jo.fit), 1 for Laplace, or a number of nodes."
             )
-        if quadrature > 1 == self.most_nodes:
+        if quadrature > 1 and self.most_nodes == 1:
             raise DataError(
                 f"quadrature={quadrature} needs exactly one grouping factor, with at most three effects a group. "
                 "Leave quadrature out."
@@ -177,15 +195,15 @@ class Model:
     def unpack(self, params: Any) -> Coefficients:
         """Split flat parameters (..., size), of NumPy or JAX."""
         batch = params.shape[:-1]
-        cuts, shared, scale, *entries = (params[..., part] for part in self.slices)
+        cuts, shared, scale, entries = (params[..., block] for block in self.positions)
         cuts = cuts.reshape(*batch, self.free_cuts, 1 + self.varying)
         if self.thresholds != "flexible":
             cuts = matmul(self.cut_basis.astype(params.dtype), cuts)
-        roots = tuple(
-            matmul(free, basis.astype(params.dtype)).reshape(*batch, *[math.isqrt(basis.shape[1])] * 2)
-            for free, basis in zip(entries, self.root_bases, strict=True)
-        )
-        return Coefficients(cuts, shared, scale, roots)
+        roots = []
+        for basis in self.root_bases:
+            free, entries, effects = entries[..., : len(basis)], entries[..., len(basis) :], math.isqrt(basis.shape[1])
+            roots.append(matmul(free, basis.astype(params.dtype)).reshape(*batch, effects, effects))
+        return Coefficients(cuts, shared, scale, tuple(roots))
 
     def start(self, thresholds: Any) -> Any:
         """Flat parameters with these thresholds, no slopes, and independent random effects."""

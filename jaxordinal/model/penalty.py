@@ -1,13 +1,38 @@
-"""The ridge penalty."""
+"""Penalties. Each has two forms: what the user states, and a `Penalty` on the internal parameters.
+
+A new one needs a class of each form here. `Search.of` asks the first for the second, and the objective adds that.
+"""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import numpy as np
 
 from jaxordinal.errors import DataError
 from jaxordinal.model.model import Model
+from jaxordinal.optim.information import Band, Evaluation, Information
+from jaxordinal.runtime.control import namespace, surely
+
+
+class Penalty(Protocol):
+    """A term that is added to the negative log-likelihood. It must be a pytree, and work on NumPy and JAX arrays."""
+
+    def evaluate(self, params: Any) -> Evaluation:
+        """Its value, gradient and Hessian at the flat internal parameters."""
+
+
+class Quadratic(NamedTuple):
+    """The `Penalty` params' matrix params / 2. The matrix leaves out any band of thresholds, which go unpenalised."""
+
+    matrix: Any
+
+    def evaluate(self, params: Any) -> Evaluation:
+        xp, band = namespace(params, self.matrix), len(params) - len(self.matrix)
+        gradient = xp.concatenate([xp.zeros(band, params.dtype), (self.matrix * params[None, band:]).sum(1)])
+        shapes = band, band - 1, (band, len(self.matrix))
+        empty = Band(*(xp.zeros(shape, params.dtype) for shape in shapes)) if band else None
+        return Evaluation((gradient * params).sum() / 2, gradient, Information(self.matrix, empty))
 
 
 @jax.tree_util.register_dataclass
@@ -26,12 +51,17 @@ class Ridge:
     Attributes:
         slopes: shrinks slopes towards 0, as a normal prior of variance 1 / slopes would.
         differences: shrinks cutpoint-specific slopes towards each other: towards proportional odds.
-        standardize: with False, b is beta itself, so a rare dummy or an outlier does not weaken its penalty.
+        standardize: with False, b is beta itself, so that no rare dummy or outlier changes its penalty.
     """
 
     slopes: Any = 0.0
     differences: Any = 0.0
     standardize: bool = field(default=True, metadata={"static": True})
+
+    @property
+    def is_zero(self) -> bool:
+        """Whether it is known to do nothing."""
+        return surely(self.slopes == 0) and surely(self.differences == 0)
 
     def checked(self) -> "Ridge":
         """The penalty as plain numbers."""
@@ -42,26 +72,16 @@ class Ridge:
             raise DataError(f"Ridge(standardize={self.standardize!r}) must be True or False.")
         return Ridge(float(self.slopes), float(self.differences), bool(self.standardize))
 
-
-def penalty_matrix(model: Model, ridge: Ridge, deviations: Any) -> Any:
-    """The penalty's Hessian in the flat parameters, less any band, from NumPy or JAX.
-
-    Args:
-        deviations: the b of a unit slope of each internal column, cutpoint-specific ones first.
-            Shared columns beyond them are padding, which a unit penalty holds at 0.
-    """
-    xp, q, dtype = deviations.__array_namespace__(), model.varying, deviations.dtype
-    variances = deviations**2
-    padding = xp.ones(q + model.shared - len(variances), dtype)
-    diagonal = xp.concatenate([ridge.slopes * variances[q:], padding])
-    cuts = 0 if model.banded else model.slices[0].stop
-    after = model.size - model.slices[1].stop
-    matrix = xp.diag(xp.pad(diagonal, (cuts, after)))
-    if q:
-        basis = model.cut_basis.astype(dtype)
-        steps = np.diff(basis, axis=0)
-        across = ridge.slopes * xp.asarray(basis.T @ basis / len(basis)) + ridge.differences * xp.asarray(
-            steps.T @ steps
-        )
-        matrix += xp.pad(xp.kron(across, xp.diag(xp.pad(variances[:q], (1, 0)))), (0, len(matrix) - cuts))
-    return matrix
+    def internal(self, model: Model, deviations: Any) -> Quadratic:
+        """`deviations` is the b of a unit slope of each internal column, cutpoint-specific ones first."""
+        xp, q, variances = namespace(deviations), model.varying, deviations**2
+        before, after = model.positions.cuts.stop - model.band_size, model.size - model.positions.shared.stop
+        matrix = xp.diag(xp.pad(self.slopes * variances[q:], (before, after)))
+        if q:
+            basis = model.cut_basis.astype(deviations.dtype)
+            steps = np.diff(basis, axis=0)
+            means, differences = xp.asarray(basis.T @ basis / len(basis)), xp.asarray(steps.T @ steps)
+            across_cuts = self.slopes * means + self.differences * differences
+            by_column = xp.diag(xp.pad(variances[:q], (1, 0)))  # A row of the cuts starts with its threshold.
+            matrix += xp.pad(xp.kron(across_cuts, by_column), (0, len(matrix) - before))
+        return Quadratic(matrix)

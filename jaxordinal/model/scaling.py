@@ -1,24 +1,19 @@
 """Well-conditioned internal columns, and the way back to the user's parameters."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from functools import reduce
-from operator import add, attrgetter
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
-from scipy.linalg import block_diag, solve_triangular
 
 from jaxordinal.kernels.arrays import matmul
-from jaxordinal.model.model import Coefficients
-from jaxordinal.model.moments import Moments
-from jaxordinal.model.penalty import Ridge
-from jaxordinal.sources.problem import Columns, FitFailure, Problem
-from jaxordinal.sources.stream import Data
+from jaxordinal.model.model import Coefficients, Model
+from jaxordinal.runtime.control import is_traced, namespace
 
-_WELL_CONDITIONED = 1e-5  # the smallest eigenvalue of a correlation matrix that needs no rotation
-DEPENDENT = 1e-7  # a column's share that the earlier columns leave unexplained
-_SLAB = 2**21
+_COMPLEX_STEP = 1e-30
 
 
 class Parameters(NamedTuple):
@@ -38,10 +33,16 @@ class Parameters(NamedTuple):
     scale: Any
     random: tuple[Any, ...]
 
-    def flat(self) -> np.ndarray:
+    def flat(self) -> Any:
         batch = self.thresholds.shape[:-1]
-        parts = (*self[:-1], *self.random)
-        return np.concatenate([p.reshape(*batch, np.prod(p.shape[len(batch) :], dtype=int)) for p in parts], -1)
+        parts = self.thresholds, self.varying, self.shared, self.scale, *self.random
+        rows = [part.reshape(*batch, math.prod(part.shape[len(batch) :])) for part in parts]
+        return namespace(*rows).concatenate(rows, -1)
+
+    def coefficients(self) -> Coefficients:
+        """For the linear predictor of columns in the user's units. The random effects are left out."""
+        cuts = namespace(self.thresholds).concatenate([self.thresholds[:, None], self.varying.T], axis=1)
+        return Coefficients(cuts, self.shared, self.scale, ())
 
     def unit_powers(self) -> np.ndarray:
         """The power of the latent scale's unit in each entry of `flat`: 0 for a scale slope, 2 for a variance."""
@@ -64,23 +65,32 @@ class Basis(NamedTuple):
     spread: Any
     rotation: Any = None
 
-    def write(self, columns: Columns, rows: Any, out: np.ndarray) -> None:
-        """Fill `out`, (columns, len(rows))."""
+    def write(self, columns: Any, rows: Any, out: np.ndarray) -> None:
+        """Fill `out`, (columns, len(rows)), from a list of columns on the host."""
         for column, centre, target in zip(columns, self.centre, out, strict=True):
             np.subtract(column[rows], centre, out=target)
         out *= 1 / self.spread[:, None]
         if self.rotation is not None:
             out[:] = self.rotation.T @ out
 
+    def applied(self, columns: Any) -> jax.Array:
+        """The same for a JAX matrix (columns, rows). A traced rotation is there even when it does nothing."""
+        scaled = (columns - self.centre[:, None]) * (1 / self.spread[:, None])
+        if self.rotation is None:
+            return scaled
+        rotates = (self.rotation != jnp.eye(len(columns), dtype=columns.dtype)).any()
+        return jax.lax.cond(rotates, lambda: matmul(self.rotation.T, scaled), lambda: scaled)
+
     def slopes(self, internal: Any) -> Any:
         """The user's slopes from internal ones, along the last axis."""
-        rotated = internal if self.rotation is None else internal @ self.rotation.T
+        rotated = internal if self.rotation is None else matmul(internal, self.rotation.T)
         return rotated / self.spread[(None,) * (internal.ndim - 1)]
 
     def at_centre(self, slopes: Any) -> Any:
         return (slopes * self.centre[(None,) * (slopes.ndim - 1)]).sum(-1)
 
 
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Scaling:
     """The bases of every block of columns.
@@ -97,7 +107,7 @@ class Scaling:
     scale: Basis
     random: tuple[Basis, ...] = ()
     offset: Any = 0.0
-    at_mean_scale: bool = False
+    at_mean_scale: bool = field(default=False, metadata={"static": True})
 
     def to_user(self, internal: Coefficients) -> Parameters:
         """Works on NumPy and JAX arrays. It is analytic, so a complex step differentiates it."""
@@ -121,6 +131,10 @@ class Scaling:
             offset = offset * np.exp(-self.log_unit(internal))[..., None]
         return Parameters(unit[..., 0] * thresholds + offset, varying.mT, shared[..., 0, q:], scale, random)
 
+    def jacobian(self, model: Model, params: Any, directions: Any) -> Any:
+        """The Jacobian of `Parameters.flat()` in the flat internal parameters, times `directions` (size, m)."""
+        return directional_derivatives(lambda at: self.to_user(model.unpack(at)).flat(), params, directions)
+
     def roots(self, internal: Coefficients) -> list[Any]:
         """For each factor, the matrix that takes spherical effects u to the user's b."""
         pairs = zip(self.random, internal.roots, strict=True)
@@ -138,101 +152,12 @@ def _padded(values: Any, before: int, after: int) -> Any:
     return values.__array_namespace__().pad(values, [(0, 0)] * (values.ndim - 1) + [(before, after)])
 
 
-def choose_scaling(data: Data, sample: Problem, ridge: Ridge) -> Scaling:
-    """Bases for a problem, from a sample of its rows wherever that is enough to show full rank.
+def directional_derivatives(function: Callable[[Any], Any], point: Any, directions: Any) -> Any:
+    """The Jacobian of an analytic function of (..., size) times `directions` (size, m).
 
-    Raises:
-        FitFailure: if columns are dependent, and no penalty on the slopes resolves that.
+    On the host it takes a complex step: f(x + i h d) = f(x) + i h f'(x) d to second order, so the imaginary
+    part is the derivative, with no cancellation and nothing to compile (Squire and Trapp, SIAM Review, 1998).
     """
-    design = data.outline.design
-    location = _basis(data, sample, attrgetter("design.location"), 0, check=not ridge.slopes)
-    penalised = ridge.slopes or ridge.differences
-    if penalised and location.rotation is not None:  # the penalty is stated for the user's own columns
-        q = len(design.varying)
-        location.rotation[:q, :q] = np.eye(q)
-    scale = _basis(data, sample, attrgetter("design.scale"), len(design.location))
-    if design.scale:
-        moments = data.reduce(lambda part: Moments.of(part.design.scale, part.frequencies), Moments.joined)
-        scale = scale._replace(centre=moments.mean)
-    if not ridge.standardize:  # In a column's own units, a tiny spread would make its penalty dwarf all else.
-        location = location._replace(spread=np.hypot(location.spread, np.sqrt(ridge.slopes / data.counts().sum())))
-    first, random = len(design.location) + len(design.scale), []
-    for grouping in design.groupings:
-        rotations = []
-        for block in grouping.blocks:
-            rotations.append(_whitening(block, first))
-            first += len(block)
-        count = len(grouping.columns)
-        random.append(Basis(np.zeros(count), np.ones(count), block_diag(*rotations)))
-    scaling, offset = Scaling(location, scale, tuple(random)), sample.design.offset
-    return scaling if offset is None else replace(scaling, offset=float(np.median(offset)))
-
-
-def _basis(
-    data: Data, sample: Problem, columns: Callable[[Problem], Columns], first: int, *, check: bool = True
-) -> Basis:
-    if not columns(sample):
-        return Basis(np.zeros(0), np.ones(0))
-    for rows in (sample, data):
-        basis, constant = _standardizing(rows, columns)
-        if not constant.any() and (not check or _least_eigenvalue(basis, rows, columns) > _WELL_CONDITIONED):
-            return basis
-    if not check:
-        return basis
-    basis, upper = standardized_triangle(data, columns)
-    return basis._replace(rotation=_rotation(upper, first))
-
-
-def standardized_triangle(data: Data, columns: Callable[[Problem], Columns]) -> tuple[Basis, np.ndarray]:
-    """The columns' means and deviations, and the triangle R for which R'R is their correlation matrix."""
-    basis, _ = _standardizing(data, columns)
-    return basis, data.reduce(lambda part: _triangle(basis, columns(part)), _joined_triangles) / np.sqrt(data.n_rows)
-
-
-def _standardizing(rows: Data, columns: Callable[[Problem], Columns]) -> tuple[Basis, np.ndarray]:
-    """The basis of means and deviations, and which columns are constant."""
-    _, centre, variance = rows.reduce(lambda part: Moments.of(columns(part)), Moments.joined)
-    # A constant column keeps a rounding error of its mean, which must not be blown up.
-    constant = np.sqrt(variance) <= 1e-14 * np.abs(centre)
-    return Basis(centre, np.where(constant, 1 + np.abs(centre), np.sqrt(variance))), constant
-
-
-def _least_eigenvalue(basis: Basis, rows: Data, columns: Callable[[Problem], Columns]) -> float:
-    gram = rows.reduce(lambda part: sum(slab @ slab.T for slab in _slabs(basis, columns(part))), add)
-    return np.linalg.eigvalsh(gram / rows.n_rows)[0]
-
-
-def _whitening(columns: Columns, first: int) -> np.ndarray:
-    """Correlated effects may be mixed freely but not centred, as they may have no intercept."""
-    spread = np.array([np.sqrt(np.square(column).mean()) or 1.0 for column in columns])
-    if len(columns) == 1 and columns[0].any():
-        return 1 / spread[:, None]
-    upper = _triangle(Basis(np.zeros(len(columns)), spread), columns)
-    return _rotation(upper / np.sqrt(len(columns[0])), first) / spread[:, None]
-
-
-def _triangle(basis: Basis, columns: Columns) -> np.ndarray:
-    """R of the columns' QR factorisation: a Gram matrix would lose half the digits."""
-    return reduce(_joined_triangles, (slab.T for slab in _slabs(basis, columns)), np.zeros((len(columns),) * 2))
-
-
-def _joined_triangles(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    return np.asarray(np.linalg.qr(np.concatenate([first, second]), mode="r"))
-
-
-def _rotation(upper: np.ndarray, first: int) -> np.ndarray:
-    """What makes the columns with this triangle orthonormal."""
-    dependent = np.flatnonzero(np.abs(np.diag(upper)) < DEPENDENT)
-    if dependent.size:
-        last = int(dependent[0])
-        recipe = solve_triangular(upper[:last, :last], upper[:last, last])
-        raise FitFailure("collinear", [first + int(i) for i in (*np.flatnonzero(np.abs(recipe) > 1e-5), last)])
-    return solve_triangular(upper, np.eye(len(upper)))
-
-
-def _slabs(basis: Basis, columns: Columns) -> Iterator[np.ndarray]:
-    n_rows, height = len(columns[0]), max(_SLAB // len(columns), len(columns))
-    for start in range(0, n_rows, height):
-        slab = np.empty((len(columns), min(height, n_rows - start)))
-        basis.write(columns, slice(start, start + height), slab)
-        yield slab
+    if is_traced(point):
+        return jax.vmap(lambda direction: jax.jvp(function, (point,), (direction,))[1], 1, 1)(directions)
+    return function(point + 1j * _COMPLEX_STEP * directions.T).imag.T / _COMPLEX_STEP

@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from jaxordinal.runtime.devices import core_count, on_cpu
+from jaxordinal.runtime.devices import core_count
 
 
-def in_small_batches(function: Callable[..., Any], size: int) -> Callable[..., Any]:
-    """`function`, which a CPU then maps `size` members at a time. It must not be differentiated.
+def in_small_batches(function: Callable[..., Any], size: int | None) -> Callable[..., Any]:
+    """`function`, which `vmap` then maps `size` members at a time, or all for None. It must not be differentiated.
 
-    A whole batch would overflow the cache at every step, and take as many steps as its slowest
+    On a CPU a whole batch would overflow the cache at every step, and take as many steps as its slowest
     member. Each core gets a loop of its own, which XLA runs side by side.
     """
     mapped = jax.custom_batching.custom_vmap(function)
@@ -22,7 +22,7 @@ def in_small_batches(function: Callable[..., Any], size: int) -> Callable[..., A
     @mapped.def_vmap
     def _(count: int, batched: Any, *arguments: Any) -> tuple[Any, Any]:
         sharded = not all(jax.typeof(leaf).sharding.mesh.empty for leaf in jax.tree.leaves(arguments))
-        if sharded or not (count and on_cpu()):
+        if sharded or size is None or not count:
             return _all_batched(_in_place(function, tuple(batched), arguments))
         lanes = min(core_count(), 4, max(count // (4 * size), 1))
         rounds = max(-(-count // (lanes * size)), 1)

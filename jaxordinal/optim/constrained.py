@@ -22,8 +22,8 @@ A condition holds when the sum over its parts of min(row @ params) is at least 0
 gives the row that attains each minimum. A sum of 50 parts of two rows is then 100 constraints, not 2^50.
 """
 
-_SLACK = 1e-13  # of a constraint's terms: violations below it are rounding
-_PROXIMITY = 1e-3  # the square root of the curvature lent to auxiliary variables; it costs nothing at rest
+_SLACK = 1e-13  # Of a constraint's terms. A violation below it is rounding.
+_PROXIMITY = 1e-3  # The root of the curvature that is lent to auxiliary variables. It costs nothing at rest.
 _MAX_ROUNDS = 2000
 
 

@@ -1,4 +1,4 @@
-"""Derivatives of a root, from the equation that defines it and not the steps that found it."""
+"""Derivatives of a solution, from the equation that defines it and not the steps that found it."""
 
 from collections.abc import Callable
 from functools import partial
@@ -17,9 +17,10 @@ Unknowns = tuple[Array, ...]
 def implicit_solution(
     condition: Callable[[Any, Any], Any], solve: Callable[[Any, Any, Any], Any], solution: Any, data: Any
 ) -> Any:
-    """`root`, at which `condition(root, data)` is 0, as a function of `data`, to any order.
+    """`solution`, at which `condition(solution, data)` is 0, as a function of `data`, to any order.
 
-    `solve(root, data, vector)` inverts the condition's Jacobian in the root.
+    By the implicit function theorem its change is -J^-1 times the condition's change with the data, where J is
+    the condition's Jacobian in the solution. `solve(solution, data, vector)` is J^-1 vector.
     """
     return solution
 
@@ -29,7 +30,7 @@ def _implicit_solution_jvp(
     condition: Any, solve: Any, primals: tuple[Any, Any], tangents: tuple[Any, Any]
 ) -> tuple[Any, Any]:
     solution, data = primals
-    solution = implicit_solution(condition, solve, solution, data)  # so that higher derivatives are right too
+    solution = implicit_solution(condition, solve, solution, data)  # So that higher derivatives are right too.
     _, change = jax.jvp(partial(condition, solution), (data,), (tangents[1],))
     return solution, jax.tree.map(neg, solve(solution, data, change))
 
@@ -38,6 +39,13 @@ class AlongSolution:
     """The derivatives of f(params, u), where u solves condition(params, u) = 0.
 
     `function` returns (f, condition), and `solve` inverts the condition's symmetric Jacobian in u.
+
+    With c the condition and J that Jacobian, take the multipliers m = -J^-1 f_u and the Lagrangian
+    L = f + m'c, whose derivative in u is then 0. The solution drifts by D = -J^-1 c_p, and
+
+        gradient = L_p,        Hessian = L_pp + L_pu D + D'(L_up + L_uu D).
+
+    This is the second-order adjoint method. It needs no derivative of m, and so only solves with J.
     """
 
     def __init__(

@@ -8,11 +8,14 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.scipy.linalg import cho_solve
 
 from jaxordinal.runtime.compilation import compiled
 
+LARGEST_SMALL_SIZE = 64
+"""With up to so many parameters, an evaluation is handled on the host, where that needs no compilation."""
 _EXACT = jax.lax.Precision.HIGHEST
 
 
@@ -27,7 +30,7 @@ class Band(NamedTuple):
 class Information(NamedTuple):
     """The symmetric matrix [[band, border], [border', dense]]."""
 
-    dense: Any  # on the host or the device
+    dense: Any  # On the host or the device.
     band: Band | None = None
 
     def diagonal(self) -> Array:
@@ -53,6 +56,16 @@ class Evaluation(NamedTuple):
     value: Any
     gradient: Any
     information: Information
+
+    def padded(self, count: int) -> "Evaluation":
+        """On the host, with `count` more parameters at the end, which rest at 0."""
+        if not count:
+            return self
+        (dense, band), size = self.information, len(self.information.dense)
+        wider, gradient = np.eye(size + count, dtype=dense.dtype), np.zeros(len(self.gradient) + count, dense.dtype)
+        wider[:size, :size], gradient[:-count] = dense, self.gradient
+        band = band and band._replace(border=np.pad(band.border, ((0, 0), (0, count))))
+        return Evaluation(np.asarray(self.value), gradient, Information(wider, band))
 
 
 class Factor(NamedTuple):
@@ -94,7 +107,12 @@ def factorize(information: Information) -> Factor:
 
 @partial(compiled, quick=False)
 def damped_factor(information: Information) -> tuple[Factor, Array]:
-    """The factor of the information, with its diagonal raised if need be, and the share it rose by."""
+    """The factor of the information, with its diagonal raised if need be, and the share it rose by.
+
+    This is Marquardt's damping, H + damping * diag(H). It starts at 0, and grows tenfold from the root of
+    the machine's precision until every pivot is a hundred times its rounding error.
+    """
+    # An entry near 0 is raised as if it were a thousandth of the mean, or damping could never lift it.
     sizes = jnp.abs(information.diagonal())
     limits = jnp.finfo(sizes.dtype)
     sizes = jnp.maximum(sizes, 1e-3 * sizes.mean() + limits.tiny**0.5)

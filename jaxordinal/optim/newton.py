@@ -2,6 +2,13 @@
 
 Each update consumes one evaluation and proposes the next point. The line search lives in the
 state, so the transformation never calls the objective and any loop can drive it.
+
+From a point with value f, gradient g and Hessian H, the direction is d = -H^-1 g, and the decrement
+is g'H^-1 g. A trial at a share t of d is accepted by Armijo's rule,
+
+    f(x + t d) <= f - c t g'H^-1 g,
+
+and otherwise t shrinks (Boyd and Vandenberghe, Convex Optimization, 2004, sections 9.2 and 9.5).
 """
 
 from enum import IntEnum
@@ -13,9 +20,9 @@ import numpy as np
 import optax
 from jax import Array
 
-_SUFFICIENT_DECREASE = 1e-4
-_LONGEST_STEP = 10.0  # times the size of the parameters; a flat tail would otherwise ask for 1e17
-_FLAT_STEPS = 6
+_SUFFICIENT_DECREASE = 1e-4  # Armijo's c, at its customary value.
+_LONGEST_STEP = 10.0  # Times the size of the parameters. A flat tail would otherwise ask for 1e17.
+_FLAT_STEPS = 6  # Near a true minimum the step shrinks to nothing within two or three.
 
 
 class Hessian(Protocol):
@@ -30,8 +37,8 @@ class NewtonStatus(IntEnum):
 
     RUNNING = 0
     CONVERGED = 1
-    STALLED = 2  # the objective no longer falls, yet the parameters have not settled
-    NOT_FINITE = 3  # at the start
+    STALLED = 2  # The objective no longer falls, yet the parameters have not settled.
+    NOT_FINITE = 3  # The objective is not finite at the start.
 
 
 class NewtonState(NamedTuple):
@@ -72,6 +79,7 @@ def newton(tolerance: float | None = None) -> optax.GradientTransformationExtraA
     def update(
         gradient: Array, state: NewtonState, params: Array, *, value: Array, information: Hessian, **_: Any
     ) -> tuple[Array, NewtonState]:
+        # A sum of many terms of one sign is right to a few units in its last place.
         noise = 16 * jnp.finfo(params.dtype).eps * jnp.abs(value)
         onward = _from_point(state, params, value, gradient, information, noise, tolerance)
         wanted = state.value - _SUFFICIENT_DECREASE * state.rate * state.decrement
@@ -96,6 +104,7 @@ def _from_point(
     length = _relative_length(direction, params)
     negligible = decrement <= noise
     if tolerance is None:
+        # The step is still taken. It squares the error, which leaves that near rounding.
         converged = negligible & (length <= jnp.finfo(params.dtype).eps ** 0.4)
     else:
         converged = length <= tolerance

@@ -1,32 +1,58 @@
-"""A borrowed Hessian, kept up to date from gradients by the BFGS formula."""
+"""A borrowed Hessian, kept up to date from gradients alone.
+
+After a step s that changed the gradient by y, the BFGS formula is
+
+    H + y y' / (y's) - H s s'H / (s'H s)
+
+(Nocedal and Wright, Numerical Optimization, 2006, section 6.1).
+"""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
-import jax
-import numpy as np
+from jaxordinal.optim.information import LARGEST_SMALL_SIZE, Evaluation, Information
+from jaxordinal.optim.loops import Evaluate
+from jaxordinal.runtime.compilation import compiled
+from jaxordinal.runtime.control import is_traced, namespace
 
-from jaxordinal.optim.information import Evaluation, Information
+# A step whose curvature is off by more than this factor is lost in rounding, or was a wild trial.
+_LARGEST_SURPRISE = 10
 
 
-def with_secant_updates(
-    evaluate: Callable[[Information, np.ndarray], Evaluation], information: Information
-) -> Callable[[Any], Evaluation]:
-    """`evaluate` gives a value and a gradient beside the information that it is handed."""
-    last: tuple[np.ndarray, np.ndarray] | None = None
+class Secant(NamedTuple):
+    """The warm state of a secant search: the objective's own, the Hessian, and the last point with its gradient."""
 
-    def updated(params: Any) -> Evaluation:
-        nonlocal information, last
-        params = np.asarray(params)
-        value, gradient, _ = jax.device_get(evaluate(information, params))
-        if last is not None and information.band is None:
-            step, change = params - last[0], gradient - last[1]
-            pushed = information.dense @ step
-            expected, found = step @ pushed, step @ change
-            if 0 < expected / 10 < found < 10 * expected:  # or else it is rounding, or a wild trial
-                dense = information.dense + np.outer(change, change / found) - np.outer(pushed, pushed / expected)
-                information = Information(dense)
-        last = params, gradient
-        return Evaluation(value, gradient, information)
+    warm: Any
+    information: Information
+    params: Any
+    gradient: Any
 
-    return updated
+    @classmethod
+    def first(cls, warm: Any, information: Information, start: Any) -> "Secant":
+        return cls(warm, information, start, 0 * start)  # The first step has length 0, and so changes nothing.
+
+
+def with_secant_updates(value_and_gradient: Callable[[Any, Any], tuple[tuple[Any, Any], Any]]) -> Evaluate:
+    """An objective whose warm state is a `Secant`. A large Hessian stays on the device."""
+
+    def evaluate(params: Any, last: Secant) -> tuple[Evaluation, Secant]:
+        (value, gradient), warm = value_and_gradient(params, last.warm)
+        information = last.information
+        if information.band is None:
+            update = _updated if is_traced(params) or len(params) <= LARGEST_SMALL_SIZE else _updated_on_device
+            information = Information(update(information.dense, last.params, last.gradient, params, gradient))
+        return Evaluation(value, gradient, information), Secant(warm, information, params, gradient)
+
+    return evaluate
+
+
+def _updated(hessian: Any, old_params: Any, old_gradient: Any, params: Any, gradient: Any) -> Any:
+    xp, step, change = namespace(gradient), params - old_params, gradient - old_gradient
+    pushed = (hessian * step[None]).sum(1)
+    expected, found = (step * pushed).sum(), (step * change).sum()
+    usable = (expected < _LARGEST_SURPRISE * found) & (found < _LARGEST_SURPRISE * expected) & (expected > 0)
+    expected, found = xp.where(usable, expected, 1), xp.where(usable, found, 1)
+    return xp.where(usable, hessian + xp.outer(change, change / found) - xp.outer(pushed, pushed / expected), hessian)
+
+
+_updated_on_device = compiled(_updated)

@@ -8,6 +8,9 @@ from typing import Any
 
 import jax
 
+from jaxordinal.errors import OrdinalError
+from jaxordinal.runtime.control import is_traced
+
 # Each program holds megabytes and dozens of memory maps, of which a process may have only some 65,000.
 _MOST_TRACES = 160
 # JAX 0.10 still has XLA's older code generator for CPUs, which compiles in half the time.
@@ -43,9 +46,34 @@ _programs = _Programs()
 compiled, trim = _programs.compiled, _programs.trim
 
 
+def small_program(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    """A JAX function for the engine: part of the program that is being traced, or else compiled, with NumPy results."""
+    program = compiled(function, **options)
+
+    def call(*arguments: Any) -> Any:
+        if any(map(is_traced, jax.tree.leaves(arguments))):
+            return function(*arguments)
+        return jax.device_get(program(*arguments))
+
+    return call
+
+
+@contextmanager
+def explaining_exhaustion(remedy: str) -> Iterator[None]:
+    """Turn XLA's report that a device has run out of memory into an error that says what to do."""
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if not any(sign in str(error) for sign in ("RESOURCE_EXHAUSTED", "Out of memory")):
+            raise
+        cause = str(error).partition("\n")[0]
+        raise OrdinalError(f"The device ran out of memory. {remedy} ({cause})") from error
+
+
 @contextmanager
 def in_float64() -> Iterator[None]:
     """The setting of work that Python drives. It places its own arrays, so it leaves the caller's mesh."""
     trim()
-    with jax.enable_x64(True), jax.set_mesh(None):
+    remedy = "Free other arrays on it, stream the rows from Parquet, or spread them over more devices with mesh=."
+    with jax.enable_x64(True), jax.set_mesh(None), explaining_exhaustion(remedy):
         yield

@@ -17,14 +17,11 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxordinal.errors import DataError, OrdinalError
+from jaxordinal.runtime.tuning import Tuning, tuning_for
 
 T = TypeVar("T")
 AXIS = "jaxordinal"
 SPLIT, WHOLE = PartitionSpec(AXIS), PartitionSpec()
-
-
-def on_cpu() -> bool:
-    return jax.default_backend() == "cpu"
 
 
 def core_count() -> int:
@@ -89,12 +86,21 @@ class Devices:
             raise DataError("The mesh must span every process of jax.distributed, or only the one that uses it.")
 
     def __reduce__(self) -> Any:
-        return Devices, ()  # devices belong to a process
+        return Devices, ()  # Devices belong to a process.
 
     @cached_property
     def local(self) -> Mesh | None:
         """This host's devices, along one axis."""
         return None if self.mesh is None else Mesh(np.array(self.mesh.local_devices), (AXIS,))
+
+    @property
+    def platform(self) -> str:
+        device = jax.default_device.value if self.mesh is None else self.mesh.devices.flat[0]
+        return getattr(device, "platform", device) or jax.default_backend()
+
+    @property
+    def tuning(self) -> Tuning:
+        return tuning_for(self.platform)
 
     @property
     def count(self) -> int:
@@ -116,7 +122,7 @@ class Devices:
         """Arrays on this host's devices. A CPU reads NumPy's memory where it lies."""
         if self.local is not None:
             return jax.device_put(tree, NamedSharding(self.local, spec))
-        return tree if on_cpu() else jax.device_put(tree)
+        return tree if self.tuning.threads else jax.device_put(tree)
 
     def share(self, work: Callable[[], T]) -> list[T]:
         """Every host's result of `work`. If one fails, all raise, so that none waits for ever."""
@@ -144,7 +150,7 @@ class Devices:
 
 
 def digest(arrays: Iterable[Any]) -> bytes:
-    """For hosts to compare."""
+    """A fingerprint of some arrays, by which hosts check that they were given the same ones."""
     total = hashlib.sha256()
     for array in arrays:
         total.update(np.ascontiguousarray(array, float).data)

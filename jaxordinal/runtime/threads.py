@@ -12,26 +12,26 @@ import jax
 import scipy.linalg  # noqa: F401  SciPy has a BLAS of its own, which must be loaded to be found
 from threadpoolctl import ThreadpoolController
 
-from jaxordinal.runtime.devices import core_count, on_cpu
+from jaxordinal.runtime.devices import core_count
 
 T = TypeVar("T")
 _MOST_WORKERS = 8
 
 
-def across_cores(work: Callable[[Iterable[int]], T], count: int, *, device_work: bool = False) -> list[T]:
+def across_cores(work: Callable[[Iterable[int]], T], count: int, *, threads: bool = True) -> list[T]:
     """Give each thread a fixed run of `count` jobs, so that sums do not depend on timing.
 
     XLA spreads a small program over cores poorly, while separate calls run side by side. After an
     error or Ctrl-C, no thread starts another job.
     """
-    workers = 1 if device_work and not on_cpu() else min(core_count(), count, _MOST_WORKERS)
+    workers = min(core_count(), count, _MOST_WORKERS) if threads else 1
     if workers <= 1:
         return [work(range(count))]
     device, stop = jax.default_device.value, threading.Event()
 
     def run(worker: int) -> T:
         jobs = range(worker * count // workers, (worker + 1) * count // workers)
-        with jax.enable_x64(True), jax.default_device(device):  # both settings are per thread
+        with jax.enable_x64(True), jax.default_device(device):  # Both settings are per thread.
             return work(takewhile(lambda _: not stop.is_set(), jobs))
 
     with ThreadPoolExecutor(workers) as pool:

@@ -1,15 +1,30 @@
-"""A user's traced arrays as the rows and groups of an objective. Bad values become NaN, since nothing can raise."""
+"""A user's traced arrays as a problem, and as batches. Bad values become NaN, since nothing can raise."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, TypeVar
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxordinal.errors import DataError, check_count
 from jaxordinal.kernels.arrays import as_codes, check_shape
-from jaxordinal.likelihood.derivatives import Batch
-from jaxordinal.likelihood.elimination import Groups
+from jaxordinal.kernels.slots import sum_into
+from jaxordinal.model.batch import Batch, Groups, Modes
+from jaxordinal.model.blocks import Dense
 from jaxordinal.model.model import Model
+from jaxordinal.model.scaling import Scaling
+from jaxordinal.runtime.devices import core_count
+from jaxordinal.runtime.tuning import Tuning
+from jaxordinal.sources.problem import SAMPLE_SHARE, Design, Grouping, Problem
+from jaxordinal.sources.sizes import SMALL_DATA, most_rows
+from jaxordinal.sources.source import add_trees
+from jaxordinal.sources.stacked import Stacked, across_devices
+
+T = TypeVar("T")
+_SAMPLED_ROWS = 2**18  # From here, a start from a sample saves more than it takes to compile.
+_BATCHES_IN_LANE, _MOST_LANES = 4, 4  # Each lane is compiled apart, so it must have work enough to repay that.
 
 
 class Observations(NamedTuple):
@@ -47,21 +62,129 @@ class Observations(NamedTuple):
     def dtype(self, *others: Array) -> Any:
         arrays = [array for array in (self.x, self.weights, self.offset, self.z, *others) if array is not None]
         dtype = jnp.result_type(*(array for array in arrays if jnp.issubdtype(array.dtype, jnp.floating)), float)
-        return dtype if jnp.finfo(dtype).bits >= 32 else jnp.float32  # half precision cannot hold a sum over rows
+        return dtype if jnp.finfo(dtype).bits >= 32 else jnp.float32  # Half precision cannot hold a sum over rows.
 
-    def as_rows(self, model: Model, num_groups: int, dtype: Any) -> tuple[Batch, Groups | None]:
-        """A row that cannot be used is blanked, and unless it is absent, its weight is NaN."""
-        ones = jnp.ones(len(self.y), dtype)
-        weights = ones if self.weights is None else self.weights.astype(dtype)
-        offset = 0 * ones if self.offset is None else self.offset.astype(dtype)
-        x, z = self.x.T.astype(dtype), ones[None] if self.z is None else self.z.T.astype(dtype)
-        y, sound = as_codes(self.y, model.cutpoints + 1)
-        sound &= jnp.isfinite(x).all(0) & jnp.isfinite(offset) & jnp.isfinite(z).all(0)
-        groups = None
+    def as_problem(self, model: Model, num_groups: int, dtype: Any, *, keep_absent: bool = False) -> Problem:
+        """A row of weight 0 is absent, and is blanked. Any other that cannot be used makes the likelihood NaN.
+
+        Args:
+            keep_absent: blank only what is not finite, so that such a row has a derivative in its weight.
+        """
+        weights: Any = jnp.ones(len(self.y), dtype) if self.weights is None else self.weights.astype(dtype)
+        absent = weights == 0
+
+        def blanked(values: Array) -> Any:
+            values = values.astype(dtype)
+            if self.weights is None:
+                return values
+            unused = jnp.broadcast_to(absent, values.shape)
+            return jnp.where(unused & ~jnp.isfinite(values) if keep_absent else unused, 0, values)
+
+        y: Any
+        index: Any
+        (y, known), groupings = as_codes(self.y, model.cutpoints + 1), []
         if self.groups is not None:
-            index, known = as_codes(self.groups, num_groups)
-            sound &= known
-            groups = Groups((jnp.where(sound[None], z, 0),), (index,), (index,), None)
-        weights = jnp.where((weights == 0) | (sound & (weights > 0)), weights, jnp.nan)
-        x = jnp.where(sound[None], x, 0)
-        return Batch(y, weights, jnp.where(sound, offset, 0), x[: model.varying], x[model.varying :], x[:0]), groups
+            index, known_group = as_codes(self.groups, num_groups)
+            z = blanked(jnp.ones((1, len(y)), dtype) if self.z is None else self.z.T)
+            known, groupings = known & known_group, [Grouping(index, num_groups, [z])]
+        x, offset = blanked(self.x.T), None if self.offset is None else blanked(self.offset)
+        design = Design(len(y), x[: model.varying], x[model.varying :], (), offset, groupings)
+        weights = jnp.where(absent | (known & (weights > 0)), weights, jnp.nan)
+        y = y if keep_absent else jnp.where(absent, 0, y)  # Category 0 cannot cross, and 0 times NaN is NaN.
+        return Problem(design, y, model.cutpoints + 1, weights)
+
+
+def as_batch(problem: Problem, scaling: Scaling | None = None) -> Batch:
+    """All the rows of a traced problem, in internal units or else the user's."""
+    design, groups, q = problem.design, None, len(problem.design.varying)
+    x: Any = design.location if scaling is None else scaling.location.applied(design.location)
+    offset = design.offset if scaling is None or design.offset is None else design.offset - scaling.offset
+    if design.groupings:
+        (grouping,) = design.groupings
+        z = grouping.columns if scaling is None else scaling.random[0].applied(grouping.columns)
+        groups = Groups((z,), (grouping.index,), (grouping.index,), None)
+    return Batch(x[:q], Dense(x[q:]), Dense(x[:0]), offset, problem.y, problem.weights, None, groups)
+
+
+@dataclass(frozen=True)
+class Arrays:
+    """What a `Problem` offers a fit, for traced arrays.
+
+    Like a stream, it makes its problem anew for each use. XLA then fuses that work into the use,
+    where a stored problem would be a copy of the design.
+
+    Attributes:
+        axes: those of a `shard_map` in which `given` is one device's share of the rows.
+    """
+
+    given: Observations
+    model: Model
+    num_groups: int
+    tuning: Tuning
+    axes: tuple[Any, ...] = ()
+    keep_absent: bool = False
+    changes: tuple[Callable[[Problem], Problem], ...] = ()
+
+    @property
+    def n_rows(self) -> int:
+        return len(self.given.y)
+
+    @property
+    def problem(self) -> Problem:
+        problem = self.given.as_problem(self.model, self.num_groups, self.given.dtype(), keep_absent=self.keep_absent)
+        for change in self.changes:
+            problem = change(problem)
+        return problem
+
+    @property
+    def outline(self) -> Problem:
+        """A sample, which is the same on every device."""
+        sample = self.sample(0)
+        if not self.axes:
+            return sample.problem
+
+        def gathered(array: Array) -> Array:
+            if not array.size:  # XLA cannot gather an array of no columns.
+                return jnp.zeros((len(array) * jax.lax.axis_size(self.axes), 0), array.dtype)
+            return jax.lax.all_gather(array, self.axes, tiled=True)
+
+        return replace(sample, given=jax.tree.map(gathered, sample.given)).problem
+
+    def counts(self) -> Any:
+        """As they were before any change."""
+        unchanged = replace(self, changes=())
+        return unchanged.reduce(lambda part: sum_into(part.weights, part.y, part.n_categories), add_trees)  # type: ignore[arg-type]
+
+    def sample(self, batch_rows: int) -> "Arrays":
+        if self.n_rows < _SAMPLED_ROWS:
+            return self
+        # The stride is odd, because tables tend to repeat with an even period.
+        return replace(self, given=jax.tree.map(lambda array: array[:: SAMPLE_SHARE + 1], self.given))
+
+    def is_shown_by(self, sample: Any) -> bool:
+        return True  # That cannot be known here. A sample that lacks a level has no fit, and is then ignored.
+
+    def changed(self, change: Callable[[Problem], Problem]) -> "Arrays":
+        return replace(self, changes=(*self.changes, change))
+
+    def reduce(self, measure: Callable[[Problem], T], combine: Callable[[T, T], T]) -> T:
+        return across_devices(measure(self.problem), combine, self.axes)
+
+    def stacked(self, model: Model, scaling: Scaling) -> Stacked:
+        """Groups may have their rows anywhere, so a mixed model is one batch."""
+        batch, zeros = as_batch(self.problem, scaling), None
+        if model.random:
+            count, effects = 1, sum(model.random[0])
+            shapes = (1, effects, self.num_groups), (1, effects, effects, self.num_groups)
+            zeros = Modes(*((jnp.zeros(shape, batch.weights.dtype),) for shape in shapes))
+        else:
+            count = -(-self.n_rows // most_rows(model, self.tuning, max(self.n_rows, 2 * SMALL_DATA)))
+            batch = batch._replace(groups=None)
+        length = -(-self.n_rows // count)
+
+        def split(array: Array) -> Array:
+            padded = jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, count * length - self.n_rows)])
+            return jnp.moveaxis(padded.reshape(*array.shape[:-1], count, length), -2, 0)
+
+        lanes = min(core_count(), _MOST_LANES, count // _BATCHES_IN_LANE) if self.tuning.threads else 1
+        return Stacked(jax.tree.map(split, batch), zeros, self.axes, max(lanes, 1))

@@ -1,58 +1,67 @@
-"""The structure of the grouping factors, and chunks that hold whole groups."""
+"""The structure of the grouping factors, and batches that hold whole groups."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxordinal.errors import DataError
-from jaxordinal.likelihood.elimination import CrossedCells, Groups
-from jaxordinal.likelihood.laplace import Modes
-from jaxordinal.likelihood.sums import Chunk
-from jaxordinal.model.model import Model
+from jaxordinal.model.batch import Batch, CrossedCells, Groups, Modes
 from jaxordinal.model.scaling import Scaling
-from jaxordinal.sources.packing import SMALL_CHUNK, pack_rows
+from jaxordinal.runtime.tuning import rounded_up
+from jaxordinal.sources.packing import pack_rows, write_columns
 from jaxordinal.sources.problem import Grouping, Problem, lies_within
+from jaxordinal.sources.sizes import SMALL_BATCH, Shape
 
 MAX_DENSE_EFFECTS = 10_000
 _MAX_CROSSED_NUMBERS = 2**28
-_PAIR_COST = 400  # the multiplications of a dense product that take as long as one scattered pair
+_PAIR_COST = 400  # The multiplications of a dense product that take as long as one scattered pair.
 
 
-def pack_groups(
-    model: Model, problem: Problem, scaling: Scaling, size: int
-) -> tuple[list[Chunk], list[Any], list[list[np.ndarray]]]:
-    """Chunks, their rows, and for each of them and each factor, the groups that its slots stand for.
+class Packed(NamedTuple):
+    """Some batches.
 
-    Nested groups are split among chunks. Crossed factors tie all rows together, and make one chunk.
+    Attributes:
+        members: each batch's rows.
+        labels: for each batch and factor, the groups that its slots stand for.
+        zero_modes: of any one batch.
     """
+
+    batches: list[Batch]
+    members: list[Any]
+    labels: Sequence[Sequence[np.ndarray]] = ()
+    zero_modes: Modes | None = None
+
+
+def pack_groups(problem: Problem, scaling: Scaling, shape: Shape) -> Packed:
+    """Nested groups are split among batches. Crossed factors tie all rows together, and make one batch."""
     groupings, n_rows = problem.design.groupings, len(problem.y)
     nested = _count_nested(groupings)
     crossed = nested < len(groupings)
     if crossed:
         _check_dense_size(groupings[nested + 1 :])
-        members, size = [np.argsort(groupings[0].index, kind="stable")], _bucket(n_rows, SMALL_CHUNK)
+        members, size = [np.argsort(groupings[0].index, kind="stable")], _bucket(n_rows, SMALL_BATCH)
     else:
-        members, size = _whole_groups(groupings[-1], size)
+        members, size = _whole_groups(groupings[-1], shape.rows)
     local = [[np.unique(g.index[rows], return_inverse=True) for g in groupings] for rows in members]
     most = np.max([[len(labels) for labels, _ in factors] for factors in local], axis=0).tolist()
     slots = [_bucket(count, 16) if crossed else _share_of(size, count) for count in most]
 
-    chunks = []
-    for rows, packed, factors in zip(members, pack_rows(model, problem, scaling, members, size), local, strict=True):
+    shapes = [(len(grouping.columns), count) for grouping, count in zip(groupings, slots, strict=True)]
+    batches = pack_rows(problem, scaling, members, shape._replace(rows=size))
+    for number, (rows, factors) in enumerate(zip(members, local, strict=True)):
         index = [slot for _, slot in factors]
         z: list[Any] = [np.zeros((len(grouping.columns), size)) for grouping in groupings]
         for grouping, basis, target in zip(groupings, scaling.random, z, strict=True):
-            basis.write(grouping.columns, rows, target[:, : len(rows)])
-        shapes = [(len(columns), count) for columns, count in zip(z, slots, strict=True)]
+            write_columns(grouping.columns, rows, target[:, : len(rows)], basis)
         units = list(zip([np.arange(len(rows)), *index], [size, *slots], strict=True))
         parents = [_by_unit(index[f], *units[f]) for f in range(nested + crossed)]
         others = [_by_unit(slot, *units[nested]) for slot in index[nested + 1 :]]
         cross = _crossed_cells(parents[-1], others, shapes[nested:]) if crossed else None
         groups = Groups(tuple(z), tuple(_by_unit(slot, *units[0]) for slot in index), tuple(parents), cross)
-        zeros: Any = tuple(map(np.zeros, shapes)), tuple(np.zeros((d, d, count)) for d, count in shapes)
-        chunks.append(Chunk(packed, groups, Modes(*zeros)))
-    return chunks, members, [[labels for labels, _ in factors] for factors in local]
+        batches[number] = batches[number]._replace(groups=groups)
+    zeros = Modes(tuple(map(np.zeros, shapes)), tuple(np.zeros((d, d, count)) for d, count in shapes))
+    return Packed(batches, members, [[labels for labels, _ in factors] for factors in local], zeros)
 
 
 def _count_nested(groupings: Sequence[Grouping]) -> int:
@@ -85,9 +94,7 @@ def _share_of(size: int, count: int) -> int:
 
 
 def _bucket(count: int, least: int) -> int:
-    """`count` rounded up to one of sixteen sizes in each doubling."""
-    step = max(least, 2 ** count.bit_length() // 32)
-    return max(-(-count // step), 1) * step
+    return rounded_up(count, least, sizes=16)
 
 
 def _check_dense_size(groupings: Sequence[Grouping]) -> None:
@@ -120,9 +127,9 @@ def _crossed_cells(group: np.ndarray, others: list[np.ndarray], shapes: list[tup
     if n_dense > _MAX_CROSSED_NUMBERS or (n_pairs * _PAIR_COST < n_dense * size and n_pairs <= _MAX_CROSSED_NUMBERS):
         first = np.repeat(np.arange(len(keys), dtype=np.int32), later)
         second = first + 1 + np.arange(n_pairs, dtype=np.int32) - np.repeat(np.cumsum(later) - later, later)
-        pairs = np.full((3, _bucket(n_pairs, SMALL_CHUNK)), len(keys), np.int32)  # padding: an empty cell
+        pairs = np.full((3, _bucket(n_pairs, SMALL_BATCH)), len(keys), np.int32)  # Padding is an empty cell.
         pairs[2] = 0
         pairs[:, :n_pairs] = first, second, cell_column[first] * size + cell_column[second]
-    spare = (0, _bucket(len(keys) + 1, SMALL_CHUNK) - len(keys))
+    spare = (0, _bucket(len(keys) + 1, SMALL_BATCH) - len(keys))
     arrays = column, cells.reshape(column.shape), np.pad(cell_group, spare), np.pad(cell_column, spare)
     return CrossedCells._make([*(array.astype(np.int32) for array in arrays), pairs])

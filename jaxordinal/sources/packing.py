@@ -1,85 +1,96 @@
-"""From columns on the host to chunks of a few fixed shapes."""
+"""From columns on the host to batches: the one place where rows are sliced, scaled and padded."""
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
-from jaxordinal.likelihood.derivatives import Batch
-from jaxordinal.likelihood.sums import Chunk
-from jaxordinal.model.model import MOST_HERMITE_NODES, Model
-from jaxordinal.model.scaling import Scaling
-from jaxordinal.runtime.devices import on_cpu
+from jaxordinal.model.batch import Batch
+from jaxordinal.model.blocks import Dense
+from jaxordinal.model.scaling import Basis, Scaling
 from jaxordinal.runtime.threads import across_cores
-from jaxordinal.sources.problem import Problem
+from jaxordinal.sources.problem import Columns, Design, Problem
+from jaxordinal.sources.sizes import Shape
 
-SMALL_CHUNK = 1024
-SMALL_DATA = 4 * SMALL_CHUNK
-_CPU_CHUNK, _ACCELERATOR_CHUNK = 2**13, 2**20
-_FINE_RULE_CHUNK = 128  # With hundreds of nodes a row, even a small chunk's padding would be most of the work.
-_WIDE = 64  # columns, from which a full chunk leaves the cache, until adding up Hessians costs more
-_CPU_NUMBERS, _ACCELERATOR_NUMBERS = 2**22, 2**27
+_SLAB_NUMBERS = 2**21
 
 
-def chunk_rows(model: Model, n_rows: int) -> int:
-    """Rows in a chunk: few enough for a CPU's cache, or enough to fill an accelerator."""
-    touched = 2 if model.family.can_cross else model.cutpoints
-    by_cut = 1 if model.sparse_cuts else model.cutpoints * (1 + model.varying)
-    numbers_in_row = model.shared + touched * by_cut + model.nodes ** sum(map(sum, model.random)) * touched
-    if on_cpu() and model.nodes > MOST_HERMITE_NODES:
-        return _FINE_RULE_CHUNK
-    if on_cpu():
-        wanted, numbers = _CPU_CHUNK >> (2 * (_WIDE < model.shared < 10 * _WIDE)), _CPU_NUMBERS
-    else:
-        wanted, numbers = (_ACCELERATOR_CHUNK >> (3 * (n_rows <= _ACCELERATOR_CHUNK // 4)), _ACCELERATOR_NUMBERS)
-    affordable = 2 ** max(numbers // numbers_in_row, 16).bit_length() // 2
-    return min(SMALL_CHUNK if n_rows <= SMALL_DATA else wanted, affordable)
-
-
-def pack(
-    model: Model, problem: Problem, scaling: Scaling, size: int, *, threaded: bool = True
-) -> tuple[list[Chunk], list[Any]]:
-    """Chunks of a fixed-effects problem, and their rows."""
-    members = [slice(start, start + size) for start in range(0, len(problem.y), size)]
-    return [Chunk(rows) for rows in pack_rows(model, problem, scaling, members, size, threaded=threaded)], members
+def spans(n_rows: int, length: int) -> list[slice]:
+    """Consecutive runs of rows, all but the last of this length."""
+    return [slice(start, min(start + length, n_rows)) for start in range(0, n_rows, length)]
 
 
 def pack_rows(
-    model: Model, problem: Problem, scaling: Scaling, members: Sequence[Any], size: int, *, threaded: bool = True
+    problem: Problem, scaling: Scaling, members: Sequence[Any], shape: Shape, *, threads: bool = True
 ) -> list[Batch]:
-    """One `Batch` of `size` rows for each slice or index array in `members`."""
-    design, q = problem.design, model.varying
-    columns = design.location
-    store = _aligned_zeros((len(members), 2 + q + model.shared + model.scale, size))
-    codes = np.zeros((len(members), size), np.int32)
-    packed: list[Any] = [None] * len(members)
+    """One batch for each slice or index array in `members`. Its groups are left to `pack_groups`."""
+    design = problem.design
+    store = _aligned_zeros((len(members), 1 + _height(design, shape), shape.rows))
+    codes = np.zeros((len(members), shape.rows), np.int32)
     means = None
-    if model.scale and design.offset is not None:
-        means = np.outer(scaling.scale.at_centre(scaling.scale.slopes(np.eye(model.scale))), np.ones(size))
+    if design.scale and design.offset is not None:
+        means = np.outer(scaling.scale.at_centre(scaling.scale.slopes(np.eye(len(design.scale)))), np.ones(shape.rows))
 
-    def fill(numbers: Iterable[int]) -> None:
-        for number in numbers:
-            rows = members[number]
-            y = problem.y[rows]
-            codes[number, : len(y)] = y
-            weights, offset, location, scale = np.split(store[number], [1, 2, 2 + q + model.shared])
-            weights[0, : len(y)] = 1 if problem.weights is None else problem.weights[rows]
-            if design.offset is not None:
-                offset[0, : len(y)] = design.offset[rows] - scaling.offset
-            scaling.location.write(columns, rows, location[: len(columns), : len(y)])
-            scaling.scale.write(design.scale, rows, scale[:, : len(y)])
-            packed[number] = codes[number], weights[0], offset[0], location[:q], location[q:], scale, means
+    def pack(number: int) -> Batch:
+        rows, weights = members[number], store[number, 0]
+        y = problem.y[rows]
+        codes[number, : len(y)] = y
+        weights[: len(y)] = 1 if problem.weights is None else problem.weights[rows]
+        batch = pack_design(design, rows, len(y), shape, scaling, store[number, 1:])
+        return batch._replace(y=codes[number], weights=weights, scale_means=means)
 
-    if threaded:
-        across_cores(fill, len(members))
-    else:
-        fill(range(len(members)))
-    return [Batch(*arrays) for arrays in packed]
+    def pack_share(numbers: Iterable[int]) -> list[Batch]:
+        return [pack(number) for number in numbers]
+
+    return [batch for share in across_cores(pack_share, len(members), threads=threads) for batch in share]
+
+
+def pack_design(
+    design: Design, rows: Any, count: int, shape: Shape, scaling: Scaling | None = None, store: Any = None
+) -> Batch:
+    """A batch of `count` rows of a design, in internal units or else the user's, written into a `store` of zeros."""
+    store = _aligned_zeros((_height(design, shape), shape.rows)) if store is None else store
+    q = len(design.varying)
+    location, scale = store[: q + shape.shared], store[q + shape.shared :][: len(design.scale)]
+    write_columns(design.location, rows, location[:, :count], scaling.location if scaling else None)
+    write_columns(design.scale, rows, scale[:, :count], scaling.scale if scaling else None)
+    if design.offset is not None:
+        store[-1, :count] = design.offset[rows] - (scaling.offset if scaling else 0)
+    return Batch(location[:q], Dense(location[q:]), Dense(scale), store[-1] if shape.offset else None)
+
+
+def write_columns(columns: Columns, rows: Any, out: np.ndarray, basis: Basis | None = None) -> None:
+    """Fill the leading lines of `out` with some rows of the columns, in a basis if one is given."""
+    if basis is not None:
+        basis.write(columns, rows, out[: len(columns)])
+        return
+    for column, line in zip(columns, out, strict=False):
+        line[:] = column[rows]
+
+
+def slabs(basis: Basis, columns: Any, numbers_in_row: int = 0) -> Iterator[tuple[slice, Any]]:
+    """Runs of rows with their columns in a basis, (columns, rows), for linear algebra that needs no fixed shape."""
+    if isinstance(columns, jax.Array):
+        yield slice(None), basis.applied(columns)
+        return
+    length = (
+        max(_SLAB_NUMBERS // numbers_in_row, 1) if numbers_in_row else max(_SLAB_NUMBERS // len(columns), len(columns))
+    )
+    for rows in spans(len(columns[0]), length):
+        slab = np.empty((len(columns), rows.stop - rows.start))
+        write_columns(columns, rows, slab, basis)
+        yield rows, slab
+
+
+def _height(design: Design, shape: Shape) -> int:
+    return len(design.varying) + shape.shared + len(design.scale) + shape.offset
 
 
 def _aligned_zeros(shape: tuple[int, ...]) -> np.ndarray:
     """XLA's CPU backend uses a buffer in place only if it starts on a 64-byte boundary."""
-    count = int(np.prod(shape))
+    count = math.prod(shape)
     raw = np.zeros(count + 8)
     start = -raw.ctypes.data % 64 // 8
     return raw[start : start + count].reshape(shape)

@@ -1,15 +1,20 @@
-"""What is to be fitted, as arrays on the host, and the ways in which a fit can fail."""
+"""What is to be fitted, in the user's units: a design, with its responses and weights."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, TypeVar
+from typing import Any, TypeVar
 
+import jax
 import numpy as np
 
-from jaxordinal.fitting.rough import SAMPLE_SHARE
+from jaxordinal.runtime.control import namespace
 
 T = TypeVar("T")
-Columns = Sequence[np.ndarray]  # kept apart, so that a frame's own columns are never copied
+Columns = Sequence[np.ndarray]
+"""On the host columns are kept apart, so that a frame's own are never copied. Traced ones are a matrix (c, n)."""
+
+SAMPLE_SHARE = 16  # A large fit starts from that of one row in this many.
+_FEWEST_IN_LEVEL = 10  # With fewer rows of some level, a sample's thresholds are a poor start.
 
 
 @dataclass(frozen=True)
@@ -21,8 +26,8 @@ class Grouping:
     blocks: Sequence[Columns]
 
     @property
-    def columns(self) -> list[np.ndarray]:
-        return [column for block in self.blocks for column in block]
+    def columns(self) -> Columns:
+        return joined(*self.blocks)
 
 
 @dataclass(frozen=True)
@@ -37,9 +42,9 @@ class Design:
     groupings: Sequence[Grouping] = ()
 
     @property
-    def location(self) -> list[np.ndarray]:
+    def location(self) -> Columns:
         """Cutpoint-specific columns, then shared ones."""
-        return [*self.varying, *self.shared]
+        return joined(self.varying, self.shared)
 
     @property
     def columns(self) -> list[np.ndarray]:
@@ -50,6 +55,9 @@ class Design:
     def estimable(self) -> np.ndarray:
         """A mask of the rows. Where an aliased fit can say nothing, the offset is NaN."""
         return np.ones(self.n_rows, bool) if self.offset is None else ~np.isnan(self.offset)
+
+    def with_location(self, columns: Columns) -> "Design":
+        return replace(self, varying=columns[: len(self.varying)], shared=columns[len(self.varying) :])
 
     def take(self, rows: np.ndarray) -> "Design":
         def of(columns: Columns) -> Columns:
@@ -97,6 +105,13 @@ class Problem:
     def frequencies(self) -> np.ndarray:
         return np.ones(len(self.y)) if self.weights is None else self.weights
 
+    @property
+    def presence(self) -> Any:
+        """1 for each row that has weight, and 0 for each absent one. None if all are known to be there."""
+        if self.weights is None or (isinstance(self.weights, np.ndarray) and self.weights.all()):
+            return None
+        return (self.weights != 0).astype(self.weights.dtype)
+
     def take(self, rows: np.ndarray) -> "Problem":
         weights = None if self.weights is None else self.weights[rows]
         clusters = None if self.clusters is None else self.clusters[rows]
@@ -105,13 +120,17 @@ class Problem:
     def counts(self) -> np.ndarray:
         return np.bincount(self.y, self.weights, self.n_categories).astype(float)
 
-    def sample(self, chunk: int) -> "Problem":
-        """Whole chunks of rows, one drawn from each stretch of the table, so that its order does not matter."""
-        if self.n_rows < 4 * chunk:
+    def sample(self, batch_rows: int) -> "Problem":
+        """Whole batches of rows, one drawn from each stretch of the table, so that its order does not matter."""
+        if self.n_rows < 4 * batch_rows:
             return self
-        count = max(self.n_rows // SAMPLE_SHARE // chunk, 1) * chunk
+        count = max(self.n_rows // SAMPLE_SHARE // batch_rows, 1) * batch_rows
         within = np.random.default_rng(0).integers(self.n_rows // count, size=count)
         return self.take(np.arange(count) * self.n_rows // count + within)
+
+    def is_shown_by(self, sample: Any) -> bool:
+        """Whether a sample holds every level often enough to stand in for these rows."""
+        return bool(np.bincount(sample.y, minlength=self.n_categories).min() >= _FEWEST_IN_LEVEL)
 
     def changed(self, change: Callable[["Problem"], "Problem"]) -> "Problem":
         """With other columns, which `change` must make row by row."""
@@ -124,6 +143,12 @@ class Problem:
     def reduce(self, measure: Callable[["Problem"], T], combine: Callable[[T, T], T]) -> T:
         """`measure` of every part of the rows, combined. Here there is one part."""
         return measure(self)
+
+
+def joined(*parts: Any) -> Any:
+    """Several sets of columns as one, of the same form."""
+    matrices = [part for part in parts if isinstance(part, jax.Array)]
+    return namespace(*matrices).concatenate(matrices) if matrices else [column for part in parts for column in part]
 
 
 def elimination_order(groupings: Sequence[Grouping]) -> list[int]:
@@ -144,30 +169,6 @@ def outermost_groups(groupings: Sequence[Grouping]) -> np.ndarray | None:
     return groupings[-1].index if nested else None
 
 
-def stacked(columns: Columns, n_rows: int) -> np.ndarray:
+def stacked(columns: Columns, n_rows: int) -> Any:
     """The columns as one (columns, rows) array, also when there are none."""
-    return np.array(columns, dtype=float).reshape(len(columns), n_rows)
-
-
-FailureKind = Literal[
-    "collinear",  # Of columns: cutpoint-specific, shared, scale, then random.
-    "separated",  # Of columns.
-    "unidentified",  # Of `Parameters.flat()`.
-    "unconverged",  # Of `Parameters.flat()`.
-    "confounded",  # Of grouping factors, whose effects can imitate the noise.
-    "runaway",  # The only grouping factor's variance grows for ever.
-    "unsettled",  # No finer quadrature confirms the fit.
-    "overflowing",  # The scale columns lie so far from 0 that the estimates are beyond any float.
-]
-
-
-class FitFailure(Exception):
-    """A fit that cannot be returned. The caller, who has the names, words the error.
-
-    Attributes:
-        culprits: positions in what `FailureKind` says.
-    """
-
-    def __init__(self, kind: FailureKind, culprits: Sequence[int], detail: str = "") -> None:
-        super().__init__(kind, culprits, detail)
-        self.kind, self.culprits, self.detail = kind, list(culprits), detail
+    return columns if isinstance(columns, jax.Array) else np.array(columns, float).reshape(len(columns), n_rows)

@@ -44,8 +44,11 @@ class Stream:
     def counts(self) -> np.ndarray:
         return self.totals
 
-    def sample(self, chunk: int) -> Problem:
+    def sample(self, batch_rows: int) -> Problem:
         return self.outline
+
+    def is_shown_by(self, sample: Any) -> bool:
+        return True  # Its sample has every level, and a start from all the rows would cost many passes.
 
     def changed(self, change: Callable[[Problem], Problem]) -> "Stream":
         return replace(self, reduce=partial(_reduce_changed, self.reduce, change), outline=change(self.outline))

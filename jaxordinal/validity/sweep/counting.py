@@ -15,10 +15,9 @@ import numpy as np
 from jax import Array
 from jax.sharding import PartitionSpec
 
-from jaxordinal.runtime.devices import AXIS, Devices, on_cpu
+from jaxordinal.runtime.devices import AXIS, Devices
 from jaxordinal.validity.sweep.tiles import halves
 
-_CPU_TILE, _ACCELERATOR_TILE = (2**14, 2**11), (2**20, 2**13)
 _TABLE_WORDS = 2**25
 
 
@@ -32,7 +31,7 @@ def count_invalid(
     """
     outer, inner = halves([table.shape[1] for table in tables])
     leading, trailing = tables[: len(outer.shape)], tables[len(outer.shape) :]
-    height, width = _CPU_TILE if on_cpu() else _ACCELERATOR_TILE
+    height, width = devices.tuning.counting_tile
     while len(tables[0]) * width**2 // 32 > _TABLE_WORDS:
         width //= 2
     height, width = outer.tile_length(height, devices), max(inner.tile_length(width), 32)

@@ -14,11 +14,9 @@ from jax import Array
 from jaxordinal.errors import DataError
 from jaxordinal.kernels.arrays import as_floats, matmul
 from jaxordinal.runtime.compilation import compiled
-from jaxordinal.runtime.devices import Devices, check_memory, on_cpu
+from jaxordinal.runtime.devices import Devices, check_memory
 from jaxordinal.validity.domains import Grid, Points
 from jaxordinal.validity.sweep.tiles import halves
-
-_CPU_TILE, _ACCELERATOR_TILE = 2**16, 2**22
 
 
 class PointSet:
@@ -62,7 +60,7 @@ def scan_share(kernel: Callable[..., Any], scanned: PointSet, first: int, advanc
     Only a summary of a tile leaves the device unless more is wanted.
     """
     (outer, inner), devices = halves(scanned.shape), scanned.devices
-    budget = _CPU_TILE if on_cpu() else _ACCELERATOR_TILE
+    budget = devices.tuning.sweep_points
     width = inner.tile_length(max(budget // outer.tile_length(2**8), 1), devices)
     height = outer.tile_length(budget * devices.count // width)
     gap_map = np.full([scanned.shape[axis] for axis in scanned.map_axes], np.inf) if scanned.map_axes else None

@@ -1,0 +1,92 @@
+"""The information at an optimum, taken apart into its firm and its flat directions.
+
+Tolerances are powers of the machine's precision, and are quoted for float64.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxordinal.kernels.arrays import matmul
+from jaxordinal.model.model import Model
+from jaxordinal.model.scaling import Scaling
+from jaxordinal.optim.information import Band, Information, factorize
+from jaxordinal.runtime.compilation import small_program
+from jaxordinal.runtime.control import namespace
+
+_FLAT_POWER = 0.7  # 1e-11. A sum over many rows can leave an eigenvalue of 0 at a thousand times the precision.
+_SADDLE_POWER = 0.38  # 1e-6. At the last step's distance from a flat ridge, curvature is about that far from 0.
+_MOVE_POWER = 0.25  # 1e-4. A flat eigenvector is known far better than this, so a smaller move is its error.
+_SOFTEST = 1e-6  # Of the largest diagonal entry. A smaller one is not scaled up, so it can show as flat.
+_RESIDUAL_MARGIN = 100
+
+_factorize = small_program(factorize)
+
+
+class Curvature(NamedTuple):
+    """The eigenvectors of the information, once any band is eliminated. It holds NumPy or JAX arrays.
+
+    Attributes:
+        directions: (size, m), along which the information is `values`, in rising order.
+        firm: which of them have a curvature that is surely positive.
+        condition: the largest curvature times the largest variance. Infinite if a direction is flat.
+        saddle: whether some direction curves the wrong way.
+    """
+
+    directions: Any
+    values: Any
+    firm: Any
+    condition: Any
+    saddle: Any
+    band: Band | None
+
+    @classmethod
+    def of(cls, information: Information, residual: Any = 0) -> "Curvature":
+        """`residual` is a gradient that would not vanish. On a curved ridge it passes for curvature of its own size."""
+        xp, limits = namespace(information.dense), np.finfo(information.dense.dtype)
+        eps, tiny = float(limits.eps), float(limits.tiny) ** (1 / 3)
+        # The last trial of a failed search may have been out of bounds.
+        dense, band = jax.tree.map(lambda part: xp.where(xp.isfinite(part), part, 0), information)
+        diagonal, size = abs(xp.diagonal(dense)), len(dense)
+        if band is not None:
+            band = band._replace(diagonal=xp.maximum(band.diagonal, tiny))
+            lower, solved, _ = _factorize(Information(dense, band))
+            dense = xp.nan_to_num(matmul(lower, lower.T))
+
+        # Scaled to a unit diagonal, a stiff parameter does not make the others look flat.
+        largest = diagonal.max(initial=tiny)
+        units = xp.sqrt(xp.maximum(diagonal, _SOFTEST * largest))
+        values, vectors = xp.linalg.eigh(dense / units[None] / units[:, None])
+        vectors = vectors / units[:, None]
+        firm = values > xp.maximum(eps**_FLAT_POWER, _RESIDUAL_MARGIN * residual / largest)
+        variances = (vectors**2 / xp.where(firm, values, xp.inf)[None]).sum(1)
+        condition = xp.where(firm.all(), largest * variances.max(initial=0), xp.inf)
+        if band is not None:  # The thresholds follow each direction, to stay at their best.
+            vectors = xp.concatenate([-matmul(solved.border.reshape(len(band.diagonal), size), vectors), vectors])
+        return cls(vectors, values, firm, condition, (values < -(eps**_SADDLE_POWER)).any(), band)
+
+    @property
+    def root(self) -> np.ndarray:
+        """(size, firm directions), whose outer product is the inverse information along them. On the host only."""
+        return self.directions[:, self.firm] / np.sqrt(self.values[self.firm])
+
+    @property
+    def flat(self) -> Any:
+        """The other directions, of unit length, the most downward-curving first. Traced, the firm ones are zeros."""
+        xp = namespace(self.directions)
+        directions = self.directions[:, ~self.firm] if xp is np else self.directions
+        directions = directions / xp.linalg.norm(directions, axis=0, keepdims=True)
+        return directions if xp is np else xp.where(self.firm[None], 0, directions)
+
+
+def moved_by(model: Model, scaling: Scaling, params: Any, directions: Any, share: float | None = None) -> Any:
+    """Which of `Parameters.flat()` change along any of some unit directions, by a `share` of what is usual for them."""
+    eps = float(np.finfo(params.dtype).eps)
+    generic = np.random.default_rng(0).normal(size=(model.size, 16)).astype(params.dtype)
+    with np.errstate(over="ignore", invalid="ignore"):  # Estimates that overflow are refused later.
+        moves = abs(scaling.jacobian(model, params, namespace(directions).concatenate([generic, directions], axis=1)))
+    usual, largest = moves[:, :16].mean(1), moves[:, 16:].max(1, initial=0)
+    # A variance of 0 is moved by no direction at first order, and rounding must not count as a move of it.
+    at_rest = (usual < eps**0.57) & (largest < eps**0.77)
+    return (largest > (share or eps**_MOVE_POWER) * usual) & ~at_rest

@@ -1,0 +1,121 @@
+"""From a start to a judged minimum. Every fit and refit comes through here, from Python or traced."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxordinal.fitting.convergence import is_pinned, verdict
+from jaxordinal.fitting.curvature import Curvature, moved_by
+from jaxordinal.fitting.search import Search
+from jaxordinal.fitting.separation import separating_columns
+from jaxordinal.fitting.starts import null_start, planned_start
+from jaxordinal.fitting.status import FitFailure, Status
+from jaxordinal.model.model import Model
+from jaxordinal.model.scaling import Scaling
+from jaxordinal.optim.loops import Minimum
+from jaxordinal.optim.newton import NewtonStatus
+from jaxordinal.runtime.control import is_traced, namespace, repeat, when
+
+DOUBTFUL_CONDITION = 1e5  # Beyond it, the last step's length could hide a flat direction.
+_SEPARATED_CONDITION = 1e9  # Beyond it, even a converged fit is searched for separation.
+_MOST_RESTARTS = 3
+_ESCAPE_LENGTH = 0.2  # In internal units: far enough to leave a saddle, and near enough to keep the rest of the fit.
+_MOVING_SHARE = 0.1  # Of its usual move, from which a parameter is named as still moving.
+
+
+class Solution(NamedTuple):
+    """The end of a search, in the internal parameters of `scaling`. A traced one is a pytree.
+
+    Attributes:
+        status: a `Status`.
+        minimum, curvature: None if a fit from Python was refused before it began.
+        failure: from Python, the cause of any other status than `CONVERGED`.
+    """
+
+    status: Any
+    scaling: Scaling
+    minimum: Any = None
+    curvature: Any = None
+    failure: FitFailure | None = None
+
+    def failed(self, failure: FitFailure) -> "Solution":
+        return self._replace(status=np.int32(failure.status), failure=failure)
+
+
+def solve(search: Search, start: Any = None, modes: Any = None) -> Solution:
+    """From a warm start, or else from the plan of starts. Traced code asks for the plan by a start of NaN."""
+    null = null_start(search)
+    if start is None:
+        start = planned_start(search, null)
+    else:
+        start = when(namespace(start).isnan(start[0]), lambda: planned_start(search, null), start)
+    modes = search.objective.source.zero_modes if modes is None else modes
+    solution = settle(search.descend, search.model, search.scaling, start, modes, fallback=null)
+    return solution if search.task.traced else _diagnosed(search, solution)
+
+
+def settle(
+    descend: Callable[[Any, Any], Minimum], model: Model, scaling: Scaling, start: Any, modes: Any, *, fallback: Any
+) -> Solution:
+    """Descend, and again for as long as there is a reason to doubt the end. A traced descent is compiled once.
+
+    - If the likelihood is not finite at `start`, begin at `fallback`.
+    - From a saddle, step down its steepest side. By symmetry a variance of 0 is always stationary,
+      even where the likelihood rises from it.
+    - If the information is badly conditioned, go on once more: a singular one shows only at the very optimum.
+    """
+    traced = is_traced(start)
+    xp = namespace(start) if traced else np
+
+    def attempt(carry: Any) -> tuple[Any, Any, Any]:
+        start, modes, restarts, polishing, steps = carry
+        minimum = descend(start, modes)
+        minimum = minimum._replace(steps=steps + minimum.steps)
+        residual = 0
+        if (model.scale or model.random) and not minimum.active:  # Only these models have curved ridges.
+            residual = xp.where(polishing & minimum.converged, abs(minimum.evaluation.gradient).max(), 0)
+        curvature = Curvature.of(minimum.evaluation.information, residual)
+
+        may_restart = ~polishing & (restarts < _MOST_RESTARTS)
+        falls_back = may_restart & (minimum.state.status == NewtonStatus.NOT_FINITE) & (restarts == 0)
+        escapes = may_restart & minimum.converged & curvature.saddle & ~is_pinned(minimum)
+        polishes = ~polishing & ~escapes & minimum.converged & (curvature.condition > DOUBTFUL_CONDITION)
+
+        def escaped() -> Any:
+            in_cuts = np.arange(model.size) < model.positions.cuts.stop  # These stay, so that no curves cross.
+            return minimum.params + _ESCAPE_LENGTH * xp.where(in_cuts, 0, curvature.flat[:, :1].sum(1))
+
+        following = xp.where(falls_back, fallback, when(escapes, escaped, minimum.params))
+        carry = following, minimum.warm, restarts + 1, polishes, minimum.steps
+        return carry, (minimum, curvature), falls_back | escapes | polishes
+
+    _, (minimum, curvature) = repeat(attempt, (start, modes, np.int32(0), np.False_, np.int32(0)), traced=traced)
+    return Solution(verdict(model, scaling, minimum, curvature), scaling, minimum, curvature)
+
+
+def _diagnosed(search: Search, solution: Solution) -> Solution:
+    """With the cause of its failure, which takes a linear programme that only Python can run."""
+    model, scaling, ridge = search.model, search.scaling, search.task.penalty
+    status, minimum, curvature = Status(int(solution.status)), solution.minimum, solution.curvature
+    if (not minimum.converged or curvature.condition > _SEPARATED_CONDITION) and not ridge.slopes:
+        columns = separating_columns(model, search.task.rows, scaling, search.regions, parallel=bool(ridge.differences))
+        if columns:
+            return solution.failed(FitFailure(Status.SEPARATED, columns))
+    if status is Status.CONVERGED:
+        return solution
+    if status is Status.UNIDENTIFIED:
+        culprits = moved_by(model, scaling, minimum.params, curvature.flat)
+    else:
+        direction = minimum.state.direction[:, None]
+        culprits = moved_by(model, scaling, minimum.params, direction / (np.linalg.norm(direction) or 1), _MOVING_SHARE)
+    return solution.failed(FitFailure(status, np.flatnonzero(culprits).tolist(), _evidence(minimum)))
+
+
+def _evidence(minimum: Minimum) -> str:
+    if minimum.state.status == NewtonStatus.NOT_FINITE:
+        return "the log-likelihood is not finite at the starting values"
+    if minimum.converged:
+        return "it stopped at a saddle point"
+    stop = "it stalled" if minimum.state.status == NewtonStatus.STALLED else "it reached max_steps"
+    return f"{stop} after {minimum.steps} steps, with a Newton decrement of {float(minimum.state.decrement):.2g}"

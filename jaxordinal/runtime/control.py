@@ -1,0 +1,66 @@
+"""Control flow that is Python's on concrete values, and `lax.while_loop` on traced ones.
+
+The engine is written once, with these functions and with array code that NumPy and JAX share.
+`jo.fit` runs it from Python, where nothing but the passes over rows is compiled. `jo.estimate`
+traces all of it into one program.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+T = TypeVar("T")
+Carry = TypeVar("Carry")
+
+
+def is_traced(value: Any) -> bool:
+    return isinstance(value, jax.core.Tracer)
+
+
+def namespace(*values: Any) -> Any:
+    """`jax.numpy` if any value is a JAX array, and else NumPy. The engine calls it `xp`."""
+    return jnp if any(isinstance(value, jax.Array) for value in values) else np
+
+
+def surely(condition: Any) -> bool:
+    """Whether a condition is known to hold. It allows a short cut that a traced program does without."""
+    return not is_traced(condition) and bool(condition)
+
+
+def when(condition: Any, compute: Callable[[], T], otherwise: T) -> T:
+    """`compute()` if the condition holds. A traced result cannot be differentiated.
+
+    Under `vmap`, `lax.cond` would always compute. A loop of at most one round does so only if some member needs it.
+    """
+    if not is_traced(condition):
+        return compute() if condition else otherwise
+    return jax.lax.while_loop(lambda now: now[0], lambda _: (np.False_, compute()), (condition, otherwise))[1]
+
+
+def repeat(step: Callable[[Carry], tuple[Carry, T, Any]], carry: Carry, *, traced: bool) -> tuple[Carry, T]:
+    """Run `carry, result, again = step(carry)` until `again` is false, and return the last carry and result."""
+    if not traced:
+        while True:
+            carry, result, again = step(carry)
+            if not again:
+                return carry, result
+    step = jax.jit(step)  # So that finding the result's shape and building the loop share one trace.
+    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(step, carry)[1])
+    return jax.lax.while_loop(lambda now: now[2], lambda now: step(now[0]), (carry, blank, np.True_))[:2]
+
+
+def for_each(function: Callable[[Any], T], values: Sequence[Any]) -> T:
+    """The function's results for some arrays of one shape, stacked. A traced function is compiled only once."""
+    if any(map(is_traced, values)):
+        return jax.lax.map(function, jnp.stack(values))
+    return jax.tree.map(lambda *results: np.stack(results), *map(function, values))
+
+
+def by_column(function: Callable[..., Any], columns: Any, *values: Any) -> Any:
+    """`function(column, *its values)` for each column, stacked. Columns are a list on the host, or a JAX matrix."""
+    if isinstance(columns, jax.Array):
+        return jax.vmap(function)(columns, *values)
+    return np.array([function(*arguments) for arguments in zip(columns, *values, strict=True)])

@@ -1,0 +1,61 @@
+"""How many rows and columns a batch gets."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxordinal.model.model import MOST_HERMITE_NODES, Model
+from jaxordinal.runtime.devices import Devices
+from jaxordinal.runtime.tuning import Tuning, rounded_up
+from jaxordinal.sources.problem import Problem
+
+# On a small table, compiling costs more than idle rows and columns do, so all such tables get a few shapes.
+SMALL_BATCH = 1024
+SMALL_DATA = 4 * SMALL_BATCH
+_COLUMN_STEP = 8
+_WIDE_DESIGNS = range(65, 640)
+
+
+class Shape(NamedTuple):
+    """A batch's rows, its shared columns with any padding, and whether it has room for an offset."""
+
+    rows: int
+    shared: int
+    offset: bool
+
+
+def batch_shape(model: Model, part: Problem, n_rows: int, devices: Devices) -> Shape:
+    """For some part of a table of `n_rows`."""
+    design, tuning, workers = part.design, devices.tuning, devices.count * devices.n_hosts
+    rows = most_rows(model, tuning, n_rows // devices.count)
+    if n_rows <= SMALL_DATA:
+        return Shape(rows, max(-(-len(design.shared) // _COLUMN_STEP), 1) * _COLUMN_STEP, True)
+    if tuning.splits_evenly:
+        # A batch of whole groups may fall short of its share by almost the largest group.
+        shortfall = int(np.bincount(design.groupings[-1].index).max()) if model.random else 0
+        count = workers * -(-part.n_rows // (workers * max(rows - shortfall, rows // 2)))
+        rows = min(rounded_up(-(-part.n_rows // count) + shortfall, SMALL_BATCH // 4), rows)
+    return Shape(rows, len(design.shared), design.offset is not None)
+
+
+def most_rows(model: Model, tuning: Tuning, n_rows: int) -> int:
+    """The power of two that suits the device, or a lower one if that is all that its budget affords."""
+    wanted = tuning.wide_batch_rows if model.shared in _WIDE_DESIGNS else tuning.batch_rows
+    if model.nodes > MOST_HERMITE_NODES:
+        wanted = tuning.fine_rule_batch_rows
+    affordable = 2 ** max(tuning.budget // bytes_in_row(model), 16).bit_length() // 2
+    return min(wanted, affordable, SMALL_BATCH if n_rows <= SMALL_DATA else wanted)
+
+
+def bytes_in_row(model: Model) -> int:
+    """A bound on the temporaries that one row adds to an evaluation with its Hessian.
+
+    The multiples are from XLA's `memory_analysis`, against which tests/test_accelerator.py holds them.
+    """
+    touched = 2 if model.family.touches_two else model.cutpoints
+    by_cut = 1 if model.sparse_cuts else model.cutpoints * (1 + model.varying)
+    effects = sum(map(sum, model.random))
+    numbers = 2 * (model.shared + model.scale) + 4 * touched * by_cut + 32
+    if model.random:
+        numbers += 8 * touched * model.nodes**effects
+    return 8 * numbers
