@@ -157,3 +157,41 @@ def test_badly_scaled_polygons_agree_with_exact_arithmetic(seed):
     a, b, tilt = np.vstack([wild(3, 2), np.eye(2), -np.eye(2)]), np.abs(wild(7)), wild(2)
     found = jo.certify([0, 0.0], np.column_stack([0 * tilt, tilt]), jo.Polytope(a, b))
     assert found.min_gap == pytest.approx(-exact_maximum(tilt, a, b), rel=1e-9, abs=0)
+
+
+@pytest.mark.parametrize("reach", [1e6, 1e15, 1e18])
+@pytest.mark.parametrize("excess", [4e-15, 2e-16, 0, -2e-16, -4e-15])
+def test_a_slope_within_rounding_of_a_long_face_is_weighed_by_its_length(excess, reach):
+    tilt, a, b = np.array([1, -1 + excess]), np.array([[1.0, -1], [0, -1], [0, 1]]), np.array([0.5, 0, reach])
+    found = jo.certify([0, 1.0], np.column_stack([0 * tilt, tilt]), jo.Polytope(a, b))
+    assert found.min_gap == pytest.approx(1 - exact_maximum(tilt, a, b), rel=1e-9)
+    endless = jo.certify([0, 1.0], np.column_stack([0 * tilt, tilt]), jo.Polytope(a[:2], b[:2]))
+    assert endless.min_gap == (-np.inf if excess > 0 else 0.5)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_ordinary_large_polytopes_need_no_exact_simplex(seed, monkeypatch):
+    monkeypatch.setattr("jaxordinal.validity.polytopes._MOST_EXACT_WORK", 0)
+    rng, size = np.random.default_rng(seed), 60
+    box, faces = np.vstack([np.eye(size), -np.eye(size)]), rng.normal(size=(200, size))
+    weights, vertex = rng.uniform(0.1, 1, size), rng.normal(size=size)
+    sparse = faces[0] * (weights > 0.5)
+    room = np.append(np.zeros(size), np.full(200 - size, 1.0))
+    # Each maximum follows from multipliers that are known.
+    for tilt, a, b, maximum in [
+        (weights @ faces[:size], faces, faces @ vertex + room, weights @ faces[:size] @ vertex),
+        (weights @ faces[:size], faces[:size], faces[:size] @ vertex, weights @ faces[:size] @ vertex),
+        (sparse, 3 * box, np.ones(2 * size), np.abs(sparse).sum() / 3),
+        (0.3 * faces[0], np.vstack([faces[0], box]), np.append(1, np.full(2 * size, 10)), 0.3),
+        (
+            weights[:5] @ faces[:5],
+            np.vstack([faces[:5], box]),
+            np.append(np.ones(5), np.full(2 * size, 10)),
+            weights[:5].sum(),
+        ),
+        (np.full(size, 0.7), np.full((1, size), 3.0), np.ones(1), 0.7 / 3),
+        (0.7 * weights, np.vstack([weights, -np.eye(size)]), np.append(1, np.zeros(size)), 0.7),
+    ]:
+        for at_zero in (1.0, maximum):
+            found = jo.certify([0, at_zero], np.column_stack([0 * tilt, tilt]), jo.Polytope(a, b))
+            assert found.min_gap == pytest.approx(at_zero - maximum, abs=1e-9)
