@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import narwhals as nw
@@ -126,7 +127,7 @@ class OrdinalRegression(ClassifierMixin, BaseEstimator):
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.classifier_tags.poor_score = True  # on classes that have no order
+        tags.classifier_tags.poor_score = True  # scikit-learn's checks score it on classes that have no order.
         return tags
 
     def _table(self, X: np.ndarray) -> pd.DataFrame:
@@ -163,7 +164,7 @@ class OrdinalRegression(ClassifierMixin, BaseEstimator):
 
 
 def _declared_order(y: Any) -> list[Any] | None:
-    """Of an ordered categorical of any library, which NumPy would forget."""
+    """The levels of an ordered categorical of any library. Converting it to NumPy would lose them."""
     if nw.dependencies.is_pyarrow_chunked_array(y) or hasattr(y, "dictionary"):
         y = y.to_pandas()
     frame = pd.Series(y) if isinstance(y, pd.Categorical | pd.Index) else y
@@ -175,20 +176,41 @@ def _declared_order(y: Any) -> list[Any] | None:
 
 
 def _as_seen(levels: Any, classes: np.ndarray) -> Any:
-    """`levels` in the spelling of `classes`, which a wrapper may have replaced by their sorted positions."""
+    """`levels` in the spelling of `classes`, which a wrapper may have replaced by their sorted positions.
+
+    Nothing tells an estimator that it is inside a wrapper. So small whole numbers may be the levels
+    themselves or their codes, and every reading of them must put the classes in the same order.
+    """
     if classes.dtype.kind not in "iuf" or np.ndim(levels) != 1 or not np.isin(classes, np.arange(len(levels))).all():
         return levels
-    if all(lookalikes(pd.Index(classes), pd.Index(list(levels)))):
+    matches = lookalikes(pd.Index(classes), pd.Index(list(levels)))
+    if all(matches) and classes.dtype.kind == "f":  # A wrapper's codes are integers.
         return levels
-    codes = np.argsort(np.argsort(levels, kind="stable"))
-    in_sorted_order = (np.diff(codes) == 1).all() or (np.diff(codes) == -1).all()
-    if classes.max() < len(levels) - 1 and not in_sorted_order:
+    ranks, codes = np.argsort(levels, kind="stable"), classes.astype(int)
+    order = np.argsort(ranks[codes])
+    literal_order = np.argsort([match[0] for match in matches]) if all(matches) else order
+    if (literal_order != order).any() or not _holds_whichever_is_absent(codes[order], ranks):
         raise DataError(
-            f"y holds the codes {listing(classes.tolist())}, as scikit-learn's wrappers make them, but levels lists "
-            f"{len(levels)} classes, so it is unknown which is absent. List only the classes that occur, and use "
-            "stratified folds."
+            f"y holds {listing(classes.tolist())}, which may be the codes that scikit-learn's wrappers make. levels "
+            f"lists {listing(list(levels), 12)}, and it is unknown which is absent or which each code stands for, so "
+            "the order is unknown. List only the classes that occur, as numbers if they are, and use stratified folds."
         )
-    return codes.tolist()
+    return levels if all(matches) else np.argsort(ranks).tolist()
+
+
+def _holds_whichever_is_absent(codes: np.ndarray, ranks: np.ndarray) -> bool:
+    """Whether `codes` are lowest first under every reading. `ranks` are the places in `levels` of the sorted levels.
+
+    A wrapper numbers only the classes that it saw. So code c stands for the sorted level c + d, where
+    d counts the absent levels before it, and a larger code has at least as large a d.
+    """
+    n_shifts = len(ranks) - codes.max()
+    for low, high in pairwise(codes):
+        lows, highs = ranks[low : low + n_shifts], ranks[high : high + n_shifts]
+        in_order = np.maximum.accumulate(lows) < highs if low < high else lows < np.minimum.accumulate(highs)
+        if not in_order.all():
+            return False
+    return True
 
 
 def _is_usable(name: str) -> bool:

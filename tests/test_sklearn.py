@@ -130,3 +130,28 @@ def test_the_default_penalty_is_that_of_logistic_regression():
     assert_allclose(arrays.slopes, expected.coef_[0], atol=1e-6)
     standardized = OrdinalRegression(standardize=True).fit(features[:, :1], y)
     assert_allclose(standardized.coef_, jo.fit("y ~ x", {"x": x, "y": y}, penalty=jo.Ridge(1.0)).params["x"])
+
+
+@pytest.mark.parametrize("levels", [[1, 2, 3, 0], ["1", "2", "3", "0"], [3, 0, 1, 2]])
+def test_classes_that_may_be_levels_or_codes_are_refused_if_the_order_depends_on_it(levels):
+    data = simulated(5, levels=3)
+    y = np.array([level for level in levels if int(level)])[data.y]
+    with pytest.raises(jo.DataError, match="unknown which is absent"):
+        VotingClassifier([("only", OrdinalRegression(levels=levels))]).fit(data[["x"]], y)
+
+
+@pytest.mark.parametrize(
+    ("levels", "classes"), [([0, 1, 2, 3], [1, 2, 3]), ([3, 2, 1, 0], [3, 2, 1]), ([1, 2, 3, 4], [1, 2, 3])]
+)
+def test_an_absent_class_is_harmless_if_every_reading_gives_one_order(levels, classes):
+    data = simulated(5, levels=3)
+    x, y = data[["x"]], np.array(classes)[data.y]
+    model = OrdinalRegression(0, levels=levels)
+    wrapped = VotingClassifier([("only", model)]).fit(x, y).estimators_[0]
+    assert_allclose(wrapped.coef_, jo.fit("y ~ x", data).params["x"])
+
+
+def test_codes_passed_directly_are_positions_among_the_sorted_levels():
+    data = simulated(5, levels=3)
+    model = OrdinalRegression(0, levels=["low", "mid", "high"]).fit(data[["x"]], np.array([1, 2, 0])[data.y])
+    assert_allclose(model.coef_, jo.fit("y ~ x", data).params["x"])
