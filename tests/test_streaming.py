@@ -300,3 +300,123 @@ def test_an_update_uses_its_new_mesh(tmp_path):
     moved = fit.update(mesh=mesh)
     assert moved._record.source.devices.mesh is mesh
     assert_same_fit(moved, fit)
+
+
+def write_with_pandas_record_only(frame, path):
+    """As fastparquet writes a table: with pandas' metadata, and without Arrow's."""
+    table = pa.table(frame)
+    with pq.ParquetWriter(path, table.schema, store_schema=False) as writer:
+        writer.write_table(table, row_group_size=100)
+        writer.add_key_value_metadata({"pandas": table.schema.metadata[b"pandas"]})
+    return path
+
+
+def test_categoricals_that_only_pandas_recorded(tmp_path):
+    frame = simulated(9).astype({"w": "category", "arm": pd.CategoricalDtype(["c", "a", "b"])})
+    frame["words"] = pd.Categorical.from_codes(frame.y, ["none", "low", "high", "all"], ordered=True)
+    frame["y"] = pd.Categorical(4 - frame.y, [4, 3, 2, 1], ordered=True)
+    path = write_with_pandas_record_only(frame, tmp_path / "rows.parquet")
+    for source in (path, ds.dataset(path)):
+        with pytest.raises(jo.DataError, match="order of the response 'y' is unknown"):
+            jo.fit("y ~ x", source)
+        assert_same_fit(jo.fit("y ~ x + w + arm", source, levels=[4, 3, 2, 1]), jo.fit("y ~ x + w + arm", frame))
+        assert_same_fit(jo.fit("words ~ x + w + arm", source), jo.fit("words ~ x + w + arm", frame))
+
+
+def test_a_cast_outranks_what_pandas_recorded(tmp_path):
+    frame = simulated(9)
+    table = pa.table(frame.astype({"w": "category"}))
+    pq.write_table(table.set_column(6, "w", table["w"].cast(pa.int64())), tmp_path / "rows.parquet")
+    assert_same_fit(jo.fit("y ~ w", tmp_path), jo.fit("y ~ w", frame))
+
+
+@pytest.mark.parametrize("route", ["hive", "dictionaries", "declared", "union", "directories"])
+def test_a_dataset_reads_its_partition_keys_as_a_path_does(tmp_path, route):
+    frame = simulated(10).assign(
+        code=lambda d: np.array(["001", "01", "2"])[d.g % 3], w=lambda d: d.w.astype("category")
+    )
+    frame["y"] = pd.Categorical(4 - frame.y, [4, 3, 2, 1], ordered=True)
+    keys = ["y", "code", "w"]
+    flavor = None if route == "directories" else "hive"
+    ds.write_dataset(pa.table(frame), tmp_path, format="parquet", partitioning=keys, partitioning_flavor=flavor)
+    declared = pa.schema({"y": pa.int8(), "code": pa.string(), "w": pa.int64()})
+    partitioning = {
+        "dictionaries": ds.HivePartitioning.discover(infer_dictionary=True),
+        "declared": ds.partitioning(declared, flavor="hive"),
+        "directories": keys,
+    }.get(route, "hive")
+    source = ds.dataset(tmp_path, partitioning=partitioning)
+    source = ds.dataset([source]) if route == "union" else source
+    with pytest.raises(jo.DataError, match="order of the response 'y' is unknown"):
+        jo.fit("y ~ x", source)
+    fit, expected = (jo.fit("y ~ x + C(code) + w", own, levels=[4, 3, 2, 1]) for own in (source, frame))
+    assert_same_fit(fit, expected)
+    assert_same_fit(pickle.loads(pickle.dumps(fit)).update(), expected)
+
+
+def test_a_dataset_keeps_the_type_that_was_declared_for_a_key(tmp_path):
+    frame = simulated(10)
+    frame.assign(w=frame.w.map("{:03}".format)).to_parquet(tmp_path, partition_cols=["w"])
+    source = ds.dataset(tmp_path, partitioning=ds.partitioning(pa.schema({"w": pa.int32()}), flavor="hive"))
+    fit = jo.fit("y ~ w", source)
+    for own in (fit, pickle.loads(pickle.dumps(fit)).update()):
+        assert_same_fit(own, jo.fit("y ~ w", frame))
+
+
+@pytest.mark.parametrize("keys", [None, ["arm"]])
+def test_a_table_with_a_log_is_refused_by_any_route(tmp_path, keys, monkeypatch):
+    pq.write_to_dataset(pa.table(simulated(8)), folder := tmp_path / "table", keys)
+    files = sorted(folder.rglob("*.parquet"))
+    (folder / "_delta_log").mkdir()
+    monkeypatch.chdir(files[0].parent)
+    whole = ds.dataset(folder, partitioning="hive")
+    for source in (files, files[0], [files[0].name], whole, ds.dataset([whole]), ds.dataset(files)):
+        with pytest.raises(jo.DataError, match=r"_delta_log.*deleted and replaced rows"):
+            jo.fit("y ~ x", source)
+
+
+def test_every_use_of_a_lost_order_is_refused(tmp_path):
+    frame = simulated(11).assign(k=lambda d: pd.Categorical(d.w, [2, 3, 1], ordered=True))
+    written(frame, tmp_path)
+    for terms in ("C(k)", "C(k, Poly)", "C(k, Treatment)", "C(k, levels=None)", "C(k, levels=[2, 3, 1]) + x:k"):
+        with pytest.raises(jo.DataError, match="order of 'k' is unknown"):
+            jo.fit(f"y ~ {terms}", tmp_path)
+    with pytest.raises(jo.DataError, match="order of 'k' is unknown"):
+        jo.fit("y ~ x", tmp_path, scale="C(k)")
+    with pytest.raises(jo.DataError, match="order of the response 'k' is unknown"):
+        jo.fit("k ~ x", tmp_path, family="multinomial")
+    multinomial = jo.fit("k ~ x", tmp_path, family="multinomial", levels=[2, 3, 1])
+    assert_same_fit(multinomial, jo.fit("k ~ x", frame, family="multinomial"))
+    for terms in ("C(k, Poly, levels=[2, 3, 1])", "C(k, Treatment(3))", "I(k == 3)"):
+        streamed, held = (jo.fit(f"y ~ {terms}", own).params for own in (tmp_path, frame))
+        assert_allclose(streamed[held.index], held, atol=1e-8)
+
+
+@pytest.mark.parametrize("route", ["folder", "list", "dataset"])
+def test_a_pickle_holds_no_partition_values_and_no_attrs(tmp_path, route):
+    frame = simulated(12).assign(site=lambda d: "SECRET" + d.arm)
+    frame.attrs["note"] = "SECRET"
+    frame.to_parquet(tmp_path, partition_cols=["site", "w"])
+    files = sorted(tmp_path.rglob("*.parquet"))
+    source = {"folder": tmp_path, "list": files, "dataset": ds.dataset(tmp_path, partitioning="hive")}[route]
+    pickled = pickle.dumps(jo.fit("y ~ x + w", source))
+    twin, expected = pickle.loads(pickled), jo.fit("y ~ x + w", frame, link="probit")
+    assert_same_fit(twin.update(link="probit"), expected)
+    assert_same_fit(twin.update(link="probit", mesh=jax.make_mesh((1,), ("rows",))), expected)
+    assert b"SECRET" not in pickled + pickle.dumps(twin)
+    files[0].unlink()
+    twin = pickle.loads(pickled)
+    assert twin.predict(frame).shape == (300, 4)
+    with pytest.raises(jo.DataError, match="moved or removed"):
+        twin.update(link="probit")
+
+
+def test_a_fit_of_a_dataset_in_memory_is_pickled_without_its_rows():
+    frame = simulated(12).assign(private="SECRET")
+    pickled = pickle.dumps(jo.fit("y ~ x + arm", ds.dataset(pa.table(frame))))
+    twin, expected = pickle.loads(pickled), jo.fit("y ~ x + arm", frame)
+    assert b"SECRET" not in pickled
+    assert_allclose(twin.predict(frame), expected.predict(frame), atol=1e-8)
+    assert_same_fit(twin.update(data=frame), expected)
+    with pytest.raises(jo.DataError, match="a pickle does not hold"):
+        twin.update(link="probit")

@@ -4,6 +4,7 @@ This module needs pyarrow.
 """
 
 import base64
+import json
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -17,7 +18,7 @@ from jaxordinal.frames.tables.table import UNLISTED_LEVELS
 
 
 class Unlisted(NamedTuple):
-    """A categorical whose list of levels was not stored, as none of numbers and no partition key is.
+    """A categorical whose list of levels cannot be read. That is so of numbers, and of every partition key.
 
     `value_type` is None for a partition key, whose type is judged from the values of all the folders.
     """
@@ -40,33 +41,53 @@ def stored_types(fragment: Any) -> Iterator[tuple[str, Any]]:
         for chunk in map(group.column, range(group.num_columns)):
             if group.num_rows and not (chunk.is_stats_set and chunk.statistics.null_count == group.num_rows):
                 has_dictionary.setdefault(chunk.path_in_schema, []).append(chunk.has_dictionary_page)
-    written = _written_types(fragment)
+    categoricals = _categoricals(fragment)
     for field in fragment.physical_schema:
         kind, pages = field.type, has_dictionary[field.name]
         if not pages and not pa.types.is_nested(kind):
             kind = pa.null()
         elif any(key.startswith(b"_PL_CATEGORICAL") for key in field.metadata or ()):
             kind = _values_of(kind)  # polars sorts a Categorical as text, whatever order it stores it in.
-        elif pa.types.is_dictionary(own := written.get(field.name, kind)):
-            kind = kind if pa.types.is_dictionary(kind) and all(pages) else Unlisted(_values_of(kind), own.ordered)
+        elif field.name in categoricals:
+            values, ordered = _values_of(kind), categoricals[field.name]
+            # The dictionary pages list the levels, but pyarrow hands them over only if they are text.
+            listed = all(pages) and (pa.types.is_dictionary(kind) or values in (pa.string(), pa.large_string()))
+            kind = pa.dictionary(pa.int32(), values, ordered) if listed else Unlisted(values, ordered)
         yield field.name, kind
 
 
 def key_types(fragment: Any) -> dict[str, Any]:
     """What pandas recorded of the columns that it turned into folders, where their names would mislead."""
     found: dict[str, Any] = {}
-    for column in (fragment.physical_schema.pandas_metadata or {}).get("columns", ()):
-        if column["pandas_type"] == "categorical":
-            found[column["field_name"]] = Unlisted(None, column["metadata"]["ordered"])
-        elif column["pandas_type"] == "unicode" or column["numpy_type"] in ("str", "string"):
-            found[column["field_name"]] = pa.string()
-        elif column["pandas_type"] == "bool":
-            found[column["field_name"]] = pa.bool_()
+    for name, column in _pandas_columns(fragment).items():
+        if column.get("pandas_type") == "categorical":
+            found[name] = Unlisted(None, _is_ordered(column))
+        elif column.get("pandas_type") == "unicode" or column.get("numpy_type") in ("str", "string"):
+            found[name] = pa.string()
+        elif column.get("pandas_type") == "bool":
+            found[name] = pa.bool_()
     return found
 
 
+def dataset_key_type(kind: Any, recorded: Any, guessed: bool) -> Any:
+    """The type of a key to which a dataset gives the type `kind`, or None if it is to be judged from the folders.
+
+    A type that the user declared says how to read the values. It does not say that a categorical was in sorted order.
+    """
+    categoricals = [own for own in (kind, recorded) if isinstance(own, Unlisted | pa.DictionaryType)]
+    if categoricals:
+        return Unlisted(None if guessed else _values_of(kind), any(own.ordered for own in categoricals))
+    return recorded if guessed else kind
+
+
+def index_metadata(metadata: Any) -> dict[bytes, bytes]:
+    """Of a table's metadata, only the names of pandas' index columns. The rest may hold anything, such as attrs."""
+    names = [name for name in _pandas_record(metadata).get("index_columns", ()) if isinstance(name, str)]
+    return {b"pandas": json.dumps({"index_columns": names}).encode()}
+
+
 def type_of_keys(values: Collection[str | None]) -> Any:
-    """Numbers, if each folder's name is just how its number is written. So 001 and 1.10 stay text."""
+    """A numeric type if each folder's name is just how its number is written, so 001 and 1.10 stay text."""
     texts = [value for value in values if value is not None]
     for kind in (pa.int64(), pa.float64()):
         with suppress(pa.ArrowException):
@@ -78,7 +99,10 @@ def type_of_keys(values: Collection[str | None]) -> Any:
 
 
 def common_field(name: str, types: Iterable[Any]) -> Any:
-    """One file may hold fractions where another has whole numbers, or text where another has categories."""
+    """The field that holds a column of every file.
+
+    One file may hold fractions where another has whole numbers, or text where another has categories.
+    """
     kinds = [kind for kind in types if kind != pa.null()] or [pa.null()]
     values = [pa.large_string() if _values_of(kind) == pa.string_view() else _values_of(kind) for kind in kinds]
     try:
@@ -97,8 +121,33 @@ def _values_of(kind: Any) -> Any:
     return kind.value_type if isinstance(kind, Unlisted | pa.DictionaryType) else kind
 
 
-def _written_types(fragment: Any) -> dict[str, Any]:
-    """Arrow stores the table's own schema in the file, but reads a dictionary of numbers back as plain numbers."""
-    stored = (fragment.metadata.metadata or {}).get(b"ARROW:schema")
-    schema = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(stored))) if stored else ()
-    return {field.name: field.type for field in schema}
+def _categoricals(fragment: Any) -> dict[str, bool]:
+    """The columns that were categorical when they were written, and whether each was ordered.
+
+    Arrow's record of the schema comes first, because pandas' record outlives a later cast of the column.
+    """
+    if stored := (fragment.metadata.metadata or {}).get(b"ARROW:schema"):
+        schema = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(stored)))
+        return {field.name: field.type.ordered for field in schema if pa.types.is_dictionary(field.type)}
+    columns = _pandas_columns(fragment)
+    return {name: _is_ordered(own) for name, own in columns.items() if own.get("pandas_type") == "categorical"}
+
+
+def _pandas_columns(fragment: Any) -> dict[str, dict[str, Any]]:
+    """What pandas recorded of each column. fastparquet lists the partition keys apart from the others."""
+    record = _pandas_record(fragment.physical_schema.metadata)
+    columns = [*record.get("columns", ()), *record.get("partition_columns", ())]
+    return {str(own.get("field_name", own.get("name"))): own for own in columns if isinstance(own, dict)}
+
+
+def _pandas_record(metadata: Any) -> dict[str, Any]:
+    try:
+        return dict(json.loads((metadata or {}).get(b"pandas", "{}")))
+    except (ValueError, TypeError) as error:
+        raise DataError(
+            f"its pandas metadata, which says which columns are categorical, is damaged: {error}"
+        ) from error
+
+
+def _is_ordered(column: dict[str, Any]) -> bool:
+    return bool((column.get("metadata") or {}).get("ordered"))

@@ -39,9 +39,9 @@ class Files:
     """The rows of some files. Hosts may list the same files or their own: each distinct one is read once.
 
     Attributes:
-        given: the path, paths or dataset.
+        given: the path, paths or dataset, or what a pickle holds in their place.
         header: a table with the columns, and no rows.
-        n_rows: on all hosts.
+        n_rows: the number of rows on all hosts together.
     """
 
     def __init__(self, data: Any, devices: Devices, progress: bool) -> None:
@@ -50,6 +50,7 @@ class Files:
             import pyarrow as pa
 
             from jaxordinal.frames.parquet import pieces as parquet
+            from jaxordinal.frames.parquet.column_types import index_metadata
         except ImportError as error:
             raise DataError("A path is read as Parquet, which needs pyarrow: install the parquet extra.") from error
         if isinstance(data, str | os.PathLike) and os.fspath(data).lower().endswith(_OTHER_FORMATS):
@@ -65,11 +66,27 @@ class Files:
 
         columns, listings = zip(*devices.share(listed), strict=True)
         self._types = parquet.joint_types(columns)
-        self.header = Table(pa.table({name: [] for name in self._types}, metadata=columns[0].metadata))
+        self._metadata = index_metadata(columns[0].metadata)
+        self.header = Table(pa.table({name: [] for name in self._types}, metadata=self._metadata))
         rows = {key: count for own in listings for key, count in own.items()}
         mine = _dealt(rows, listings, devices.host)
-        self._pieces = [piece for piece, key in zip(pieces, listings[devices.host], strict=True) if key in mine]
+        self._listed: list[parquet.Piece] | None = pieces
+        self._mine = [position for position, key in enumerate(listings[devices.host]) if key in mine]
         self.n_rows = sum(rows.values())
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds no value of any column, and finds the files again when it first needs them."""
+        from jaxordinal.frames.parquet.pieces import PickledPieces
+
+        given = self.given if self._listed is None else PickledPieces.of(self._listed, self._types, self._metadata)
+        return vars(self) | {"given": given, "_listed": None}
+
+    @property
+    def _pieces(self) -> list[Any]:
+        """The pieces that this host reads."""
+        if self._listed is None:
+            self._listed = self.given.restored()
+        return [self._listed[position] for position in self._mine]
 
     def has_lost_order(self, name: str) -> bool:
         """Whether a column was an ordered categorical whose levels the files do not list."""
@@ -103,7 +120,8 @@ class Files:
             return total
 
         def measured(numbers: Iterable[int], advance: Callable[[int], object]) -> Iterator[T | None]:
-            for piece in (self._pieces[number] for number in numbers):
+            pieces = self._pieces
+            for piece in (pieces[number] for number in numbers):
                 with naming(piece.name):
                     for first, arrow in piece.batches(schema, height):
                         yield measure(ArrowBatch(arrow, first))

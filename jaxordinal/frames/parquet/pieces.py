@@ -2,11 +2,12 @@
 
 import hashlib
 import os
+import posixpath
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from itertools import takewhile
+from itertools import groupby, takewhile
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 from urllib.parse import unquote
@@ -16,7 +17,14 @@ import pyarrow as pa
 from pyarrow import dataset, fs, parquet
 
 from jaxordinal.errors import DataError, listing
-from jaxordinal.frames.parquet.column_types import Unlisted, is_parquet_file, key_types, stored_types, type_of_keys
+from jaxordinal.frames.parquet.column_types import (
+    Unlisted,
+    dataset_key_type,
+    is_parquet_file,
+    key_types,
+    stored_types,
+    type_of_keys,
+)
 
 _PIECE_ROWS = 2**18
 _BUFFER_BYTES = 2**20
@@ -44,7 +52,7 @@ class Piece:
     def batches(self, schema: Any, height: int) -> Iterator[tuple[int, Any]]:
         """Tables of about `height` rows, each with the position of its first."""
         waiting, first, end = [], self.first, self.first
-        for batch in self._read(schema.names, height):
+        for batch in self._read(schema, height):
             waiting.append(pa.record_batch([self._column(batch, field) for field in schema], schema=schema))
             end += len(batch)
             if 2 * (end - first) >= height:
@@ -55,7 +63,8 @@ class Piece:
         if end > first:
             yield first, pa.Table.from_batches(waiting)
 
-    def _read(self, names: Sequence[str], height: int) -> Iterator[Any]:
+    def _read(self, schema: Any, height: int) -> Iterator[Any]:
+        names = schema.names
         stored = [name for name in names if name in self.fragment.physical_schema.names]
         if lacking := [name for name in names if name not in stored and name not in self.keys]:
             raise DataError(f"it has no column {listing(lacking)}, as the other files do.")
@@ -66,8 +75,10 @@ class Piece:
             raise DataError("it was changed or removed while the fit was reading it.")
         # A dataset's own scanner would decode a whole row group, which may be the whole file.
         options = {"buffer_size": _BUFFER_BYTES, "pre_buffer": False, "page_checksum_verification": True}
+        # Without Arrow's own record of the schema, a categorical would be read as plain text.
+        listed = [name for name in stored if pa.types.is_dictionary(schema.field(name).type)]
         with self.fragment.open() as file:
-            reader = parquet.ParquetFile(file, metadata=self.fragment.metadata, **options)
+            reader = parquet.ParquetFile(file, metadata=self.fragment.metadata, read_dictionary=listed, **options)
             yield from reader.iter_batches(height, self.row_groups, stored, use_threads=False)
 
     def _column(self, batch: Any, field: Any) -> Any:
@@ -80,7 +91,7 @@ class Piece:
 
 @contextmanager
 def naming(name: str) -> Iterator[None]:
-    """Any failure as a `DataError` that says where it was."""
+    """Turn any failure into a `DataError` that says where it was."""
     try:
         yield
     except DataError as error:
@@ -98,7 +109,7 @@ class Columns(NamedTuple):
         types: those that each column has among the files.
         keys: the values that folders named key=value give each column that the files do not store.
         enclosing: the keys of folders that hold all the files, which may be no part of the table.
-        metadata: of the first file.
+        metadata: the schema metadata of the first file.
     """
 
     types: dict[str, set[Any]]
@@ -107,35 +118,151 @@ class Columns(NamedTuple):
     metadata: Any
 
 
+class _HiddenPiece(NamedTuple):
+    """A piece without its path. Its file is the one under `root` whose path has this digest."""
+
+    piece: Piece
+    root: str
+    digest: bytes
+    filesystem: Any
+    format: Any
+
+
+@dataclass(frozen=True)
+class PickledPieces:
+    """What a pickle holds of some files: enough to find them again, but none of their values.
+
+    A path such as table/patient=Smith/0.parquet spells out a column's value, so only its digest is kept.
+
+    Attributes:
+        hidden: None if some rows lie in memory, and not in a file.
+    """
+
+    hidden: list[_HiddenPiece] | None
+    columns: Columns
+
+    @classmethod
+    def of(cls, pieces: Sequence[Piece], types: dict[str, list[Any]], metadata: Any) -> "PickledPieces":
+        columns = Columns({name: set(kinds) for name, kinds in types.items()}, {}, set(), metadata)
+        if any(getattr(piece.fragment, "filesystem", None) is None for piece in pieces):
+            return cls(None, columns)
+        return cls([_hidden(piece, types) for piece in pieces], columns)
+
+    def restored(self) -> list[Piece]:
+        if self.hidden is None:
+            raise DataError("The rows of this fit were a dataset in memory, which a pickle does not hold. Fit it anew.")
+        paths: dict[bytes, str] = {}
+        pieces = []
+        for own in self.hidden:
+            with naming(repr(own.root)):
+                if own.digest not in paths:
+                    paths |= {_digest(path): path for path in _paths_at(own.filesystem, own.root)}
+                if (path := paths.get(own.digest)) is None:
+                    raise DataError("a file that the fit read has since been moved or removed.")
+            fragment, keys = own.format.make_fragment(path, own.filesystem), _folder_keys(path) | own.piece.keys
+            pieces.append(replace(own.piece, name=repr(path), fragment=fragment, keys=keys))
+        return pieces
+
+
+def _hidden(piece: Piece, columns: Collection[str]) -> _HiddenPiece:
+    path = _full_path(fragment := piece.fragment)
+    in_path = _folder_keys(path)
+    keys = {key: value for key, value in piece.keys.items() if key in columns}
+    keys = {key: value for key, value in keys.items() if key not in in_path or str(in_path[key]) != str(value)}
+    is_column = {key for key in in_path if key in columns}
+    above = takewhile(lambda part: not _folder_keys(f"{part}/file").keys() & is_column, path.split("/"))
+    bare = replace(piece, name="", fragment=None, keys=keys)
+    return _HiddenPiece(bare, "/".join(above), _digest(path), fragment.filesystem, fragment.format)
+
+
+def _paths_at(system: Any, root: str) -> list[str]:
+    if system.get_file_info(root).type == fs.FileType.File:
+        return [root]
+    return [entry.path for entry in system.get_file_info(fs.FileSelector(root, allow_not_found=True, recursive=True))]
+
+
+def _digest(path: str) -> bytes:
+    return hashlib.sha256(os.fsencode(path)).digest()
+
+
 def discover(data: Any) -> tuple[list[Piece], Columns]:
+    """The pieces and the columns of a path, a list of paths, a dataset, or the files of a pickled fit."""
+    if isinstance(data, PickledPieces):
+        return data.restored(), data.columns
     given = isinstance(data, dataset.Dataset)
     paths: Any = data if given else list(map(os.fspath, data)) if isinstance(data, list | tuple) else os.fspath(data)
     with naming("the dataset" if given else listing(np.atleast_1d(paths).tolist())):
         source = data if given else dataset.dataset(paths, format="parquet")
         fragments = _fragments(source)
         folder = _folder(paths) if isinstance(paths, str) else ""
+        _check_no_log(fragments, folder)
 
     pieces: list[Piece] = []
     types: dict[str, set[Any]] = {field.name: set() for field in source.schema} if given else {}
     keys: dict[str, set[str | None]] = {}
     for fragment in fragments:
-        own = dataset.get_partition_keys(fragment.partition_expression) if given else _folder_keys(fragment.path)
         with naming(name := repr(fragment.path) if hasattr(fragment, "path") else "the dataset"):
-            pieces += _split(Piece(name, fragment, own, fragment.count_rows()))
             stored = {column: kind for column, kind in stored_types(fragment) if not given or column in types}
-            recorded = key_types(fragment) if own else {}
-        own_keys = [] if given else [key for key in own if key not in stored]
-        for column, kind in (stored | {key: recorded[key] for key in own_keys if key in recorded}).items():
+            if given:
+                own, texts, kinds = _dataset_keys(fragment, source.schema, getattr(source, "partitioning", None))
+            else:
+                own = texts = _folder_keys(fragment.path)
+                kinds = key_types(fragment) if own else {}
+            pieces += _split(Piece(name, fragment, own, fragment.count_rows()))
+        for column, kind in ({key: kinds[key] for key in own if kinds.get(key) is not None} | stored).items():
             types.setdefault(column, set()).add(kind)
-        for key in own_keys:
-            keys.setdefault(key, set()).add(own[key])
-    if given:  # A dataset's schema adds its partition keys, and any type that it casts a column to.
+        for key in (key for key in texts if key not in stored):
+            keys.setdefault(key, set()).add(texts[key])
+    if given:  # A dataset's schema may also cast a column, or add one.
         stored_schema = fragments[0].physical_schema
         for field in source.schema:
-            if field.name not in stored_schema.names or stored_schema.field(field.name).type != field.type:
+            is_stored = field.name in stored_schema.names
+            is_cast = is_stored and stored_schema.field(field.name).type != field.type
+            if is_cast or not (types[field.name] or field.name in keys):
                 types[field.name].add(field.type)
-    enclosing = set(_folder_keys(f"{folder}/file")) if folder else set(keys)
+    enclosing = set() if given else set(_folder_keys(f"{folder}/file")) if folder else set(keys)
     return pieces, Columns(types, keys, enclosing, source.schema.metadata)
+
+
+def _dataset_keys(
+    fragment: Any, schema: Any, partitioning: Any
+) -> tuple[dict[str, Any], dict[str, str | None], dict[str, Any]]:
+    """A file's keys in a dataset, the text of those whose type pyarrow only guessed, and their types.
+
+    pyarrow's guess reads 001 as 1 and ignores what pandas recorded, so such keys are judged as a path's are.
+    """
+    keys = dataset.get_partition_keys(fragment.partition_expression)
+    keys = {key: value for key, value in keys.items() if key in schema.names}
+    texts = _guessed_keys(fragment, keys, schema, partitioning) if keys and hasattr(fragment, "path") else {}
+    recorded = key_types(fragment) if keys else {}
+    kinds = {key: dataset_key_type(schema.field(key).type, recorded.get(key), key in texts) for key in keys}
+    return keys | texts, texts, kinds
+
+
+def _guessed_keys(fragment: Any, keys: dict[str, Any], schema: Any, partitioning: Any) -> dict[str, str | None]:
+    """The keys whose type pyarrow guessed, as the file's path spells them."""
+    if partitioning is None:  # A union, a cast or a pickle of a dataset has forgotten it, so only the type can tell.
+        named = _folder_keys(fragment.path)
+        return {key: named[key] for key in keys if key in named and schema.field(key).type == pa.int32()}
+    # pyarrow lists a key's values if it inspected the folders, and its only guesses are int32 and string.
+    guessed = [
+        field.name
+        for field, values in zip(partitioning.schema, partitioning.dictionaries, strict=True)
+        if field.name in keys
+        and values is not None
+        and values.type in (pa.int32(), pa.string())
+        and schema.field(field.name).type == field.type
+    ]
+    texts = {key: None if keys[key] is None else str(keys[key]) for key in guessed}
+    as_text = type(partitioning)(pa.schema([(name, pa.string()) for name in partitioning.schema.names]))
+    # The dataset does not say where its root is. It is above the shortest end of the path that gives these keys.
+    parts = PurePosixPath(fragment.path).parts
+    for end in ("/".join(parts[start:]) for start in reversed(range(len(parts)))):
+        with suppress(pa.ArrowException):
+            if partitioning.parse(end).equals(fragment.partition_expression):
+                spelt = dataset.get_partition_keys(as_text.parse(end))
+                return texts | {key: spelt[key] for key in guessed if isinstance(keys[key], int)}
+    return texts
 
 
 def joint_types(hosts: Sequence[Columns]) -> dict[str, list[Any]]:
@@ -149,9 +276,8 @@ def joint_types(hosts: Sequence[Columns]) -> dict[str, list[Any]]:
             if len(values) == 1 and not kinds and all(name in own.enclosing for own in hosts):
                 continue
             judged = type_of_keys(values)
-            kinds = [kind._replace(value_type=judged) if isinstance(kind, Unlisted) else kind for kind in kinds] or [
-                judged
-            ]
+            kinds = [kind._replace(value_type=judged) if isinstance(kind, Unlisted) else kind for kind in kinds]
+            kinds = kinds or [judged]
         types[name] = kinds
     return types
 
@@ -180,19 +306,43 @@ def _folder(path: str) -> str:
         return ""
     for entry in Path(folder).rglob("[!._]*") if system.type_name == "local" else ():
         entry.stat()  # pyarrow passes over a link whose target is gone.
-    # A table's log may also lie above the folder, which is then one of its partitions.
-    place = PurePosixPath(folder)
-    roots = [own.parent for own in takewhile(lambda own: "=" in own.name, (place, *place.parents))]
-    entries = system.get_file_info(fs.FileSelector(folder, recursive=True))
-    entries += system.get_file_info([f"{root}/{log}" for root in roots for log in _TABLE_LOGS])
-    if logs := [
-        entry.path for entry in entries if entry.base_name in _TABLE_LOGS and entry.type != fs.FileType.NotFound
-    ]:
-        raise DataError(
-            f"{logs[0]!r} is the log of a table whose files also hold deleted and replaced rows. Read the table with "
-            "its own library, and pass that, or write it out as plain Parquet."
-        )
     return folder
+
+
+def _check_no_log(fragments: Sequence[Any], folder: str) -> None:
+    """Refuse the files of a table that keeps a log, however they were named."""
+    on_disk = [own for own in fragments if getattr(own, "filesystem", None) is not None]
+    for system, group in groupby(on_disk, lambda own: own.filesystem):
+        if type(getattr(system, "handler", None)).__module__.startswith("deltalake"):
+            continue  # The table's own library has read the log, and lists only the live files.
+        holders = {PurePosixPath(_full_path(own)).parent for own in group}
+        logs = [str(place / log) for place in _possible_roots(holders, folder) for log in _TABLE_LOGS]
+        if found := [entry.path for entry in system.get_file_info(logs) if entry.type != fs.FileType.NotFound]:
+            raise DataError(
+                f"{found[0]!r} is the log of a table whose files also hold deleted and replaced rows. Read the table "
+                "with its own library, and pass that, or write it out as plain Parquet."
+            )
+
+
+def _possible_roots(holders: set[PurePosixPath], folder: str) -> list[PurePosixPath]:
+    """Each folder from those that hold the files up to the one that holds them all, or to the one that was named.
+
+    If that is itself a partition, named key=value, the table's root lies further up.
+    """
+    lines = [[holder, *holder.parents] for holder in holders]
+    shared = set(lines[0]).intersection(*lines)
+    top = next((place for place in lines[0] if place in shared), lines[0][-1])
+    if folder and (named := PurePosixPath(posixpath.normpath(folder))) in shared:
+        top = named
+    while "=" in top.name:
+        top = top.parent
+    return sorted({place for line in lines for place in line} - set(top.parents))
+
+
+def _full_path(fragment: Any) -> str:
+    """A path that does not depend on the working directory."""
+    is_local = fragment.filesystem.type_name == "local"
+    return posixpath.normpath(_absolute(fragment.path)) if is_local else fragment.path
 
 
 def _absolute(path: str) -> str:
@@ -200,7 +350,7 @@ def _absolute(path: str) -> str:
 
 
 def identities(pieces: Sequence[Piece]) -> list[tuple[Any, ...]]:
-    """What tells two hosts that they see the same piece, under whatever folder each has it."""
+    """For each piece, a value that is equal on two hosts that see it, under whatever folder each has it."""
     seen: Counter[Any] = Counter()
     found = []
     for piece in pieces:
@@ -229,7 +379,7 @@ def _split(whole: Piece) -> list[Piece]:
 
 
 def _folder_keys(path: str) -> dict[str, Any]:
-    """From folders named key=value. pyarrow's own reading fails where the files hold the key too."""
+    """The keys that folders named key=value give. pyarrow's own reading fails where the files hold the key too."""
     pairs = (part.partition("=") for part in PurePosixPath(path).parent.parts if "=" in part)
     return {unquote(key): None if value == _NO_KEY else unquote(value) for key, _, value in pairs}
 

@@ -4,7 +4,8 @@ One pass keeps a few witness rows: one for each level, and each number's extreme
 finds in them holds for all the rows. Only the state of transforms needs passes of its own.
 """
 
-from collections.abc import Callable, Iterable
+import ast
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
@@ -17,6 +18,7 @@ from jaxordinal.frames.blueprint import Blueprint
 from jaxordinal.frames.design_matrix import check_level_count, learn, learn_variables
 from jaxordinal.frames.formula.adapter import Values
 from jaxordinal.frames.formula.encoding import Scope
+from jaxordinal.frames.formula.syntax import expression
 from jaxordinal.frames.formula.variables import Variable
 from jaxordinal.frames.parquet.files import ArrowBatch, Files
 from jaxordinal.frames.parquet.transform_state import settle_transforms
@@ -76,7 +78,13 @@ def learn_stream(plan: Plan, files: Files) -> tuple[Blueprint, Stream, Selection
         return replace(plan.select(Table(rows)), tally=survey.tally)
 
     few = sample(_LEARNING_ROWS)
-    reading = _Reading(plan, files, learn_variables(plan, few.settled()), survey.tally)
+    variables = learn_variables(plan, few.settled())
+    floats = {
+        name: _float_codes(labels, partial(variables[name].matched, table=few.table))
+        for name, labels in few.labels("variable").items()
+        if labels.levels.dtype.kind == "f"
+    }
+    reading = _Reading(plan, files, variables, survey.tally, floats)
     state = settle_transforms(plan.terms.all, plan.usage.context, reading.values(few), reading.reduce_values)
     blueprint, problem = learn(plan, few, Scope(plan.usage.context, state))
 
@@ -86,7 +94,8 @@ def learn_stream(plan: Plan, files: Files) -> tuple[Blueprint, Stream, Selection
     counts[response.seen] = totals
     blueprint = replace(blueprint, response=replace(response, counts=counts))
     clusters = _cluster_codes(plan, survey)
-    parts = _Parts(reading, blueprint, problem.robust, clusters)
+    responses = pd.Series(codes, survey.counts.index) if survey.counts.index.dtype.kind == "f" else None
+    parts = _Parts(reading, blueprint, problem.robust, clusters, responses)
     outline = parts.problem(sample(_SAMPLE_NUMBERS // parts.width))
     stream = Stream(parts.reduce, outline, survey.tally.used, totals, None if clusters is None else clusters.nunique())
     return blueprint, stream, few
@@ -94,12 +103,18 @@ def learn_stream(plan: Plan, files: Files) -> tuple[Blueprint, Stream, Selection
 
 @dataclass(frozen=True)
 class _Reading:
-    """Passes over the rows that count."""
+    """Passes over the rows that count.
+
+    Attributes:
+        floats: the code of every value of each factor of floats. Which floats are one level depends on
+            the whole column, so a batch cannot judge that for itself.
+    """
 
     plan: Plan
     files: Files
     variables: dict[str, Variable]
     tally: Tally
+    floats: dict[str, pd.Series]
 
     def reduce(self, plan: Plan, width: int, measure: Callable[[Selection], T], combine: Callable[[T, T], T]) -> T:
         def counted(batch: ArrowBatch) -> tuple[int, T] | None:
@@ -115,13 +130,18 @@ class _Reading:
 
     def codes(self, selection: Selection) -> dict[str, np.ndarray]:
         columns = {name: column for (role, name), column in selection.columns.items() if role == "variable"}
-        return {name: self.variables[name].matched(column, selection.table).array for name, column in columns.items()}
+        return {
+            name: _looked_up(self.floats[name], column)
+            if name in self.floats and isinstance(column, Labels)
+            else self.variables[name].matched(column, selection.table).array
+            for name, column in columns.items()
+        }
 
     def values(self, selection: Selection) -> Values:
         return {name: self.variables[name].decode(own) for name, own in self.codes(selection).items()}
 
     def reduce_values(self, names: Iterable[str], measure: Callable[[Values], T], combine: Callable[[T, T], T]) -> T:
-        """Only these variables are read, unless the others decide which rows count."""
+        """A pass that reads only these variables, unless the others decide which rows count."""
         plan = self.plan
         if not (self.tally.incomplete or self.tally.empty):
             plan = replace(plan, usage=replace(plan.usage, columns=[name for name in names if name in self.variables]))
@@ -130,12 +150,17 @@ class _Reading:
 
 @dataclass(frozen=True)
 class _Parts:
-    """Each batch as a problem of its own."""
+    """Each batch as a problem of its own.
+
+    Attributes:
+        clusters, responses: the code of every label. A response has them only if it holds floats.
+    """
 
     reading: _Reading
     blueprint: Blueprint
     robust: bool
     clusters: pd.Series | None
+    responses: pd.Series | None
 
     @property
     def width(self) -> int:
@@ -147,23 +172,66 @@ class _Parts:
     def problem(self, selection: Selection) -> Problem:
         response, clusters = self.blueprint.response, None
         design = self.blueprint.design(self.reading.codes(selection), selection.offset, (), selection.table)
-        y = response.matched(selection.labels("response")[response.name])
+        labels = selection.labels("response")[response.name]
+        y = response.matched(labels) if self.responses is None else _looked_up(self.responses, labels)
         if self.clusters is not None:
             (labels,) = selection.labels("cluster").values()
-            clusters = self.clusters.to_numpy()[self.clusters.index.get_indexer(labels.levels)][labels.codes]
+            clusters = _looked_up(self.clusters, labels)
         return Problem(design, y, int(response.seen.sum()), selection.weights, self.robust, clusters)
+
+
+def _float_codes(labels: Labels, match: Callable[[Labels], Labels | Numbers]) -> pd.Series:
+    """The code that `match` gives each value of the labels, when it sees them all at once."""
+    labels = labels.without_unseen()
+    codes = np.zeros(len(labels.levels), int)
+    codes[labels.codes] = match(labels).array
+    return pd.Series(codes, labels.levels)
+
+
+def _looked_up(codes: pd.Series, labels: Labels) -> np.ndarray:
+    """Each row's code. The first pass saw every label, so a new one means that the rows have changed."""
+    found = codes.index.get_indexer(labels.levels)[labels.codes]
+    if (found < 0).any():
+        raise DataError("The files changed while the fit was reading them.")
+    return codes.to_numpy()[found]
 
 
 def _check_orders(plan: Plan, files: Files) -> None:
     """Sorted order in place of a declared one could flip every slope, or move a reference level."""
     cause = "It was written as an ordered categorical, but the files do not list its levels."
-    if plan.ordered and plan.request.levels is None and files.has_lost_order(plan.response):
+    if plan.request.levels is None and files.has_lost_order(plan.response):
         raise DataError(
             f"The order of the response {plan.response!r} is unknown. {cause} Pass levels=[lowest, ..., highest]."
         )
+    factors = [expression(factor) for term in plan.terms.all for factor in term.factors]
+    exposed = {name for factor in factors for name in _names_whose_order_matters(factor)}
     for name in plan.usage.columns:
-        if name not in plan.usage.wrapped and files.has_lost_order(name):
+        if name in exposed and files.has_lost_order(name):
             raise DataError(f"The order of {name!r} is unknown. {cause} Write C({name}, levels=[first, ..., last]).")
+
+
+def _names_whose_order_matters(node: ast.AST) -> Iterator[str]:
+    """Every use of a name, unless it lists the levels, names the reference level, or only tests for equality."""
+    parts = list(ast.iter_child_nodes(node))
+    match node:
+        case ast.Name(name):
+            yield name
+        case ast.Call(ast.Name("C"), [ast.Name() as column, *contrasts], keywords):
+            options = {own.arg: own.value for own in keywords} | dict(zip(["contrasts"], contrasts, strict=False))
+            lists_levels = "levels" in options and ast.unparse(options["levels"]) != "None"
+            if lists_levels or _names_reference(options.get("contrasts")):
+                parts.remove(column)
+        case ast.Compare(ast.Name() as column, [ast.Eq() | ast.NotEq()]):
+            parts.remove(column)
+    for part in parts:
+        yield from _names_whose_order_matters(part)
+
+
+def _names_reference(contrasts: ast.AST | None) -> bool:
+    """Treatment contrasts against a named level have the same coefficients in any order."""
+    if not isinstance(contrasts, ast.Call) or ast.unparse(contrasts.func) not in ("Treatment", "contr.treatment"):
+        return False
+    return bool(contrasts.args or contrasts.keywords)
 
 
 def _columns(plan: Plan) -> list[str]:
@@ -171,7 +239,7 @@ def _columns(plan: Plan) -> list[str]:
 
 
 def _height(width: int) -> int:
-    """A power of two, so that a batch fills whole chunks."""
+    """The number of rows in a batch. It is a power of two, so that a batch fills whole chunks."""
     return min(2 ** max(_BATCH_NUMBERS // width, 1024).bit_length() // 2, 2**17)
 
 
@@ -192,7 +260,7 @@ def _joined(plan: Plan, first: _Survey, second: _Survey) -> _Survey:
     both, tally = pa.concat_tables([first.witnesses, second.witnesses]), first.tally + second.tally
     counts = pd.concat([first.counts, second.counts]) if tally.used > first.tally.used else first.counts
     clusters = [own for own in (*first.clusters, *second.clusters) if len(own)]
-    if sum(map(len, clusters[1:])) > sum(map(len, clusters[:1])):  # seldom enough to keep the cost linear
+    if sum(map(len, clusters[1:])) > sum(map(len, clusters[:1])):  # Waiting so long keeps the cost linear.
         clusters = [pd.unique(np.concatenate(clusters))]
     witnesses = both.take(_witnesses(plan.select(Table(both))))
     counts = counts.groupby(level=0, sort=False).sum()
