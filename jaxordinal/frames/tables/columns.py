@@ -10,9 +10,9 @@ from jaxordinal.frames.tables.labels import FLOATS, TEXT, as_numbers, distinct, 
 from jaxordinal.frames.tables.rounding import is_short
 from jaxordinal.frames.tables.table import Table
 
-_QUANTITY_DIGITS = 4
+_QUANTITY_DIGITS = 4  # A huge number with so few significant digits is a quantity, not an identifier.
 _FIRST_ROWS = 32
-_HUGE = 1e100  # squares of sums of squares must not overflow
+_HUGE = 1e100  # Larger values could overflow when they are squared and summed.
 _NUMERIC_OBJECTS = {"integer", "floating", "mixed-integer-float", "decimal", "boolean", "empty"}
 
 
@@ -70,7 +70,7 @@ class Labels:
         return replace(self, codes=np.append(new_codes, -1)[self.codes], levels=levels)
 
     def merged(self) -> "Labels":
-        """With the same labels as one level."""
+        """These labels, with those that are the same merged into one level."""
         codes, levels = distinct(self.levels)
         return self if levels is self.levels else self.recoded(codes, levels)
 
@@ -132,7 +132,7 @@ def read_labels(table: Table, name: str, column: pd.Series | None = None) -> Lab
             raise DataError(f"Column {name!r} must hold single values: {error}.") from error
         labels = Labels(codes, pd.Index(levels).infer_objects())
     labels = replace(labels, levels=_plain(labels.levels))
-    if labels.levels.hasnans:  # Arrow tells NaN from null
+    if labels.levels.hasnans:  # In Arrow, NaN is a value and not a null, so it can be a level.
         present = labels.levels.notna()
         labels = labels.recoded(np.where(present, np.cumsum(present) - 1, -1), labels.levels[present])
     if labels.levels.dtype.kind == "c":

@@ -63,7 +63,8 @@ def positions(values: pd.Index, known: Sequence[Any]) -> np.ndarray:
         found[found < 0] = [by_text.get(label(value), -1) for value in _scalars(values[found < 0])]
     kinds = {values.dtype.kind, levels.dtype.kind}
     if (found < 0).any() and "f" in kinds and kinds <= set("iuf"):
-        stands_for = representatives(np.concatenate([levels.to_numpy(float), values[found < 0].to_numpy(float)]))
+        both = np.concatenate([levels.to_numpy(float), values[found < 0].to_numpy(float)])
+        stands_for = representatives(both, n_known=len(levels))
         owner = np.full(len(stands_for), -1)
         owner[stands_for[: len(levels)]] = np.arange(len(levels))
         found[found < 0] = owner[stands_for[len(levels) :]]
