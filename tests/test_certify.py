@@ -195,3 +195,15 @@ def test_ordinary_large_polytopes_need_no_exact_simplex(seed, monkeypatch):
         for at_zero in (1.0, maximum):
             found = jo.certify([0, at_zero], np.column_stack([0 * tilt, tilt]), jo.Polytope(a, b))
             assert found.min_gap == pytest.approx(at_zero - maximum, abs=1e-9)
+
+
+def test_ties_among_decimal_slopes_need_no_exact_simplex(monkeypatch):
+    """Over -1 <= x_n <= ... <= x_1 <= 1, every vertex is some ones followed by minus ones."""
+    monkeypatch.setattr("jaxordinal.validity.polytopes._MOST_EXACT_WORK", 0)
+    unit = np.eye(40)
+    domain = jo.Polytope(np.vstack([np.diff(unit, axis=0), unit, -unit]), np.append(np.zeros(39), np.ones(80)))
+    for seed in range(100):
+        tilt = np.random.default_rng(seed).normal(size=40).round(1)
+        maximum = 2 * np.cumsum([0, *tilt]).max() - tilt.sum()
+        found = jo.certify([0, 1.0], np.column_stack([0 * tilt, tilt]), domain)
+        assert found.min_gap == pytest.approx(1 - maximum, abs=1e-12)

@@ -104,15 +104,33 @@ def _upper_bound(c: np.ndarray, a: np.ndarray, b: np.ndarray, y: np.ndarray, n_r
         return _dot(b, y)
     if (correction := _absorbed(residual, a[tight], b[tight], y[tight])) is not None:
         return _dot(b, y) + Fraction(correction)
-    if not n_residuals:
-        return None
+    if not n_residuals:  # This costs two programs for each coordinate, so it comes last.
+        radius = _radius(a, b)
+        return None if radius is None else _dot(b, y) + np.abs(residual).sum() * Fraction(radius)
     # A whole face is nearly optimal. How far it reaches along the residual is a problem of the same kind.
-    size = np.abs(residual).max()
+    size = Fraction(float(_sizes(residual.astype(float), 0)))  # A power of two leaves nothing new to round.
     direction = (residual / size).astype(float)
     if not (solution := _solve(-direction, a, b, -np.inf)).success:
         return None
     reach = _upper_bound(residual / size, a, b, _multipliers(solution, direction, a), n_residuals - 1)
     return None if reach is None else _dot(b, y) + size * reach
+
+
+def _radius(a: np.ndarray, b: np.ndarray) -> float | None:
+    """A bound on every coordinate of the polytope, or None if none is found.
+
+    Multipliers for each coordinate, up and down, give max|x| <= max b'y + max|x| max sum|e|.
+    If the residuals e sum to less than a half, then max|x| <= 2 max b'y.
+    """
+    radius = 0.0
+    for direction in (*np.eye(a.shape[1]), *-np.eye(a.shape[1])):
+        if not (solution := _solve(-direction, a, b, -np.inf)).success:
+            return None
+        y = _multipliers(solution, direction, a)
+        if (np.abs(direction - a.T @ y) + _allowance(a.T, y)).sum() >= 0.5:
+            return None
+        radius = max(radius, 2 * float(_dot(b, y)))
+    return radius
 
 
 def _absorbed(residual: np.ndarray, a: np.ndarray, b: np.ndarray, y: np.ndarray) -> float | None:
