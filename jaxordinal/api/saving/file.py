@@ -24,13 +24,10 @@ FORMAT, VERSION = "jaxordinal fit", 2
 def save(record: Record, path: str | os.PathLike[str]) -> None:
     record.schema.blueprint.check_unchanged()
     body = json_values.encoded(described(record))
-    rebuilt(json_values.decoded(body), needed_functions(record))  # now, while the fit still exists, not on loading
+    # A file that could not be loaded must fail now, while the fit still exists.
+    rebuilt(json_values.decoded(body), needed_functions(record))
     text = json.dumps({"format": FORMAT, "version": VERSION, "sha256": checksum(body), "fit": body}, indent=1)
-    target = Path(path).resolve()
-    if target.exists() and not target.is_file():  # The rename would put a file in its place.
-        raise DataError(
-            f"{os.fspath(path)!r} is a folder, a pipe or a device. A fit is saved only to an ordinary file."
-        )
+    target = _ordinary_file(path)
     draft = target.with_name(f".{uuid.uuid4().hex}.draft")
     try:
         with draft.open("x", encoding="ascii") as file:
@@ -44,6 +41,17 @@ def save(record: Record, path: str | os.PathLike[str]) -> None:
         raise OSError(error.errno, error.strerror, os.fspath(path)) from error
     finally:
         draft.unlink(missing_ok=True)
+
+
+def _ordinary_file(path: str | os.PathLike[str]) -> Path:
+    """The file that a path leads to. Renaming the draft would put a file in the place of anything else."""
+    given, target = Path(path), Path(path).resolve()
+    # A link such as /dev/fd/3 may open a pipe or a deleted file, and then resolves to a name that does not exist.
+    if given.exists() and not target.is_file():
+        raise DataError(
+            f"{os.fspath(path)!r} is a folder, a pipe or a device. A fit is saved only to an ordinary file with a name."
+        )
+    return target
 
 
 def load(path: str | os.PathLike[str], functions: Mapping[str, Any]) -> Record:
@@ -64,7 +72,7 @@ def load(path: str | os.PathLike[str], functions: Mapping[str, Any]) -> Record:
         return rebuilt(migrated(json_values.decoded(document["fit"]), version), functions)
     except DataError as error:
         raise DataError(f"{name} cannot be loaded. {error}") from error
-    except Exception as error:  # anyone can forge a checksum, and then any part may be anything
+    except Exception as error:  # Anyone can forge a checksum, and then any part may be anything.
         raise DataError(f"{name} does not describe a fit: {error!r}") from error
 
 
