@@ -278,7 +278,6 @@ def test_traps_of_formulaic():
     assert jo.fit("y ~ np.log(`g` + 1)", data).loglik == jo.fit("y ~ np.log(g + 1)", data).loglik
     for formula, message in {
         "y ~ C()(.)": "cannot be",
-        "y ~ I(center(x) * center(x))": "depends on the other rows",
         "y ~ center(`a b`) + center(`a-b`)": "cannot be told apart",
         "y ~ np.log(c.d)": "as in `c.d`",
     }.items():

@@ -8,6 +8,7 @@ import json
 import math
 import os
 import pickle
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -18,12 +19,14 @@ import pytest
 from numpy.testing import assert_allclose
 from pandas.testing import assert_frame_equal
 from samples import simulated
+from saved import write
 from scipy.special import expit
 
 import jaxordinal as jo
 from jaxordinal.api.saving.file import VERSION, checksum
 
 SAVED = Path(__file__).with_name("saved")
+RELEASE = SAVED / "release-0.1.0"
 
 
 @pytest.fixture
@@ -58,6 +61,8 @@ def forge(path, change):
         ("y ~ x + np.log(z) + arm", {"nonparallel": ["x", "arm"], "valid_on": {"x": (-np.inf, 9), "arm": {"a", "b"}}}),
         ("y ~ x + z", {"family": "multinomial", "penalty": jo.Ridge(1, 2)}),
         ("y ~ x + (1 + center(x) || g) + (1 | h:arm)", {"link": "probit"}),
+        ("y ~ scale(bs(x, df=4)) + I(center(`dose (mg)`) * scale(`dose (mg)`))", {}),
+        ("y ~ hashed(h, 3):x", {}),
         ("shift ~ x + arm", {}),
         ("y ~ x + C(g) + C(g // 3)", {"scale": "z", "penalty": jo.Ridge(0, 1, standardize=False), "nonparallel": "x"}),
     ],
@@ -139,6 +144,16 @@ def test_a_pipe_is_not_replaced_by_a_file(data, path):
     assert path.is_fifo()
 
 
+@pytest.mark.skipif(not Path("/proc/self/fd").exists(), reason="This system does not show descriptors as links.")
+def test_a_descriptor_of_a_pipe_or_of_a_nameless_file_is_refused(wine, tmp_path):
+    fit, (reading, writing) = jo.fit("rating ~ temp", wine), os.pipe()
+    with open(reading), open(writing, "w"), tempfile.TemporaryFile(dir=tmp_path) as nameless:
+        for descriptor in (writing, nameless.fileno()):
+            with pytest.raises(jo.DataError, match="only to an ordinary file"):
+                fit.save(f"/dev/fd/{descriptor}")
+    assert not list(tmp_path.iterdir())
+
+
 def test_the_rows_can_be_given_back(data, path):
     fit = jo.fit("y ~ x + arm", data)
     loaded = reloaded(fit, path, data=data)
@@ -213,6 +228,9 @@ def test_a_formula_that_could_not_be_loaded_is_not_saved(data, path):
         "I([0] * 10 ** 12)",
         "bend(open, MARK)",
         "I(bend.__globals__)",
+        "I(Q('open')(MARK, 'w'))",
+        "I(Q('<bind>')(Q('open'), '', '')(MARK, 'w'))",
+        "I(Q('<names>')['np'].save(MARK, x))",
         "(open(MARK, 'w') | g)",
     ],
 )
@@ -270,11 +288,12 @@ def places(node):
             yield from places(child)
 
 
-def test_forged_files_load_and_work_or_raise_a_data_error(path):
+@pytest.mark.parametrize("version", range(1, VERSION + 1))
+def test_forged_files_load_and_work_or_raise_a_data_error(path, version):
     """Each mutation keeps a true checksum, so it reaches the parser. Set FUZZ for a longer run."""
     rng, new = np.random.default_rng(0), pd.DataFrame({"x": [0.0], "z": 2.0, "arm": "a", "g": 1, "shift": 0.0})
     for _ in range(int(os.environ.get("FUZZ", 150))):
-        path.write_bytes((SAVED / "version-1.json").read_bytes())
+        path.write_bytes((SAVED / f"version-{version}.json").read_bytes())
 
         def mutate(fit):
             everywhere = list(places(fit))
@@ -309,3 +328,95 @@ def test_the_file_of_each_format_version_still_opens():
         assert jo.check_validity(fit, {"x": (-5, 5)}).valid
         assert "sandwich over 12 clusters" in str(fit.summary())
         assert_allclose(fit.se, jo.load(file, data).update().se, rtol=1e-5)
+
+
+@pytest.mark.parametrize("name", write.RELEASED)
+def test_a_fit_that_the_first_release_saved_predicts_as_it_did(name, path):
+    file, new, functions = RELEASE / f"{name}.json", write.table()[:5], {"from_lowest": write.from_lowest}
+    assert json.loads(file.read_text())["version"] == 1
+    expected = json.loads((RELEASE / "predictions.json").read_text())[name]
+    migrated = jo.load(file, functions=functions)
+    for fit in (migrated, reloaded(migrated, path, functions=functions)):
+        assert_allclose(fit.predict(new), expected, atol=1e-13, rtol=0)
+        assert_allclose(fit.predict(new[:1]), expected[:1], atol=1e-13, rtol=0)
+
+
+def test_labels_that_floats_have_rounded_are_still_refused_by_other_fits(data):
+    fit = jo.fit("y ~ x + (1 | g)", data.assign(g=data.g + 2**60), quadrature=1)
+    with pytest.raises(jo.DataError, match="too long for that type"):
+        fit.predict(data.assign(g=data.g + 2.0**60))
+
+
+def test_the_file_holds_the_documented_state_of_each_transform(data, path):
+    from_lowest = write.from_lowest  # noqa: F841
+    terms = "scale(Q('dose (mg)')) + poly(x, 1) + bs(z, knots=[2], degree=1) + cr(h, df=3):x + from_lowest(shift)"
+    jo.fit(f"y ~ {terms}", data, penalty=jo.Ridge(1)).save(path)
+    dose, lower, upper = data["dose (mg)"], data.z.min(), data.z.max()
+    assert json.loads(path.read_text())["fit"]["transforms"] == {
+        "scale(`dose (mg)`)": {
+            "kind": "standardization",
+            "centre": pytest.approx(dose.mean()),
+            "scale": pytest.approx(dose.std()),
+        },
+        "poly(x, 1)": {
+            "kind": "polynomial",
+            "centres": pytest.approx([data.x.mean()]),
+            "squared_norms": pytest.approx([400, 399 * data.x.var()]),
+        },
+        "bs(z, knots=[2], degree=1)": {"kind": "b_spline", "knots": [lower, lower, 2, upper, upper]},
+        "cr(h, df=3)": {"kind": "cubic_spline", "knots": [0, 3, 6], "constraints": None},
+        "from_lowest(shift)": {"kind": "custom", "stored": {"lowest": data["shift"].min()}},
+    }
+
+
+@pytest.mark.parametrize(
+    ("call", "change"),
+    [
+        ("scale(x)", {"centre": "0"}),
+        ("scale(x)", {"centre": {"$float": ["nan"]}}),
+        ("scale(x)", {"scale": 0}),
+        ("scale(x)", {"kind": "b_spline", "knots": [0, 1]}),
+        ("scale(x)", {"kind": "custom", "stored": {"center": 0}}),
+        ("scale(x)", {"kind": "unknown"}),
+        ("poly(shift, 2)", {"centres": [0]}),
+        ("poly(shift, 2)", {"squared_norms": [1, -1, 1]}),
+        ("bs(z, df=4)", {"knots": []}),
+        ("bs(z, df=4)", {"knots": [3, 1]}),
+        ("cr(h, df=2, constraints='center')", {"knots": [0, 0, 6]}),
+        ("cr(h, df=2, constraints='center')", {"constraints": "center"}),
+    ],
+)
+def test_a_state_that_its_transform_cannot_have(data, path, call, change):
+    jo.fit(f"y ~ {call}", data).save(path)
+    forge(path, lambda fit: fit["transforms"][call].update(change))
+    with pytest.raises(jo.DataError, match="not one that this transform can have"):
+        jo.load(path)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda states: states.clear(), "the formula's columns"),
+        (lambda states: states.update({"center(z)": states["center(x)"]}), "does not call"),
+        (lambda states: states["center(x)"].update(centre=5), "no longer give the values"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Mean of empty slice")
+def test_a_state_that_is_missing_stray_or_changed(data, path, change, message):
+    jo.fit("y ~ center(x)", data).save(path)
+    forge(path, lambda fit: change(fit["transforms"]))
+    with pytest.raises(jo.DataError, match=message):
+        jo.load(path)
+
+
+def test_a_callers_transform_may_hide_a_built_in_one_and_must_store_plain_data(data, path):
+    center = write.from_lowest
+    fit = jo.fit("y ~ center(x)", data)
+    assert_frame_equal(reloaded(fit, path, functions={"center": center}).predict(data[:2]), fit.predict(data[:2]))
+
+    @write.stateful_transform
+    def opaque(column, _state=None):
+        return _state.setdefault("function", np.tanh)(column)
+
+    with pytest.raises(jo.DataError, match="cannot be saved as plain data"):
+        jo.fit("y ~ opaque(x)", data).save(path)

@@ -49,6 +49,37 @@ def test_a_sum_of_truth_values_is_never_a_logical_or(term):
         jo.fit(f"y ~ {term}", data.assign(**{"is p": data.p}))
 
 
+@pytest.mark.parametrize(
+    ("term", "message"),
+    [
+        ("I(-(x > 0) * x)", "negates truth values"),
+        ("I(z * -p)", "negates truth values"),
+        ("center(-`is p`)", "negates truth values"),
+        ("np.negative(p)", "negates truth values"),
+        ("I((x > 0) - (z > 2))", "subtracts truth values"),
+        ("np.subtract(p, q)", "subtracts truth values"),
+        ("p.rsub(q)", "subtracts truth values"),
+        ("I(True - p)", "subtracts truth values"),
+        ("p.radd(other=q)", "adds truth values"),
+        ("I(x * (p + True))", "adds truth values"),
+        ("I(+p + q)", "adds truth values"),
+        ("np.exp(p)", "only three digits"),
+    ],
+)
+def test_other_arithmetic_on_truth_values(term, message):
+    data = simulated(3).assign(p=lambda d: d.x > 0, q=lambda d: d.z > 2)
+    with pytest.raises(jo.DataError, match=message):
+        jo.fit(f"y ~ {term}", data.assign(**{"is p": data.p}))
+
+
+@pytest.mark.parametrize(
+    "term", ["I(-1 * (x > 0) * x)", "I(-x * (x > 0))", "I((1 * (x < 0) - (x != 0)) * x)", "I((~(x > 0) - 1) * x)"]
+)
+def test_arithmetic_that_counts_truth_values_as_0_and_1(term):
+    data = simulated(3).assign(hinge=lambda d: -d.x.clip(0))
+    assert_allclose(jo.fit(f"y ~ {term}", data).params, jo.fit("y ~ hinge", data).params)
+
+
 def test_the_count_that_the_message_suggests():
     data = simulated(3).assign(count=lambda d: np.sum([d.x > 0, d.z > 2], axis=0))
     assert_allclose(jo.fit("y ~ I(1 * (x > 0) + (z > 2))", data).params, jo.fit("y ~ count", data).params)
@@ -84,6 +115,10 @@ def test_no_term_can_write_to_the_callers_table(library):
     [
         "I(x.groupby(pair).transform('mean'))",
         "I(x.cummax())",
+        "I(x.clip(upper=x.mean() + 5 * x.std()))",
+        "I(x.clip(lower=np.mean(x) - 500 * np.std(x)))",
+        "np.minimum(z, 100 * z.median())",
+        "winsorized(x)",
         "I(w.cummin())",
         "I(h.clip(upper=h.quantile(0.9)))",
         "I(g.clip(lower=g.quantile(0.1)))",
@@ -94,9 +129,49 @@ def test_no_term_can_write_to_the_callers_table(library):
     ],
 )
 def test_a_term_that_depends_on_its_batch_is_refused(term):
+    def winsorized(column):
+        return column.clip(upper=column.mean() + 10 * column.std())
+
     data = simulated(5).assign(pair=lambda d: d.index.where(d.index != 200, 41))
     with pytest.raises(jo.DataError, match="depends on the other rows"):
         jo.fit(f"y ~ {term}", data)
+
+
+def test_a_single_number_that_does_not_depend_on_the_rows():
+    data = simulated(5)
+    assert_allclose(jo.fit("y ~ I(x * np.ones(len(x)))", data).params, jo.fit("y ~ x", data).params)
+
+
+@pytest.mark.parametrize(
+    ("term", "column"),
+    [
+        ("I(center(x) * center(x))", lambda d, m: (d.x - m) ** 2),
+        ("I(center(`the x`) * `the x`)", lambda d, m: (d.x - m) * d.x),
+        ("I(`the x` * center(`the x`))", lambda d, m: (d.x - m) * d.x),
+        ("np.abs(center(x))", lambda d, m: (d.x - m).abs()),
+        ("center(data=x)", lambda d, m: d.x - m),
+        ("center(Q('True'))", lambda d, m: d.x - m),
+    ],
+)
+def test_a_transform_keeps_its_state_wherever_it_is_called(term, column):
+    data = simulated(5).assign(**{"the x": lambda d: d.x, "True": lambda d: d.x})
+    data["expected"] = column(data, data.x.mean())
+    assert_allclose(jo.fit(f"y ~ {term}", data).predict(data[:3]), jo.fit("y ~ expected", data).predict(data[:3]))
+
+
+@pytest.mark.parametrize(
+    "term",
+    [
+        "C(h, levels=range(10**6))",
+        "C(h, levels=range(10**12))",
+        "C(pd.Categorical(h, range(10**6)))",
+        "bs(x, knots=range(10**12))",
+        "I(bs(x, df=10**9) + x)",
+    ],
+)
+def test_too_many_columns_are_refused_before_any_is_made(term):
+    with pytest.raises(jo.DataError, match=r"may have up to|the limit is"):
+        jo.fit(f"y ~ {term}", simulated(5))
 
 
 @pytest.mark.parametrize(
@@ -104,6 +179,11 @@ def test_a_term_that_depends_on_its_batch_is_refused(term):
     [
         (". - G", "Did you mean 'g'"),
         (". - (x + G)", "no column 'G'"),
+        (". - G - x:G", "Did you mean 'g'"),
+        (". + x:z - (G + x:G)", "Did you mean 'g'"),
+        (". + -G - z:(x + G)", "Did you mean 'g'"),
+        (". - C(g) - x:C(g)", "subtracts C"),
+        ("x + (x + z - Z | g)", "subtracts Z"),
         (". - C(g)", "subtracts C"),
         ("x * z - x:Z", "'Z'"),
     ],
@@ -111,6 +191,18 @@ def test_a_term_that_depends_on_its_batch_is_refused(term):
 def test_subtracting_what_is_not_there(terms, message):
     with pytest.raises(jo.DataError, match=message):
         jo.fit(f"y ~ {terms}", simulated(6)[["y", "x", "z", "g"]])
+
+
+@pytest.mark.parametrize("option", ["scale", "nonparallel"])
+def test_an_option_that_subtracts_what_is_not_there(option):
+    with pytest.raises(jo.DataError, match="subtracts Z"):
+        jo.fit("y ~ x * z", simulated(6), **{option: "x * z - x:Z"})
+
+
+@pytest.mark.parametrize("terms", ["x * C(g) - C(g) - x:C(g)", "(x + log(z)) - log(z)", ". - z - g - x:g"])
+def test_subtracting_what_was_added(terms):
+    data = simulated(6)[["y", "x", "z", "g"]]
+    assert_same_fit(jo.fit(f"y ~ {terms}", data), jo.fit("y ~ x", data))
 
 
 def test_subtracting_a_column_that_has_another_role_and_options_as_people_write_them():
@@ -130,6 +222,12 @@ def test_subtracting_a_column_that_has_another_role_and_options_as_people_write_
         ("as.factor(y) ~ x", "name alone"),
         ("ordered(y) ~ x", "name alone"),
         ("y ~ as.factor(g)", r"write C\(x\)"),
+        ("y ~ C(as.factor(g))", r"write C\(x\)"),
+        ("y ~ x + I(2 * as.numeric(g))", r"astype\(float\)"),
+        ("y ~ is.na(x)", "beforehand"),
+        ("y ~ I(as.Date(x))", "as.Date is R's"),
+        ("y ~ np.log(h + 1, 10)", r"np\.log10"),
+        ("y ~ log(z, base=2)", r"np\.log2"),
         ("y ~ rcs(x, 4)", r"cr\(x, df=k - 1, constraints='center'\)"),
         ("y ~ relevel(arm, ref='b')", r"C\(x, Treatment\("),
         ("y ~ relevel(factor(arm), ref=b)", r"C\(x, Treatment\("),

@@ -5,19 +5,20 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
-from formulaic.parser.types import Term
 
 from jaxordinal.errors import DataError, listing
 from jaxordinal.fitting.aliasing import Dependence
+from jaxordinal.frames.formula.adapter import Term, expression
 from jaxordinal.frames.formula.encoding import Encoding
-from jaxordinal.frames.formula.syntax import expression, names_in
+from jaxordinal.frames.formula.expressions import names_in
 from jaxordinal.frames.formula.variables import Variable
 from jaxordinal.frames.groups import GroupFactor
 from jaxordinal.frames.response import Response
 from jaxordinal.frames.tables.table import Table
 from jaxordinal.sources.problem import Design
 
-_PROBES = np.array([0, 0.11, 0.29, 0.43, 0.57, 0.71, 0.89, 1])  # saved fits hold the columns at these shares of a range
+# Saved fits hold the columns at these shares of each variable's range.
+_PROBES = np.array([0, 0.11, 0.29, 0.43, 0.57, 0.71, 0.89, 1])
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class Blueprint:
 
     @property
     def complete(self) -> "Blueprint":
-        """With every column of the formula, aliased or not."""
+        """The blueprint with every column of the formula, aliased or not."""
         return self._complete or self
 
     def without_aliased(self, dependence: Dependence) -> "Blueprint":
@@ -65,9 +66,9 @@ class Blueprint:
         return [*self.fixed, *(e for factor in self.factors for e, _ in factor.encodings)]
 
     def scopes(self, encoding: Encoding) -> dict[Term, list[str]]:
-        """The variables of each term."""
+        """The scope of each term, which is the variables that it uses."""
         names = {term: [n for factor in term.factors for n in names_in(expression(factor))] for term in encoding.names}
-        return {term: [name for name in dict.fromkeys(own) if name in self.variables] for term, own in names.items()}
+        return {term: [name for name in dict.fromkeys(used) if name in self.variables] for term, used in names.items()}
 
     def variables_of(self, *encodings: Encoding) -> list[Variable]:
         used = {name for encoding in encodings for scope in self.scopes(encoding).values() for name in scope}
@@ -95,7 +96,7 @@ class Blueprint:
         groups: Sequence[tuple[np.ndarray, int]],
         table: Table,
     ) -> Design:
-        """Of the table's rows, from their variables' codes and numbers, and each factor's groups and their count.
+        """The design of a table's rows, from their codes and numbers, and each factor's groups and their count.
 
         A row that the fit cannot estimate, such as one in an empty cell, has NaN as its offset, and so in every result.
         """
@@ -104,8 +105,10 @@ class Blueprint:
             unknown = self.dependence.departures([*design.location, *design.scale]).any(0)
             offset = np.where(unknown, np.nan, 0 if offset is None else offset)
             return replace(self.dependence.kept_columns(design), offset=offset)
-        decoded = {name: self.variables[name].decode(own) for name, own in values.items()}
-        groupings = [factor.grouping(*own, decoded) for factor, own in zip(self.factors, groups, strict=False)]
+        decoded = {name: self.variables[name].decode(column) for name, column in values.items()}
+        groupings = [
+            factor.grouping(index, size, decoded) for factor, (index, size) in zip(self.factors, groups, strict=False)
+        ]
         varying, shared, scale = (encoding.columns(decoded, table.n_rows) for encoding in self.fixed)
         design = Design(table.n_rows, varying, shared, scale, offset, groupings)
         self.check_finite(design, table)
@@ -116,7 +119,7 @@ class Blueprint:
         values = {name: variable.decode(variable.spread(_PROBES)) for name, variable in self.variables.items()}
         columns = [np.zeros(0)]
         for encoding in self.complete.encodings:
-            with suppress(DataError):  # a term need not be defined there
+            with suppress(DataError):  # A term need not be defined there.
                 columns += encoding.columns(values, len(_PROBES))
         return np.concatenate(columns)
 
@@ -125,10 +128,10 @@ class Blueprint:
             return
         now = self.probe()
         if now.shape != self.probed.shape or not np.allclose(now, self.probed, 1e-9, 1e-12, equal_nan=True):
-            own = listing(self.shared.context)
+            objects = listing(self.shared.context)
             raise DataError(
                 "The formula's terms no longer give the values that were fitted."
-                + (f" Restore {own}, and any global that it reads, or fit again." if own else "")
+                + (f" Restore {objects}, and any global that it reads, or fit again." if objects else "")
             )
 
     def check_finite(self, design: Design, table: Table) -> None:

@@ -8,10 +8,10 @@ import numpy as np
 
 from jaxordinal.errors import DataError, listing
 from jaxordinal.frames.blueprint import Blueprint
-from jaxordinal.frames.formula.adapter import MAX_FACTOR_LEVELS, Values
-from jaxordinal.frames.formula.encoding import Encoding, Scope, with_intercept
-from jaxordinal.frames.formula.syntax import expression, names_in
-from jaxordinal.frames.formula.transforms import check_width
+from jaxordinal.frames.formula.adapter import Values, expression
+from jaxordinal.frames.formula.encoding import Encoding, Environment, with_intercept
+from jaxordinal.frames.formula.expressions import names_in
+from jaxordinal.frames.formula.transforms import MAX_FACTOR_LEVELS, check_width
 from jaxordinal.frames.formula.variables import Usage, Variable
 from jaxordinal.frames.groups import GroupFactor, learn_groups
 from jaxordinal.frames.plan import Plan, Request
@@ -22,23 +22,23 @@ from jaxordinal.frames.tables.spelling import check_not_numbers, check_spelling
 from jaxordinal.sources.problem import Design, Grouping, Problem, elimination_order, lies_within
 
 
-def learn(plan: Plan, selection: Selection, scope: Scope | None = None) -> tuple[Blueprint, Problem]:
-    """`scope` may bring the state of transforms, which these rows otherwise define."""
+def learn(plan: Plan, selection: Selection, environment: Environment | None = None) -> tuple[Blueprint, Problem]:
+    """`environment` may bring the state of transforms, which these rows otherwise define."""
     selection.tally.check()
-    request, scope = plan.request, scope or Scope(plan.usage.context)
+    request, environment = plan.request, environment or Environment(plan.usage.context)
     selection = _checked(selection, plan.usage)
     labels = selection.labels("response")[plan.response]
     response, y = read_response(plan.response, labels, request.levels, selection.weights, ordered=plan.ordered)
     variables = learn_variables(plan, selection)
     _check_size(plan, variables, len(y))
     values = {name: variable.decode(selection.columns["variable", name].array) for name, variable in variables.items()}
-    groups = learn_groups(plan.terms.random, selection.labels("group"), values, y, scope)
+    groups = learn_groups(plan.terms.random, selection.labels("group"), values, y, environment)
     groups = [groups[at] for at in elimination_order([grouping for _, grouping in groups])]
-    blueprint, design = encode(plan, response, variables, values, len(y), scope)
+    blueprint, design = encode(plan, response, variables, values, len(y), environment)
     blueprint = replace(blueprint, factors=tuple(factor for factor, _ in groups))
     design = replace(design, offset=selection.offset, groupings=[grouping for _, grouping in groups])
     blueprint.check_finite(design, selection.table)
-    if scope.context:
+    if environment.context:
         blueprint = replace(blueprint, probed=blueprint.probe())
 
     robust, clusters = request.robust or request.cluster is not None, _clusters(request, selection, groups)
@@ -58,18 +58,35 @@ def learn_variables(plan: Plan, selection: Selection) -> dict[str, Variable]:
 
 
 def encode(
-    plan: Plan, response: Response, variables: dict[str, Variable], values: Values, n_rows: int, scope: Scope
+    plan: Plan,
+    response: Response,
+    variables: dict[str, Variable],
+    values: Values,
+    n_rows: int,
+    environment: Environment,
 ) -> tuple[Blueprint, Design]:
     """The blueprint and the columns of the fixed terms."""
     terms = plan.terms
-    location, location_columns = Encoding.learn(with_intercept(terms.fixed), values, n_rows, scope)
-    spread, spread_columns = Encoding.learn(with_intercept(terms.scale), values, n_rows, scope)
+    location, location_columns = Encoding.learn(with_intercept(terms.fixed), values, n_rows, environment)
+    spread, spread_columns = Encoding.learn(with_intercept(terms.scale), values, n_rows, environment)
     shared = [term for term in terms.fixed if term not in set(terms.varying)]
-    blocks = [(terms.varying, location_columns), (shared, location_columns), (terms.scale, spread_columns)]
-    v, x, s = ([column for term in own for column in encoded[term]] for own, encoded in blocks)
-    encodings = location.only(terms.varying), location.only(shared), spread.only(terms.scale)
-    names = {term: location.names[term] for term in terms.fixed}
-    return Blueprint(response, variables, names, *encodings, plan.request.offset, (), plan.dot), Design(n_rows, v, x, s)
+    blueprint = Blueprint(
+        response=response,
+        variables=variables,
+        terms={term: location.names[term] for term in terms.fixed},
+        varying=location.only(terms.varying),
+        shared=location.only(shared),
+        scale=spread.only(terms.scale),
+        offset=plan.request.offset,
+        factors=(),
+        dot=plan.dot,
+    )
+    return blueprint, Design(
+        n_rows,
+        varying=[column for term in terms.varying for column in location_columns[term]],
+        shared=[column for term in shared for column in location_columns[term]],
+        scale=[column for term in terms.scale for column in spread_columns[term]],
+    )
 
 
 def check_level_count(name: str, count: int, n_rows: int | None = None) -> None:
@@ -104,7 +121,8 @@ def _clusters(
     if request.cluster is not None:
         clusters = selection.labels("cluster")[request.cluster].codes
     elif request.robust and groups:
-        clusters = groups[-1][1].index
+        _, outermost = groups[-1]
+        clusters = outermost.index
     else:
         return None
     if split := [factor.name for factor, grouping in groups if not lies_within(grouping, clusters)]:

@@ -8,10 +8,11 @@ import pandas as pd
 
 from jaxordinal.errors import DataError, listing
 from jaxordinal.frames.formula.adapter import Values
-from jaxordinal.frames.formula.encoding import Encoding, Scope
+from jaxordinal.frames.formula.encoding import Encoding, Environment
 from jaxordinal.frames.formula.syntax import RandomTerm
-from jaxordinal.frames.tables.columns import Labels
+from jaxordinal.frames.tables.columns import Labels, check_identifiers, read_groups, read_labels
 from jaxordinal.frames.tables.labels import label, lookalikes, positions
+from jaxordinal.frames.tables.table import Table
 from jaxordinal.sources.problem import Grouping
 
 
@@ -53,6 +54,10 @@ class GroupFactor:
         columns = iter([c for encoding, _ in self.encodings for c in encoding.columns(values, len(index))])
         return Grouping(index, size, [[next(columns) for _ in range(count)] for count in self.block_sizes])
 
+    def read(self, table: Table) -> dict[str, Labels]:
+        """The group's columns in new rows."""
+        return {name: _read_member(table, name, levels) for name, levels in self.members.items()}
+
     def locate(self, columns: Mapping[str, Labels]) -> tuple[np.ndarray, int]:
         """Each row's group, and the number of groups. New groups are numbered after the known ones."""
         codes = []
@@ -65,14 +70,14 @@ class GroupFactor:
 
 
 def learn_groups(
-    terms: Sequence[RandomTerm], columns: Mapping[str, Labels], values: Values, y: np.ndarray, scope: Scope
+    terms: Sequence[RandomTerm], columns: Mapping[str, Labels], values: Values, y: np.ndarray, environment: Environment
 ) -> list[tuple[GroupFactor, Grouping]]:
     found = []
-    for own in by_group(terms).values():
-        labels = {name: columns[name].without_unseen() for name in own[0].group}
+    for group_terms in by_group(terms).values():
+        labels = {name: columns[name].without_unseen() for name in group_terms[0].group}
         index, keys = _combine([column.codes for column in labels.values()], sort=True)
         members = {name: column.levels for name, column in labels.items()}
-        factor = GroupFactor(members, keys, encode_effects(own, values, len(y), scope))
+        factor = GroupFactor(members, keys, encode_effects(group_terms, values, len(y), environment))
         _check_effects(factor)
         found.append((factor, factor.grouping(index, len(keys), values)))
     return found
@@ -86,9 +91,27 @@ def by_group(terms: Sequence[RandomTerm]) -> dict[frozenset[str], list[RandomTer
 
 
 def encode_effects(
-    terms: Sequence[RandomTerm], values: Values, n_rows: int, scope: Scope
+    terms: Sequence[RandomTerm], values: Values, n_rows: int, environment: Environment
 ) -> tuple[tuple[Encoding, bool], ...]:
-    return tuple((Encoding.learn(term.effects, values, n_rows, scope)[0], term.independent) for term in terms)
+    return tuple((Encoding.learn(term.effects, values, n_rows, environment)[0], term.independent) for term in terms)
+
+
+def _read_member(table: Table, name: str, fitted: pd.Index) -> Labels:
+    """Release 0.1.0 took floats that are too long to be labels, so a fit that it saved must take them still."""
+    try:
+        return read_groups(table, name)
+    except DataError:
+        if _are_sound_labels(name, fitted):
+            raise
+    return read_labels(table, name)
+
+
+def _are_sound_labels(name: str, levels: pd.Index) -> bool:
+    try:
+        check_identifiers(name, Labels(np.arange(len(levels)), levels))
+    except DataError:
+        return False
+    return True
 
 
 def _check_new(name: str, new: pd.Index, known: pd.Index) -> None:

@@ -7,11 +7,13 @@ from typing import Literal
 import numpy as np
 
 from jaxordinal.frames.blueprint import Blueprint
-from jaxordinal.frames.tables.columns import read_groups, read_numbers
+from jaxordinal.frames.formula.encoding import Encoding
+from jaxordinal.frames.tables.columns import read_numbers
 from jaxordinal.frames.tables.table import Table
 from jaxordinal.sources.problem import Design
 
-Reads = Literal["none", "effects", "groups"]  # of the random terms
+Reads = Literal["none", "effects", "groups"]
+"""What is read of the random terms: nothing, the variables of their effects, or their groups as well."""
 
 
 class NewRows:
@@ -28,8 +30,8 @@ class NewRows:
         used = blueprint.variables_of(*(blueprint.encodings if self._factors else blueprint.fixed))
         variables = {variable.name: variable.read(table) for variable in used}
         offsets = [] if blueprint.offset is None else [read_numbers(table, blueprint.offset)]
-        names = [name for factor in self._factors for name in factor.members] if random == "groups" else []
-        groups = {name: read_groups(table, name) for name in names}
+        located = self._factors if random == "groups" else ()
+        groups = {name: labels for factor in located for name, labels in factor.read(table).items()}
 
         gaps = [mask for c in (*variables.values(), *offsets, *groups.values()) if (mask := c.missing()) is not None]
         self.rows = np.flatnonzero(~np.logical_or.reduce(gaps)) if gaps else np.arange(table.n_rows)
@@ -45,13 +47,15 @@ class NewRows:
     def design(self, changes: Mapping[str, np.ndarray] | None = None, base: Design | None = None) -> Design:
         """`base` is a design without these changes, whose columns are kept where the changes cannot reach."""
         blueprint, changes = self._blueprint, changes or {}
-        offset = changes.get(blueprint.offset or "", self._offset)  # it may also be a variable
+        offset = changes.get(blueprint.offset or "", self._offset)  # The offset may also be a variable.
         if base is None or blueprint.dependence is not None:
             return blueprint.design({**self.values, **changes}, offset, self._groups, self.table)
-        scopes = [blueprint.scopes(encoding) for encoding in blueprint.fixed]
-        reached = [[term for term, scope in own.items() if changes.keys() & scope] for own in scopes]
-        narrow = [encoding.only(terms) for encoding, terms in zip(blueprint.encodings, reached, strict=False)]
-        partial = replace(blueprint, varying=narrow[0], shared=narrow[1], scale=narrow[2])
+
+        def reached(encoding: Encoding) -> Encoding:
+            return encoding.only([term for term, scope in blueprint.scopes(encoding).items() if changes.keys() & scope])
+
+        varying, shared, scale = map(reached, blueprint.fixed)
+        partial = replace(blueprint, varying=varying, shared=shared, scale=scale)
         fresh = partial.design({**self.values, **changes}, offset, self._groups, self.table)
 
         def merged(block: str) -> list[np.ndarray]:

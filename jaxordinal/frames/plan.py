@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from formulaic.parser.types import Factor, Term
 
 from jaxordinal.errors import DataError, listing, suggestion
+from jaxordinal.frames.formula.adapter import Term, is_column
 from jaxordinal.frames.formula.syntax import (
     RandomTerm,
     expand_dot,
@@ -86,6 +86,7 @@ class Plan:
             dot = tuple(str(name).strip() for name in table.names if name not in taken)
         terms = Terms.of(request, dot, ordered=ordered)
         _check_removals(expand_dot(parsed.fixed, dot), table, dot)
+        _check_other_removals([request.scale, request.nonparallel, *(term.written for term in parsed.random)])
         usage = find_usage(terms.all, table, caller)
         if table.header(parsed.response) in map(table.header, (*usage.columns, *parsed.groups)):
             raise DataError(f"The response {parsed.response!r} cannot also be a predictor or a group.")
@@ -113,11 +114,19 @@ def _check_removals(text: str, table: Table, dot: Sequence[str]) -> None:
     """To subtract a misspelt term would keep the very one that was to go. A column that was never in is harmless."""
     in_dot = set(map(table.header, dot))
     for factor in removed_factors(text):
-        if factor.eval_method is not Factor.EvalMethod.LOOKUP or table.header(factor.expr) in in_dot:
+        if not is_column(factor) or table.header(factor.expr) in in_dot:
             raise DataError(
                 f"The formula subtracts {factor.expr}, which it does not contain. Name the term as it was added: "
                 "under '.', that is the column's name alone."
             )
+
+
+def _check_other_removals(parts: Sequence[bool | str | Sequence[str]]) -> None:
+    """The options that name terms, and random effects, have no '.', so they can subtract only what they add."""
+    for part in parts:
+        text = " + ".join(part) if not isinstance(part, bool | np.bool_ | str) else part
+        if isinstance(text, str) and (removed := removed_factors(text)):
+            raise DataError(f"{text.strip()!r} subtracts {removed[0].expr}, which it does not contain.")
 
 
 def _nonparallel_terms(fixed: Sequence[Term], nonparallel: bool | str | Sequence[str], ordered: bool) -> list[Term]:

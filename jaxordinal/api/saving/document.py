@@ -16,11 +16,12 @@ from jaxordinal.api.options import checked_options
 from jaxordinal.api.record import Record, Schema, request_of
 from jaxordinal.api.regions import Withheld
 from jaxordinal.api.saving.json_values import is_plain
+from jaxordinal.api.saving.transform_states import described_states, read_states, states_from_version_1
 from jaxordinal.errors import DataError, check_count, listing
 from jaxordinal.fitting.aliasing import Dependence
 from jaxordinal.frames.blueprint import Blueprint
 from jaxordinal.frames.design_matrix import encode
-from jaxordinal.frames.formula.encoding import Scope
+from jaxordinal.frames.formula.encoding import Environment
 from jaxordinal.frames.formula.syntax import parse
 from jaxordinal.frames.formula.variables import Context, Usage, Variable
 from jaxordinal.frames.formula.vetting import needed_objects
@@ -49,7 +50,9 @@ def described(record: Record) -> dict[str, Any]:
     options, domain = {name: _listed(schema.options[name]) for name in _OPTIONS}, schema.valid_on
     if isinstance(domain, Mapping):
         domain = {name: _distinct(_listed(extent)) for name, extent in domain.items()}
-    scopes, context = [encoding.scope for encoding in blueprint.encodings], blueprint.shared.context
+    environments, context = [encoding.environment for encoding in blueprint.encodings], blueprint.shared.context
+    states = {text: state for environment in environments for text, state in environment.states.items()}
+    categories = {code: levels for environment in environments for code, levels in environment.categories.items()}
     return {
         "options": options,
         "penalty": [schema.penalty.slopes, schema.penalty.differences, schema.penalty.standardize],
@@ -60,8 +63,8 @@ def described(record: Record) -> dict[str, Any]:
         "dot": blueprint.dot,
         "constants": {name: value for name, value in context.items() if is_plain(value)},
         "functions": [name for name, value in context.items() if not is_plain(value)],
-        "transforms": {code: state for scope in scopes for code, state in scope.state.items()},
-        "categories": {code: pd.Index(levels) for scope in scopes for code, levels in scope.categories.items()},
+        "transforms": described_states(states),
+        "categories": {code: pd.Index(levels) for code, levels in categories.items()},
         "groups": [
             {"members": factor.members, "keys": factor.keys, "covariance": matrix}
             | {"modes": effects.modes, "mode_covariances": effects.covariances, "singular": effects.singular}
@@ -95,9 +98,12 @@ def migrated(saved: dict[str, Any], version: int) -> dict[str, Any]:
     """A fit of an earlier format version, in the present one."""
     if version == 1:
         # These files do not say where the scale terms had their means, nor whether a number took only two values.
-        variables = {name: {"two_valued": None, **own} for name, own in saved["variables"].items()}
+        variables = {name: {"two_valued": None, **variable} for name, variable in saved["variables"].items()}
         added = {"aliased": None, "scale_means": np.zeros_like(saved["estimates"]["scale"]), "variables": variables}
         saved = saved | added | {"penalty": [*saved["penalty"], True]}
+        saved["transforms"] = states_from_version_1(
+            saved["transforms"], variables, saved["constants"], saved["functions"]
+        )
     return saved
 
 
@@ -152,10 +158,11 @@ def _covariance(saved: dict[str, Any], schema: Schema) -> Covariance:
 
 
 def _blueprint(saved: dict[str, Any], request: Request, ordered: bool, functions: Mapping[str, Any]) -> Blueprint:
-    variables = {name: _variable(name, own) for name, own in saved["variables"].items()}
+    variables = {name: _variable(name, variable) for name, variable in saved["variables"].items()}
     terms = Terms.of(request, saved["dot"], ordered=ordered)
-    context = _context(terms, variables, saved["constants"], saved["functions"], functions)  # vets the terms
-    scope = Scope(context, saved["transforms"], {code: list(own) for code, own in saved["categories"].items()})
+    context = _context(terms, variables, saved["constants"], saved["functions"], functions)  # This vets the terms.
+    states = read_states(saved["transforms"], terms.all, context)
+    environment = Environment(context, states, {code: list(levels) for code, levels in saved["categories"].items()})
     levels = _levels(saved["response"]["levels"])
     response = Response(parse(request.formula).response, levels, _shaped(saved["response"]["counts"], len(levels)))
     _require(response.seen.sum() > 1 and (response.counts >= 0).all(), "the response's counts")
@@ -164,16 +171,19 @@ def _blueprint(saved: dict[str, Any], request: Request, ordered: bool, functions
     plan = Plan(request, ordered, tuple(saved["dot"]), terms, Usage())
     factors, random = [], by_group(terms.random)
     for group in saved["groups"]:
-        members, keys = {name: _levels(own) for name, own in group["members"].items()}, group["keys"]
-        sizes = np.array([len(own) for own in members.values()])
+        members, keys = {name: _levels(labels) for name, labels in group["members"].items()}, group["keys"]
+        sizes = np.array([len(labels) for labels in members.values()])
         _require(
             keys.dtype.kind == "i" and keys.shape[1:] == sizes.shape and ((keys >= 0) & (keys < sizes)).all(),
             "the groups",
         )
-        factors.append(GroupFactor(members, keys, encode_effects(random.pop(frozenset(members)), nothing, 0, scope)))
-    blueprint = replace(encode(plan, response, variables, nothing, 0, scope)[0], factors=tuple(factors))
+        factors.append(
+            GroupFactor(members, keys, encode_effects(random.pop(frozenset(members)), nothing, 0, environment))
+        )
+    blueprint = replace(encode(plan, response, variables, nothing, 0, environment)[0], factors=tuple(factors))
 
-    learned = any(own and code not in scope.state for e in blueprint.encodings for code, own in e.scope.state.items())
+    # A transform whose state the file lacks has just learned one from no rows at all.
+    learned = any(encoding.environment.states.keys() - states.keys() for encoding in blueprint.encodings)
     _require(not random and not learned and blueprint.column_names == saved["columns"], "the formula's columns")
     probed = replace(blueprint, probed=saved["probe"])
     probed.check_unchanged()
@@ -192,12 +202,16 @@ def _dependence(saved: dict[str, Any], blueprint: Blueprint) -> Dependence:
 
 
 def _context(
-    terms: Terms, variables: Mapping[str, Variable], constants: dict[str, Any], own: list[str], given: Mapping[str, Any]
+    terms: Terms,
+    variables: Mapping[str, Variable],
+    constants: dict[str, Any],
+    callers: list[str],
+    given: Mapping[str, Any],
 ) -> Context:
     """A name such as pd.cut gets a stand-in for `pd` that holds nothing else."""
     # An attribute of a constant must be passed too, and no name may fall through to Python's builtins.
-    _require(all(name.isidentifier() for name in (*constants, *own)), "the caller's names")
-    names = [name for name in needed_objects(terms.all, variables, {*constants, *own}) if name not in constants]
+    _require(all(name.isidentifier() for name in (*constants, *callers)), "the caller's names")
+    names = [name for name in needed_objects(terms.all, variables, {*constants, *callers}) if name not in constants]
     if lacking := [name for name in names if name not in given]:
         example = ", ".join(f"{name!r}: {name}" for name in lacking)
         raise DataError(

@@ -51,7 +51,7 @@ _KINDS = {
     "float": _Kind(float, lambda value: [repr(value)], float),
     "array": _Kind(np.ndarray, _array_parts, _array),
     "index": _Kind(
-        pd.Index, _index_parts, lambda own, mixed: pd.Index(own, object if mixed else None, tupleize_cols=False)
+        pd.Index, _index_parts, lambda labels, mixed: pd.Index(labels, object if mixed else None, tupleize_cols=False)
     ),
     "tuple": _Kind(tuple, list, lambda *items: items),
     "set": _Kind(set | frozenset, lambda items: sorted(items, key=repr), lambda *items: set(items)),

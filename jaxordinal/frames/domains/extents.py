@@ -14,7 +14,8 @@ from jaxordinal.frames.tables.labels import label, positions
 from jaxordinal.frames.tables.table import Table
 from jaxordinal.sources.problem import stacked
 
-Extent = tuple[float, float] | np.ndarray  # an interval, or the codes of some levels
+Extent = tuple[float, float] | np.ndarray
+"""An interval, or the codes of some levels."""
 Extents = dict[str, Extent]
 
 
@@ -25,10 +26,7 @@ def read_extents(blueprint: Blueprint, domain: Mapping[str, Any]) -> Extents:
     variables = blueprint.variables
     extents = {name: _extent(v, domain[name]) if name in domain else _observed(v) for name, v in variables.items()}
     # Shared terms cannot move a gap, but a spline among them may end before the domain does.
-    ends = {
-        name: v.decode(np.where(np.isfinite(e := np.take(extents[name], [0, -1])), e, v.example))
-        for name, v in variables.items()
-    }
+    ends = {name: variable.decode(_finite_ends(variable, extents[name])) for name, variable in variables.items()}
     for encoding in (blueprint.shared, blueprint.scale):
         if len(encoding.knots):
             encoding.columns(ends, 2)
@@ -85,6 +83,12 @@ def describe_point(point: Mapping[str, Any]) -> str:
     return ", ".join(
         f"{name} = {rounded(value) if isinstance(value, float) else label(value)}" for name, value in point.items()
     )
+
+
+def _finite_ends(variable: Variable, extent: Extent) -> np.ndarray:
+    """An extent's first and last value, with a typical one in place of an infinite one."""
+    ends = np.take(extent, [0, -1])
+    return np.where(np.isfinite(ends), ends, variable.example)
 
 
 def _observed(variable: Variable) -> Extent:

@@ -1,9 +1,8 @@
 """A domain in user variables, compiled through the formula into a search for the smallest gap."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -14,7 +13,7 @@ from jaxordinal.frames.formula.variables import Variable
 from jaxordinal.validity.additive import AdditiveGap, Term, check_cells
 from jaxordinal.validity.curves import Curve
 
-_SEARCH_POINTS = 2**16  # in a term, shared among its searched variables
+_SEARCH_POINTS = 2**16  # A term's searched variables share this many points.
 _FINEST_SEARCH = 513
 _ZOOMS = 3
 
@@ -52,7 +51,7 @@ class GapDomain:
         self.gap = AdditiveGap(sizes, [term for term in terms if term], len(blueprint.varying.column_names))
 
     def __call__(self, differences: np.ndarray) -> np.ndarray:
-        """As a `Region`, for a constrained fit."""
+        """The rows at which the gaps are smallest, which makes this a `Region` for a constrained fit."""
         return self.worst(differences).rows[:, None] * self.gap.parts
 
     def worst(self, differences: np.ndarray, zooms: int = _ZOOMS) -> Worst:
@@ -77,9 +76,9 @@ class GapDomain:
                     values[pair] = found.point[name][0]
         return worst
 
-    def _choose_axes(self) -> dict[str, Any]:
+    def _choose_axes(self) -> dict[str, Curve | np.ndarray]:
         """For each variable, a `Curve` or the values that suffice, or else a grid to search."""
-        axes: dict[str, Any] = {}
+        axes: dict[str, Curve | np.ndarray] = {}
         for variable in self._variables:
             name, extent = variable.name, self._extents[variable.name]
             if not isinstance(extent, tuple) or extent[0] == extent[1]:
@@ -157,6 +156,8 @@ def search_grid(variable: Variable, extent: Extent, count: int) -> np.ndarray:
     return np.array([lower, *(centre + width * np.sinh(np.linspace(first, last, count)[1:-1])), upper])
 
 
-def _around(grid: Sequence[float], value: float) -> tuple[float, float]:
+def _around(grid: Curve | np.ndarray, value: float) -> tuple[float, float]:
+    """The neighbours of a value in the grid of a searched variable."""
+    assert not isinstance(grid, Curve)
     at = int(np.searchsorted(grid, value))
     return float(grid[max(at - 1, 0)]), float(grid[min(at + 1, len(grid) - 1)])

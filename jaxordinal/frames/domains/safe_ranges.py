@@ -63,10 +63,15 @@ class Gaps:
                 safe.append(interval)
             elif name in worst.point:
                 below, above = self.crossing_around(worst, name, interval)
-                pending += [(lower, below)] * (below is not None) + [(above, upper)] * (above is not None)
+                if below is not None:
+                    pending.append((lower, below))
+                if above is not None:
+                    pending.append((above, upper))
         return sorted(safe)
 
-    def crossing_around(self, worst: Finding, name: str, interval: tuple[float, float]) -> tuple[Any, Any]:
+    def crossing_around(
+        self, worst: Finding, name: str, interval: tuple[float, float]
+    ) -> tuple[float | None, float | None]:
         """The nearest valid values below and above the worst point, along one variable. None if there is none."""
         variable, start = self.blueprint.variables[name], float(worst.point[name])
         below = search_grid(variable, (interval[0], start), _ROOT_POINTS)[::-1]
@@ -78,7 +83,7 @@ class Gaps:
         for _ in range(_ROOT_ZOOMS):
             values = {other: np.full(len(path), value) for other, value in worst.point.items()} | {name: path}
             terms = varying_design(self.blueprint, values, len(path)) * self.differences[:, worst.pair, None]
-            # A sliver of margin, so that predict accepts the ends of a safe range.
+            # This leaves a sliver of margin, so that predict accepts the ends of a safe range.
             valid = self.at_zero[worst.pair] - terms.sum(0) >= 1e-13 * (1 + np.abs(terms).sum(0))
             if not valid.any():
                 break

@@ -3,9 +3,8 @@
 import ast
 from collections.abc import Container
 
-from formulaic.parser.types import Term
-
-from jaxordinal.frames.formula.syntax import expression, functions_in, names_in
+from jaxordinal.frames.formula.adapter import Term, expression
+from jaxordinal.frames.formula.expressions import functions_in, names_in
 
 _AFFINE = {"I", "center", "scale", "standardize"}
 _SPLINE_DEGREE_POSITION = 3

@@ -1,23 +1,16 @@
 """The text of a formula: its response, its fixed terms, and lme4's random-effect terms."""
 
-import ast
 import re
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from keyword import iskeyword
-
-from formulaic import Formula
-from formulaic.errors import FormulaicError
-from formulaic.parser import DefaultFormulaParser
-from formulaic.parser.algos import tokenize
-from formulaic.parser.types import Factor, Term, Token
 
 from jaxordinal.errors import DataError, listing
+from jaxordinal.frames.formula.adapter import Factor, FormulaSyntaxError, Term, Token, read_terms, read_tokens
+from jaxordinal.frames.formula.expressions import is_plain_name
 
-# To place an intercept of its own, formulaic would run code on the left of a ~ while it parses.
-_PARSER = DefaultFormulaParser(include_intercept=False)
+# R's as.factor and is.na begin with a keyword of Python's, so they cannot even be parsed.
+_R_KEYWORD_CALL = re.compile(r"(?<![\w.])((?:as|is)\.[\w.]+)\s*\(")
 _R_HABITS = {
     "factor": "write C(x)",
     "as.factor": "write C(x)",
@@ -32,23 +25,33 @@ _R_HABITS = {
     "pmax": "write np.maximum(x, z)",
     "pmin": "write np.minimum(x, z)",
     "as.numeric": "write x.astype(float)",
+    "as.integer": "write x.astype(int)",
+    "as.logical": "write x.astype(bool)",
+    "as.character": "write C(x)",
+    "is.na": "make that a column beforehand, since no term sees a row with a missing value",
     "interaction": "write a:b",
 }
 
 
 @dataclass(frozen=True)
 class RandomTerm:
-    """(effects | group). The group is the interaction of one or more columns."""
+    """A term (effects | group). The group is the interaction of one or more columns.
+
+    `written` is the text of the effects.
+    """
 
     group: tuple[str, ...]
     effects: tuple[Term, ...]
     independent: bool
+    written: str
 
 
 @dataclass(frozen=True)
 class ParsedFormula:
+    """`fixed` is the right-hand side without its random terms."""
+
     response: str
-    fixed: str  # the right-hand side without its random terms
+    fixed: str
     random: tuple[RandomTerm, ...]
 
     @property
@@ -63,31 +66,26 @@ class ParsedFormula:
 @lru_cache(maxsize=256)
 def parse(formula: str) -> ParsedFormula:
     tokens = _tokens(formula)
-    if len(tokens) < 3 or tokens[0].kind is not Token.Kind.NAME or not tokens[1].token.startswith("~"):
+    if len(tokens) < 3 or tokens[0].role != "name" or not tokens[1].text.startswith("~"):
         hint = "Put a name with spaces between backticks."
-        if tokens and tokens[0].kind is Token.Kind.PYTHON:
+        if tokens and tokens[0].role == "code":
             hint = "Write the column's name alone, as in 'y ~ x'. Its order is numeric, or that of levels=."
         raise DataError(
             f"The formula {formula!r} must read 'response ~ terms', with one column as the response. {hint}"
         )
-    start = formula.index("~", _span(tokens[0])[1]) + 1
+    response = tokens[0]
+    start = formula.index("~", response.end) + 1
     fixed, random, depth, opened = "", list[RandomTerm](), 0, 0
     for at, token in enumerate(tokens):
-        if token.kind is not Token.Kind.CONTEXT:
+        if token.role != "bracket":
             continue
         opened = at if depth == 0 else opened
-        depth += 1 if token.token in "([" else -1
-        bars = [bar for bar in tokens[opened:at] if bar.kind is Token.Kind.OPERATOR and "|" in bar.token]
-        if depth == 0 and bars:
-            text = formula[_span(tokens[opened])[0] : _span(token)[1]]
-            before, after = tokens[opened - 1].token, tokens[at + 1].token if at + 1 < len(tokens) else "+"
-            if len(bars) > 1 or bars[0].token not in ("|", "||") or before not in ("+", "~") or after[0] not in "+-":
-                raise DataError(f"The random term {text!r} must be added to the formula as (effects | group).")
-            effects = formula[_span(tokens[opened])[1] : _span(bars[0])[0]]
-            groups = _groups(text, tokens[next(i for i, t in enumerate(tokens) if t is bars[0]) + 1 : at])
-            random += [RandomTerm(group, _effects(text, effects), bars[0].token == "||") for group in groups]
-            fixed, start = f"{fixed}{formula[start : _span(tokens[opened])[0]]}1", _span(token)[1]
-    return ParsedFormula(tokens[0].token, fixed + formula[start:], tuple(random))
+        depth += 1 if token.text in "([" else -1
+        if depth == 0 and any(map(_is_bar, tokens[opened:at])):
+            random += _random_terms(formula, tokens, opened, at)
+            # A 1 stands in for the random term, so that the signs around it still parse.
+            fixed, start = f"{fixed}{formula[start : tokens[opened].start]}1", token.end
+    return ParsedFormula(response.text, fixed + formula[start:], tuple(random))
 
 
 @lru_cache(maxsize=256)
@@ -95,19 +93,18 @@ def parse_terms(text: str) -> tuple[Term, ...]:
     """The terms of a right-hand side, led by the intercept unless it removes that."""
     tokens = _tokens(plain := _rewritten(text))
     for before, token in zip([None, *tokens], tokens, strict=False):
-        if token.kind is Token.Kind.OPERATOR and ("|" in token.token or "~" in token.token):
-            raise DataError(f"{text.strip()!r} has a stray {token.token!r}. A random term needs brackets: (1 | group).")
-        if token.kind is Token.Kind.PYTHON and token.token.startswith("as."):  # Python cannot even parse these.
-            raise DataError(f"{token.token} cannot be parsed.{r_spelling(token.token.partition('(')[0])}")
-        if token.kind is Token.Kind.OPERATOR and token.token in ("^", "**") and before and before.token != ")":
-            raise DataError(f"In a formula, {before.token}{token.token}2 is not a power. Write I({before.token} ** 2).")
+        if token.role == "operator" and ("|" in token.text or "~" in token.text):
+            raise DataError(f"{text.strip()!r} has a stray {token.text!r}. A random term needs brackets: (1 | group).")
+        if token.role == "operator" and token.text in ("^", "**") and before and before.text != ")":
+            raise DataError(f"In a formula, {before.text}{token.text}2 is not a power. Write I({before.text} ** 2).")
     try:
-        terms = tuple(Formula(f"1 + {plain}" if tokens else "1", _parser=_PARSER))
-        for factor in (factor for term in terms for factor in term.factors):
-            expression(factor)
-        return terms
-    except (FormulaicError, SyntaxError, ValueError, KeyError, AttributeError, TypeError, IndexError) as error:
-        raise DataError(f"The terms {text.strip()!r} cannot be parsed: {_first_line(error)}") from error
+        return read_terms(f"1 + {plain}" if tokens else "1")
+    except FormulaSyntaxError as error:
+        for token in tokens:
+            if token.role == "code" and (call := _R_KEYWORD_CALL.search(token.text)):
+                hint = r_spelling(call[1]) or f" {call[1]} is R's, and a term's code is Python."
+                raise DataError(f"{token.text} cannot be parsed.{hint}") from error
+        raise DataError(f"The terms {text.strip()!r} cannot be parsed: {error}") from error
 
 
 def r_spelling(function: str) -> str:
@@ -118,23 +115,30 @@ def r_spelling(function: str) -> str:
 @lru_cache(maxsize=256)
 def removed_factors(text: str) -> tuple[Factor, ...]:
     """The factors that a right-hand side only subtracts, and never adds."""
-    minuses = [token for token in _tokens(text) if token.kind is Token.Kind.OPERATOR and "-" in token.token]
-    if not minuses:
+    if "-" not in text:
         return ()
-    pieces = [token for token in _tokens(_rewritten(text)) if token.kind in (Token.Kind.NAME, Token.Kind.PYTHON)]
-    kept = {factor.expr for term in parse_terms(text) for factor in term.factors}
-    factors = [
-        parse_terms(f"`{p.token}`" if p.kind is Token.Kind.NAME else f"{{{p.token}}}")[1].factors[0] for p in pieces
-    ]
-    written = Counter(factor.expr for factor in factors)
-    return tuple(factor for factor in factors if factor.expr not in kept and written[factor.expr] == 1)
+    added: set[Factor] = set()
+    subtracted: list[Factor] = []
+    after_minus = [False]  # This holds the latest sign outside all brackets, and then that within each open one.
+    for token in _tokens(_rewritten(text)):
+        if token.role == "bracket":
+            after_minus = [*after_minus, False] if token.text in "([" else after_minus[:-1] or [False]
+        elif token.role == "operator" and set(token.text) & set("+-"):
+            after_minus[-1] = token.text.count("-") % 2 == 1  # Adjacent signs, as in "+ -", are one token.
+        elif token.role in ("name", "code") and token.text != ".":
+            _, term = parse_terms(f"`{token.text}`" if token.role == "name" else f"{{{token.text}}}")
+            if any(after_minus):
+                subtracted += term.factors
+            else:
+                added.update(term.factors)
+    return tuple(factor for factor in dict.fromkeys(subtracted) if factor not in added)
 
 
 def expand_dot(text: str, columns: Iterable[str]) -> str:
     """Replace R's '.' by the given columns."""
     everything = " + ".join(f"`{column}`" for column in columns)
     for dot in reversed(_dots(text)):
-        text = f"{text[: _span(dot)[0]]}({everything or 1}){text[_span(dot)[1] :]}"
+        text = f"{text[: dot.start]}({everything or 1}){text[dot.end :]}"
     return text
 
 
@@ -150,84 +154,53 @@ def without_intercept(terms: Iterable[Term]) -> tuple[Term, ...]:
     return tuple(term for term in terms if term.degree)
 
 
-@lru_cache(maxsize=4096)
-def _expression(code: str) -> ast.expr:
-    quoted = re.sub(r"`([^`]*)`", lambda match: f"Q({match[1]!r})", code)
-
-    class Unquote(ast.NodeTransformer):
-        def visit_Call(self, node: ast.Call) -> ast.AST:
-            match node:
-                case ast.Call(ast.Name("Q"), [ast.Constant(str(name))]):
-                    return ast.Name(name, ast.Load())
-            return self.generic_visit(node)
-
-    return Unquote().visit(ast.parse(quoted.strip(), mode="eval").body)
-
-
-def expression(factor: Factor) -> ast.expr:
-    """A factor as Python syntax, in which a quoted column is a plain name."""
-    return (
-        ast.Name(factor.expr, ast.Load())
-        if factor.eval_method is Factor.EvalMethod.LOOKUP
-        else _expression(factor.expr)
-    )
-
-
-def names_in(node: ast.AST) -> list[str]:
-    return list(dict.fromkeys(part.id for part in ast.walk(node) if isinstance(part, ast.Name)))
-
-
-def functions_in(node: ast.AST) -> set[str]:
-    """The names that are called."""
-    return {part.func.id for part in ast.walk(node) if isinstance(part, ast.Call) and isinstance(part.func, ast.Name)}
-
-
-def _tokens(text: str) -> list[Token]:
+def _tokens(text: str) -> tuple[Token, ...]:
     try:
-        return list(tokenize(text))
-    except FormulaicError as error:
-        raise DataError(f"The formula {text!r} cannot be parsed: {_first_line(error)}") from error
+        return read_tokens(text)
+    except FormulaSyntaxError as error:
+        raise DataError(f"The formula {text!r} cannot be parsed: {error}") from error
 
 
 def _rewritten(text: str) -> str:
-    """Without the backticks that formulaic misreads."""
+    """The text without the backticks that formulaic misreads."""
     for token in reversed(_tokens(text)):
-        start, quoted = _span(token)[0], f"`{token.token}`"
-        if token.token in ("0", "1") and text.startswith(quoted, start):  # it would take these for the intercept
-            text = f"{text[:start]}Q({token.token!r}){text[start + len(quoted) :]}"
+        quoted = f"`{token.text}`"
+        # It would take a column named 0 or 1 for the intercept.
+        if token.text in ("0", "1") and text.startswith(quoted, token.start):
+            text = f"{text[: token.start]}Q({token.text!r}){text[token.start + len(quoted) :]}"
     # Inside code, it would put a plain name's backticks around every occurrence of its letters.
-    return re.sub("`([^`]*)`", _unquoted, text)
-
-
-def _unquoted(quoted: re.Match[str]) -> str:
-    name = quoted[1]
-    return f" {name} " if name.isascii() and name.isidentifier() and not iskeyword(name) else quoted[0]
+    return re.sub("`([^`]*)`", lambda name: f" {name[1]} " if is_plain_name(name[1]) else name[0], text)
 
 
 def _dots(text: str) -> list[Token]:
-    return [token for token in _tokens(text) if token.token == "."] if "." in text else []
+    return [token for token in _tokens(text) if token.text == "."] if "." in text else []
 
 
-def _span(token: Token) -> tuple[int, int]:
-    return token.source_start or 0, (token.source_end or 0) + 1
+def _is_bar(token: Token) -> bool:
+    return token.role == "operator" and "|" in token.text
 
 
-def _first_line(error: Exception) -> str:
-    return str(error).partition("\n")[0]
-
-
-def _effects(term: str, text: str) -> tuple[Term, ...]:
-    effects = parse_terms(text) if text.strip() else ()
+def _random_terms(formula: str, tokens: Sequence[Token], opened: int, closed: int) -> list[RandomTerm]:
+    """The random terms between the brackets at two positions among the tokens."""
+    text = formula[tokens[opened].start : tokens[closed].end]
+    bar_at, *further_bars = (at for at in range(opened, closed) if _is_bar(tokens[at]))
+    bar, before = tokens[bar_at], tokens[opened - 1].text
+    after = tokens[closed + 1].text if closed + 1 < len(tokens) else "+"
+    if further_bars or bar.text not in ("|", "||") or before not in ("+", "~") or after[0] not in "+-":
+        raise DataError(f"The random term {text!r} must be added to the formula as (effects | group).")
+    groups = _groups(text, tokens[bar_at + 1 : closed])
+    written = formula[tokens[opened].end : bar.start]
+    effects = parse_terms(written) if written.strip() else ()
     if not effects:
-        raise DataError(f"The random term {term!r} has no effects. A random intercept is (1 | group).")
-    return effects
+        raise DataError(f"The random term {text!r} has no effects. A random intercept is (1 | group).")
+    return [RandomTerm(group, effects, bar.text == "||", written) for group in groups]
 
 
-def _groups(term: str, tokens: list[Token]) -> list[tuple[str, ...]]:
-    """a/b gives the groups a and a:b."""
-    names, joints = tokens[::2], [token.token for token in tokens[1::2]]
-    if len(names) != len(joints) + 1 or any(n.kind is not Token.Kind.NAME for n in names) or set(joints) - {":", "/"}:
-        found = listing(token.token for token in tokens) or "nothing"
+def _groups(term: str, tokens: Sequence[Token]) -> list[tuple[str, ...]]:
+    """The groups after a bar. The nesting a/b gives two, a and a:b."""
+    names, joints = tokens[::2], [token.text for token in tokens[1::2]]
+    if len(names) != len(joints) + 1 or any(name.role != "name" for name in names) or set(joints) - {":", "/"}:
+        found = listing(token.text for token in tokens) or "nothing"
         raise DataError(f"The group of {term!r} must be a column, a:b or a/b, not {found}.")
-    columns = [name.token for name in names]
+    columns = [name.text for name in names]
     return [tuple(dict.fromkeys(columns[: at + 1])) for at, joint in enumerate([*joints, "/"]) if joint == "/"]

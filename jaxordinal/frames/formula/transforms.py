@@ -1,23 +1,23 @@
-"""The transforms that a formula may call, where they differ from formulaic's."""
+"""The rules that jaxordinal adds to the transforms: limits on their columns, and knots that increase."""
 
-import inspect
-from collections.abc import Callable, Mapping
-from functools import partial, wraps
+from collections.abc import Callable, Mapping, Sized
 from numbers import Real
 from typing import Any
 
 import numpy as np
-from formulaic.transforms import TRANSFORMS
 
 from jaxordinal.errors import DataError, listing
+from jaxordinal.frames.formula.states import BSpline
 from jaxordinal.model.model import MAX_DENSE_PARAMETERS
 from jaxordinal.runtime.devices import check_memory
 
-State = dict[str, Any]
+Arguments = Mapping[str, Any]
+"""A transform's arguments by name, with their defaults, apart from its column."""
 Quantiles = Callable[[np.ndarray, np.ndarray], np.ndarray]
 """From shares, and values to leave out, to a column's quantiles. They are NaN if no value is left."""
 
-# The argument that says how many columns a transform makes, or lists its knots.
+MAX_FACTOR_LEVELS = 5000
+# Each of these arguments says how many columns a transform makes, or lists its knots or levels.
 _WIDTH_ARGUMENTS = ("df", "degree", "knots", "levels")
 _MOST_TIED_VALUES = 64
 
@@ -33,33 +33,38 @@ def check_width(subject: str, width: float, n_rows: int, detail: str = "") -> No
     check_memory(f"{n_rows:,} rows of {width:,} columns", 2 * n_rows * width, remedy)
 
 
-def checked_arguments(name: str, column: Any, *arguments: Any, **words: Any) -> State:
-    """A call's arguments by name, with their defaults, apart from its column and formulaic's own."""
-    call = inspect.signature(TRANSFORMS[name]).bind(column, *arguments, **words)
-    call.apply_defaults()
-    options = {key: value for key, value in list(call.arguments.items())[1:] if not key.startswith("_")}
-    given = [options[key] for key in _WIDTH_ARGUMENTS if options.get(key) is not None]
-    width = max((float(value) if isinstance(value, Real) else np.size(value) for value in given), default=1)
-    check_width(f"{name}()", int(width), np.size(column))
-    return options
+def check_factor_size(code: str, n_levels: int, n_rows: int) -> None:
+    if n_levels > MAX_FACTOR_LEVELS:
+        raise DataError(f"{code} has {n_levels:,} levels, and a factor may have up to {MAX_FACTOR_LEVELS:,}.")
+    check_width(code, n_levels, n_rows)
 
 
-def mend_knots(state: State, options: State, quantiles: Quantiles) -> None:
+def check_arguments(name: str, arguments: Arguments, n_rows: int) -> None:
+    """Refuse arguments that ask a transform for too many columns."""
+    given = [arguments.get(key) for key in _WIDTH_ARGUMENTS]
+    counts = [int(float(value)) for value in given if isinstance(value, Real)]
+    # A range may be too long to turn into an array, so only its length is read.
+    lengths = [len(value) for value in given if isinstance(value, Sized) and getattr(value, "shape", None) != ()]
+    check = check_factor_size if name == "C" else check_width
+    check(f"{name}()", max([*counts, *lengths], default=1), n_rows)
+
+
+def mended_knots(spline: BSpline, arguments: Arguments, quantiles: Quantiles) -> BSpline:
     """Make the knots that formulaic chose for a B-spline increase, which its recurrence assumes and does not check.
 
     A value that many rows share can be several quantiles at once. A knot on a boundary gives a
     column of zeros, and more equal knots than the degree give a jump. The quantiles are then taken
     without that value.
     """
-    degree, lower, upper = options["degree"], state["lower_bound"], state["upper_bound"]
-    inner = np.sort(state["knots"][degree + 1 : -degree - 1])
+    degree, lower, upper = arguments["degree"], spline.knots[0], spline.knots[-1]
+    inner = np.sort(spline.knots[degree + 1 : -degree - 1])
     if (outside := inner[(inner < lower) | (inner > upper)]).size:
         raise DataError(
             f"The knots {listing(outside)} lie outside the spline's range, {lower:g} to {upper:g}. Remove them, "
             "or widen the range with lower_bound= and upper_bound=."
         )
     tied = np.zeros(0)
-    while options["knots"] is None:
+    while arguments["knots"] is None:
         values, counts = np.unique(inner, return_counts=True)
         faulty = values[(values == lower) | (values == upper) | (counts > max(degree, 1))]
         if not faulty.size:
@@ -69,44 +74,4 @@ def mend_knots(state: State, options: State, quantiles: Quantiles) -> None:
         if np.isnan(inner).any() or len(tied) > _MOST_TIED_VALUES:
             inner = lower + shares * (upper - lower)
             break
-    state["knots"] = np.pad([lower, *inner, upper], degree, mode="edge").tolist()
-
-
-def _counted(name: str) -> Callable[..., Any]:
-    """formulaic's transform, which would make any number of columns that it is asked for."""
-
-    @wraps(TRANSFORMS[name])
-    def call(column: Any, *arguments: Any, **words: Any) -> Any:
-        if not words.get("_state"):
-            checked_arguments(name, column, *arguments, **_public(words))
-        return TRANSFORMS[name](column, *arguments, **words)
-
-    return call
-
-
-@wraps(TRANSFORMS["bs"])
-def _b_spline(column: Any, *arguments: Any, _state: State, **words: Any) -> Any:
-    make_basis = partial(TRANSFORMS["bs"], column, *arguments, _state=_state, **words)
-    if _state or isinstance(column, dict):
-        return make_basis()
-    options = checked_arguments("bs", column, *arguments, **_public(words))
-    basis, chosen = make_basis(), _state["knots"]
-
-    def quantiles(shares: np.ndarray, tied: np.ndarray) -> np.ndarray:
-        x = np.asarray(column, float)
-        rest = x[(x >= _state["lower_bound"]) & (x <= _state["upper_bound"]) & ~np.isin(x, tied)]
-        return np.quantile(rest, shares) if rest.size else shares * np.nan
-
-    mend_knots(_state, options, quantiles)
-    return basis if _state["knots"] == chosen else make_basis()
-
-
-def _public(words: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in words.items() if not key.startswith("_")}
-
-
-BUILT_IN = {
-    **{name: _counted(name) for name in ("cr", "cs", "cc", "poly", "hashed")},
-    "bs": _b_spline,
-    "exp10": partial(np.power, 10.0),  # formulaic's exp10 is the tenth power.
-}
+    return BSpline(np.pad([lower, *inner, upper], degree, mode="edge").tolist())

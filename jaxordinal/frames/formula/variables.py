@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from formulaic.parser.types import Term
-from formulaic.transforms import TRANSFORMS
 
 from jaxordinal.errors import DataError, listing
-from jaxordinal.frames.formula.syntax import expression, functions_in, names_in, r_spelling
+from jaxordinal.frames.formula.adapter import BUILT_IN_NAMES, Term, expression, factors_of, is_built_in
+from jaxordinal.frames.formula.expressions import functions_in, names_in
+from jaxordinal.frames.formula.syntax import r_spelling
 from jaxordinal.frames.tables.columns import Labels, Numbers, holds_numbers, read_labels, read_numbers
 from jaxordinal.frames.tables.labels import positions
 from jaxordinal.frames.tables.table import Table
@@ -33,7 +33,7 @@ class Variable:
     name: str
     levels: pd.Index | None
     bounds: tuple[float, float]
-    example: Any
+    example: float
     dtype: Any = float
     two_valued: bool | None = False
 
@@ -46,14 +46,15 @@ class Variable:
             return cls(name, None, column.bounds, float(np.clip(mean, *column.bounds)), two_valued=two_valued)
         levels = column.levels
         if levels.dtype.kind == "f" and not computed and (np.abs(levels) < 2**53).all() and not (levels % 1).any():
-            levels = levels.astype(np.int64)  # one missing value makes pandas read whole numbers as floats
+            levels = levels.astype(np.int64)  # One missing value makes pandas read whole numbers as floats.
         categorical = column.declared or (column.levels.dtype.kind not in "biuf" and not computed)
         return cls.of_levels(name, levels, categorical, column.ordered)
 
     @classmethod
     def of_levels(cls, name: str, levels: pd.Index, categorical: bool, ordered: bool) -> "Variable":
-        own = {"b": bool, "i": np.int64, "u": np.int64, "f": levels.dtype}.get(levels.dtype.kind, object)
-        return cls(name, levels, (0, len(levels) - 1), 0, pd.CategoricalDtype(levels, ordered) if categorical else own)
+        plain = {"b": bool, "i": np.int64, "u": np.int64, "f": levels.dtype}.get(levels.dtype.kind, object)
+        dtype = pd.CategoricalDtype(levels, ordered) if categorical else plain
+        return cls(name, levels, (0, len(levels) - 1), 0, dtype)
 
     def decode(self, values: np.ndarray) -> Any:
         """The values as the formula sees them."""
@@ -70,7 +71,7 @@ class Variable:
         return values if self.levels is None else np.rint(values).astype(int)
 
     def all_values(self) -> np.ndarray:
-        """Its codes, or its two numbers. None for a number that takes more."""
+        """Its codes, or its two numbers. The array is empty for a number that takes more."""
         if self.levels is None:
             return np.array(self.bounds if self.two_valued else ())
         return np.arange(len(self.levels))
@@ -102,8 +103,8 @@ class Context(dict[str, Any]):
     """The caller's objects that a formula names. A module is pickled by its name."""
 
     def __reduce__(self) -> Any:
-        modules = {name: own.__name__ for name, own in self.items() if isinstance(own, ModuleType)}
-        return _restored, ({name: own for name, own in self.items() if name not in modules}, modules)
+        modules = {name: value.__name__ for name, value in self.items() if isinstance(value, ModuleType)}
+        return _restored, ({name: value for name, value in self.items() if name not in modules}, modules)
 
 
 def _restored(objects: dict[str, Any], modules: dict[str, str]) -> Context:
@@ -129,7 +130,7 @@ class Usage:
 
 def find_usage(terms: Sequence[Term], table: Table, caller: Mapping[str, Any]) -> Usage:
     usage = Usage()
-    for factor in dict.fromkeys(factor for term in terms for factor in term.factors):
+    for factor in factors_of(terms):
         node = expression(factor)
         if isinstance(node, ast.Name):
             usage.columns.append(node.id)
@@ -146,15 +147,15 @@ def find_usage(terms: Sequence[Term], table: Table, caller: Mapping[str, Any]) -
             if name in table and name not in functions:
                 usage.columns.append(name)
                 usage.computed |= {name} - usage.wrapped
-            elif name in caller and (name not in TRANSFORMS or _replaces(name, caller[name], functions)):
+            elif name in caller and (name not in BUILT_IN_NAMES or _replaces(name, caller[name], functions)):
                 usage.context[name] = _caller_object(name, caller[name], table)
-            elif name in functions and name not in TRANSFORMS and not hasattr(builtins, name):
+            elif name in functions and name not in BUILT_IN_NAMES and not hasattr(builtins, name):
                 hint = r_spelling(name) or (f" Write np.{name}." if hasattr(np, name) else "")
                 raise DataError(f"{factor.expr} calls {name}, which is not defined.{hint}")
-            elif name not in TRANSFORMS and not hasattr(builtins, name):
-                usage.columns.append(name)  # reading it gives the error, with a suggestion
+            elif name not in BUILT_IN_NAMES and not hasattr(builtins, name):
+                usage.columns.append(name)  # Reading it gives the error, with a suggestion.
     usage.columns = list(dict.fromkeys(usage.columns))
-    called = {name for term in terms for factor in term.factors for name in functions_in(expression(factor))}
+    called = {name for factor in factors_of(terms) for name in functions_in(expression(factor))}
     if clashes := called.intersection(usage.columns):
         raise DataError(f"{listing(clashes)} is both a column and a function of the formula. Rename the column.")
     _check_distinct(usage, table)
@@ -162,7 +163,7 @@ def find_usage(terms: Sequence[Term], table: Table, caller: Mapping[str, Any]) -
 
 
 def _check_distinct(usage: Usage, table: Table) -> None:
-    """formulaic keeps a transform's state under a name in which all punctuation reads alike."""
+    """While formulaic parses code, it gives each quoted name an alias in which all punctuation reads alike."""
     seen: dict[str, str] = {}
     for name in usage.columns:
         alias = re.sub(r"\W", "_", str(table.header(name)).strip())
@@ -175,7 +176,7 @@ def _check_distinct(usage: Usage, table: Table) -> None:
 
 def _replaces(name: str, value: Any, functions: set[str]) -> bool:
     """A function of the caller's hides the transform of that name, as it would in Python."""
-    return name in functions and callable(value) and value is not TRANSFORMS[name]
+    return name in functions and callable(value) and not is_built_in(name, value)
 
 
 def _caller_object(name: str, value: Any, table: Table) -> Any:

@@ -1,16 +1,16 @@
-"""What a formula from a file may say. formulaic evaluates terms as Python, so anything else is refused first."""
+"""What a formula from a file may say. Terms are run as Python, so anything else is refused first."""
 
 import ast
 from collections.abc import Collection, Iterable
 
 import numpy as np
-from formulaic.parser.types import Factor, Term
-from formulaic.utils.code import sanitize_variable_names
 
 from jaxordinal.errors import DataError
-from jaxordinal.frames.formula.syntax import names_in
+from jaxordinal.frames.formula.adapter import Term, expression, factors_of, is_column
+from jaxordinal.frames.formula.expressions import code_text, dotted_name, names_in
+from jaxordinal.frames.formula.states import STATE_TYPES
 
-_STATEFUL = {"center", "scale", "standardize", "poly", "bs", "cr", "cs", "cc", "Q"}
+_STATEFUL = {*STATE_TYPES, "Q"}
 _NUMPY = {"where", "clip", "round", "isin", "digitize", "interp", "array", "pi", "e", "inf", "nan"}
 _FIXED_NAMES = {
     *_STATEFUL,
@@ -24,32 +24,28 @@ _METHODS = {"abs", "astype", "between", "clip", "isin", "round"}
 _LARGEST_POWER = 1000
 
 
-def needed_objects(terms: Iterable[Term], variables: Collection[str], own: Collection[str]) -> list[str]:
-    """The dotted names by which the terms use the caller's `own` objects.
+def needed_objects(terms: Iterable[Term], variables: Collection[str], callers: Collection[str]) -> list[str]:
+    """The dotted names by which the terms use the caller's objects, whose names are `callers`.
 
     Raises:
         DataError: a term does more than arithmetic on the variables, with those objects and the fixed names.
     """
     found: list[str] = []
-    for factor in dict.fromkeys(factor for term in terms for factor in term.factors):
-        if factor.eval_method is Factor.EvalMethod.LOOKUP and factor.expr not in variables:
+    for factor in factors_of(terms):
+        if is_column(factor) and factor.expr not in variables:
             raise DataError(f"The term {factor.expr!r} is not a variable of the fit.")
-        if factor.eval_method is Factor.EvalMethod.PYTHON:
-            # This is the very text that formulaic would run, so no second parser can read it differently.
-            aliases: dict[str, str] = {}
-            code = ast.parse(sanitize_variable_names(factor.expr, {}, aliases), mode="eval").body
-            columns = {*variables, *(alias for alias, name in aliases.items() if name in variables)}
-            _Vetting(factor.expr, columns, own, found).check(code, "`")
+        # This is the very tree that the adapter runs, so no second parser can read the code differently.
+        _Vetting(factor.expr, variables, callers, found).check(expression(factor), "`")
     return list(dict.fromkeys(found))
 
 
 class _Vetting:
-    def __init__(self, text: str, columns: Collection[str], own: Collection[str], found: list[str]) -> None:
-        self._text, self._columns, self._own, self._found = text, columns, own, found
+    def __init__(self, text: str, columns: Collection[str], callers: Collection[str], found: list[str]) -> None:
+        self._text, self._columns, self._callers, self._found = text, columns, callers, found
 
-    def check(self, node: ast.AST, barred: str) -> None:
+    def check(self, node: ast.expr, barred: str) -> None:
         """`barred` are the characters that a string may not hold here."""
-        parts: list[ast.AST] = []
+        parts: list[ast.expr] = []
         match node:
             case ast.Constant(value) if not (isinstance(value, bytes) or set(barred) & set(str(value))):
                 pass
@@ -63,8 +59,10 @@ class _Vetting:
                     parts.append(function.value)
                 elif not self._is_known(function):
                     self._refuse(function)
-                if _dotted(function) not in _FIXED_NAMES - _STATEFUL:
-                    barred += "\\'\""  # formulaic pastes a stateful call's text between quotes, and runs that
+                if dotted_name(function) not in _FIXED_NAMES - _STATEFUL:
+                    # formulaic's own evaluator pastes a stateful call's text between quotes, and runs that.
+                    # The adapter never calls it, so this is a second line of defence.
+                    barred += "\\'\""
             case ast.BinOp(left, operator, right) if _is_arithmetic(left, operator, right):
                 parts = [left, right]
             case ast.UnaryOp(_, operand):
@@ -85,24 +83,17 @@ class _Vetting:
             self.check(part, barred)
 
     def _is_known(self, node: ast.AST) -> bool:
-        name = _dotted(node)
-        if name.partition(".")[0] in self._own:
+        name = dotted_name(node)
+        if name.partition(".")[0] in self._callers:
             self._found.append(name)
             return True
         return name in _FIXED_NAMES
 
-    def _refuse(self, node: ast.AST) -> None:
+    def _refuse(self, node: ast.expr) -> None:
         raise DataError(
-            f"The term {self._text} uses {ast.unparse(node)}, which a saved formula may not. Put that in a function "
+            f"The term {self._text} uses {code_text(node)}, which a saved formula may not. Put that in a function "
             "of your own, and pass it to jo.load as functions=."
         )
-
-
-def _dotted(node: ast.AST) -> str:
-    """Such as np.log, or nothing for any other kind of expression."""
-    if isinstance(node, ast.Attribute) and (owner := _dotted(node.value)):
-        return f"{owner}.{node.attr}"
-    return node.id if isinstance(node, ast.Name) else ""
 
 
 def _is_arithmetic(left: ast.expr, operator: ast.operator, right: ast.expr) -> bool:

@@ -16,9 +16,8 @@ import pandas as pd
 from jaxordinal.errors import DataError
 from jaxordinal.frames.blueprint import Blueprint
 from jaxordinal.frames.design_matrix import check_level_count, learn, learn_variables
-from jaxordinal.frames.formula.adapter import Values
-from jaxordinal.frames.formula.encoding import Scope
-from jaxordinal.frames.formula.syntax import expression
+from jaxordinal.frames.formula.adapter import Values, expression
+from jaxordinal.frames.formula.encoding import Environment
 from jaxordinal.frames.formula.variables import Variable
 from jaxordinal.frames.parquet.files import ArrowBatch, Files
 from jaxordinal.frames.parquet.transform_state import settle_transforms
@@ -86,7 +85,7 @@ def learn_stream(plan: Plan, files: Files) -> tuple[Blueprint, Stream, Selection
     }
     reading = _Reading(plan, files, variables, survey.tally, floats)
     state = settle_transforms(plan.terms.all, plan.usage.context, reading.values(few), reading.reduce_values)
-    blueprint, problem = learn(plan, few, Scope(plan.usage.context, state))
+    blueprint, problem = learn(plan, few, Environment(plan.usage.context, state))
 
     response = blueprint.response
     codes = response.matched(Labels(np.arange(len(survey.counts)), survey.counts.index))
