@@ -15,7 +15,7 @@ SECTIONS = {
     "Diagnostics": "calibration residuals goodness_of_fit scores",
     "Arrays": "cumulative_logits category_probs log_prob log_likelihood sample",
     "Certificates and sweeps": "certify Certificate Box Points Polytope sweep Sweep Grid",
-    "Pipelines": "estimate Estimate marginal_log_likelihood Head",
+    "Pipelines": "estimate Estimate Status marginal_log_likelihood Head",
     "Errors": "OrdinalError DataError SeparationError CrossingError ConvergenceError OrdinalWarning",
 }
 

@@ -1,6 +1,5 @@
 """A scikit-learn classifier. It needs the `sklearn` extra."""
 
-import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
@@ -14,17 +13,15 @@ from sklearn.utils import check_array, check_consistent_length
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from jaxordinal.api.fit import fit
 from jaxordinal.api.result import Fit
 from jaxordinal.api.table_to_record import fit_record
 from jaxordinal.errors import DataError, listing, warn
+from jaxordinal.frames.options import Options
 from jaxordinal.frames.tables.columns import Labels, read_labels
 from jaxordinal.frames.tables.labels import as_numbers, lookalikes, positions
 from jaxordinal.frames.tables.spelling import check_spelling
 from jaxordinal.frames.tables.table import Table
 from jaxordinal.model.penalty import Ridge
-
-_DEFAULTS = {name: own.default for name, own in inspect.signature(fit).parameters.items() if name != "data"}
 
 
 class OrdinalRegression(ClassifierMixin, BaseEstimator):
@@ -93,7 +90,7 @@ class OrdinalRegression(ClassifierMixin, BaseEstimator):
             levels = (self.classes_[np.argsort(numbers)] if has_order else self.classes_).tolist()
             options |= {} if has_order else self._without_order()
         options |= {"formula": f"{response} ~ .", "levels": levels, "weights": weights, "progress": False}
-        record = fit_record(table, {}, _DEFAULTS | options, quiet=True)
+        record = fit_record(table, {}, Options(**options), quiet=True)
 
         self.fit_ = Fit(replace(record, data=None, used=None, source=None))
         self.levels_, blueprint, found = np.array(self.fit_.levels), record.schema.blueprint, record.optimum.parameters
@@ -106,7 +103,7 @@ class OrdinalRegression(ClassifierMixin, BaseEstimator):
             raise DataError(
                 f"The classes {listing(self.classes_[twins].tolist())} are spellings of one level. Unify them."
             )
-        if self.levels is None and record.schema.family != "multinomial" and (np.diff(self._columns) < 0).any():
+        if self.levels is None and record.schema.options.family != "multinomial" and (np.diff(self._columns) < 0).any():
             warn(
                 f"The classes are not in sorted order, so pass levels={self.levels_.tolist()!r}. This fit is right, "
                 "but VotingClassifier, BaggingClassifier, StackingClassifier and cross_val_predict hand the "
@@ -156,7 +153,7 @@ class OrdinalRegression(ClassifierMixin, BaseEstimator):
             f"The order of the classes {listing(self.classes_.tolist())} is unknown, so the multinomial model, which "
             "needs none, is fitted. For an ordinal model pass levels=[lowest, ..., highest]."
         )
-        return {name: _DEFAULTS[name] for name in ("link", "thresholds", "valid_on")} | {
+        return {name: getattr(Options, name) for name in ("link", "thresholds", "valid_on")} | {
             "family": "multinomial",
             "nonparallel": True,
             "penalty": Ridge(self.alpha, standardize=self.standardize),

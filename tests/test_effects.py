@@ -237,3 +237,15 @@ def test_effects_by_several_columns():
     assert_allclose(found.estimate, jo.marginal_effects(fit, "x", data=data.query("arm == 'b' and w == 2")).estimate)
     with pytest.raises(jo.DataError, match="name of one column"):
         jo.calibration(fit, ["arm", "w"])
+
+
+def test_a_derivative_of_exactly_zero_is_an_effect():
+    data = simulated(1).assign(t=lambda d: d.h % 3)
+    for formula, at in (("y ~ t + x:t", {"t": 0}), ("y ~ I(x ** 2)", {"x": 0})):
+        assert_allclose(jo.marginal_effects(jo.fit(formula, data), "x", at=at).estimate, 0, atol=1e-12)
+
+
+def test_rounding_gives_a_treatment_no_third_value():
+    data = simulated(1).assign(dose=lambda d: np.array([0, 0.3, 0.1 + 0.2])[d.h % 3])
+    found, expected = (jo.marginal_effects(jo.fit("y ~ dose", own)) for own in (data, data.round(9)))
+    assert_allclose(found.estimate, expected.estimate)

@@ -275,10 +275,10 @@ def test_a_huge_crossed_model_is_refused_with_its_size():
 
 @pytest.mark.parametrize("deviation", [0.0, 0.15, 1.0])
 def test_a_start_from_some_groups_ends_at_the_same_optimum(deviation, monkeypatch):
-    monkeypatch.setattr("jaxordinal.fitting.search.chunk_rows", lambda *_: 1024)
+    monkeypatch.setattr("jaxordinal.sources.sizes.most_rows", lambda *_: 1024)
     data = simulated(12, n=9000, groups=600, deviation=deviation)
     fit = jo.fit("y ~ x + (1 | g)", data, quadrature=1)
-    monkeypatch.setattr("jaxordinal.fitting.starts._MANY_CHUNKS", 10**6)
+    monkeypatch.setattr("jaxordinal.fitting.starts._MANY_BATCHES", 10**6)
     expected = jo.fit("y ~ x + (1 | g)", data, quadrature=1)
     assert_allclose(fit.params, expected.params, atol=1e-8)
     assert_allclose(fit.random_cov["g"], expected.random_cov["g"], atol=1e-8)

@@ -106,3 +106,46 @@ def test_a_scale_model_with_outliers_reaches_its_highest_maximum(link, seed, tmp
     found = [jo.fit("y ~ x + z", own, link=link, scale="x").loglik for own in (data, data[::-1], tmp_path)]
     assert_allclose(found, found[0], atol=1e-8)
     assert found[0] > maxima.max() - 1e-6
+
+
+def test_a_cauchit_scale_model_with_outliers_in_both_parts():
+    rng = np.random.default_rng(11)
+    data = pd.DataFrame({"x": rng.normal(size=80), "s": rng.normal(size=80)})
+    data["y"] = np.searchsorted([-1, 0, 1], 2 * data.x + np.exp(0.5 * data.s) * rng.standard_cauchy(80) * 0.5)
+    data.loc[:3, "x"], data.loc[2:5, "s"] = rng.normal(size=4) * 30, rng.normal(size=4) * 8
+    x, s, y = data.x.to_numpy()[:, None], data.s.to_numpy()[:, None], data.y.to_numpy()
+
+    def loss(point):
+        eta = (np.cumsum([point[0], *np.exp(point[1:3])]) - point[3] * x) / np.exp(point[4] * s)
+        return np.nan_to_num(-log_probs(eta, y, link="cauchit").sum(), nan=1e9, posinf=1e9)
+
+    with np.errstate(all="ignore"):
+        best = max(-optimize.minimize(loss, rng.normal(size=5) * [1, 1, 1, 3, 0.3]).fun for _ in range(20))
+    assert jo.fit("y ~ x", data, link="cauchit", scale="s").loglik > best - 1e-6
+
+
+def test_a_remote_row_does_not_make_columns_look_dependent():
+    data = simulated(1).assign(b=lambda d: np.where(d.h < 3, "u", "v")).query("not (arm == 'c' and b == 'v')")
+    for formula, row in (("y ~ x * arm + arm * b", {"arm": "b"}), ("y ~ x + z + arm * b", {"z": -1e12})):
+        expected = jo.fit(formula, data)
+        fit = jo.fit(formula, with_row(data, x=1e12, y=3, **row))
+        assert_allclose([fit.loglik, *fit.params], [expected.loglik, *expected.params], rtol=1e-6)
+
+
+@pytest.mark.parametrize("size", [999, 1e5, 1e7])
+def test_likelihood_ratios_beside_a_row_of_high_leverage(size):
+    data = with_row(simulated(1), x=size, y=3, arm="b")
+    formulas = "x * arm", "x + arm", "x", "arm"
+    whole, additive, x_only, arm_only = (jo.fit(f"y ~ {formula}", data) for formula in formulas)
+    expected = 2 * np.array(
+        [additive.loglik - arm_only.loglik, additive.loglik - x_only.loglik, whole.loglik - additive.loglik]
+    )
+    assert_allclose(jo.term_tests(whole, "lr").statistic, expected, atol=1e-4)
+
+
+def test_brants_test_beside_a_remote_row():
+    data = simulated(1)
+    found, expected = (
+        jo.proportional_odds_test(jo.fit("y ~ x + z", own), "brant") for own in (with_row(data, x=1e12, y=3), data)
+    )
+    assert_allclose(found, expected, rtol=1e-5)

@@ -81,6 +81,25 @@ def test_effects_that_can_imitate_the_noise_are_refused(term, options):
             jo.fit(f"y ~ t + {term}", data, **options)
 
 
+def test_the_noise_is_identified_by_what_the_responses_can_show():
+    data = visits([0, 1]).assign(free=np.random.default_rng(0).normal(size=300), high=lambda d: d.y > 1)
+    data["spanned"] = 0.3 * data.t
+    for formula, offset in (("y ~ t + (t | id)", "spanned"), ("high ~ t + (t || id)", None)):
+        with pytest.raises(jo.DataError, match="cannot be told from the noise"):
+            jo.fit(formula, data, link="probit", offset=offset, quadrature=1)
+    for formula, offset in (("y ~ t + (t | id)", "free"), ("y ~ t + (t || id)", None)):
+        assert jo.fit(formula, data, link="probit", offset=offset, quadrature=1).se.notna().all()
+
+
+@pytest.mark.parametrize(
+    "cells", [{(1, 1): 3, (2, 1): 1, (2, 2): 6, (2, 3): 1, (3, 3): 1}, {(0, 0): 20, (1, 1): 20, (0, 1): 5}]
+)
+def test_a_second_factor_does_not_let_a_sharp_laplace_fit_through(cells):
+    data = pairs(cells).assign(site=lambda d: d.id % 3)
+    with pytest.raises(jo.ConvergenceError, match="groups of 'id' are tiny"):
+        jo.fit(f"{FORMULA} + (1 | site)", data)
+
+
 def test_a_third_visit_identifies_a_random_slope():
     fit = jo.fit("y ~ t + (t | id)", visits([0, 1, 2]), link="probit")
     assert abs(fit.params["t"] - 0.5) < 3 * fit.se["t"] < 0.5

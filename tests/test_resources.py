@@ -123,11 +123,11 @@ def test_ctrl_c_stops_a_sweep_that_would_take_days():
 def test_compiled_programs_do_not_pile_up(monkeypatch):
     monkeypatch.setattr(compilation, "_MOST_TRACES", 8)
     live = []
-    for levels in range(9, 17):
+    for levels in range(9, 21):
         jo.fit("y ~ x", simulated(0, levels=levels)).predict()
         gc.collect()
         live.append(len(jax.devices()[0].client.live_executables()))
-    assert max(live[4:]) <= max(live[:4]) < min(live) + 15
+    assert max(live[6:]) <= max(live[:6]) < min(live) + 15
 
 
 def test_a_dropped_fit_frees_its_rows_at_once(monkeypatch):

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from oracle import log_probs
+from samples import simulated
 from scipy import optimize, stats
 
 import jaxordinal as jo
@@ -106,3 +107,9 @@ def test_estimates_beyond_any_float_are_an_error(sign):
     with pytest.raises(jo.DataError, match="Centre the scale terms"):
         jo.fit("y ~ x", data, scale="year")
     assert jo.fit("y ~ x", data, scale="center(year)").params.iloc[-1] == pytest.approx(sign * 0.4, abs=0.1)
+
+
+def test_the_score_test_of_a_mixed_model_has_no_origin():
+    data = simulated(3, n=400, deviation=1)
+    fits = (jo.fit("y ~ x + (1 | g)", data.assign(z=data.z + shift), scale="z", quadrature=1) for shift in (0, 30))
+    assert_allclose(*map(jo.proportional_odds_test, fits), rtol=1e-6)

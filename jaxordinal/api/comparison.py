@@ -35,7 +35,7 @@ def compare(*fits: Fit) -> pd.DataFrame:
     rows = []
     for place, number in enumerate(order):
         record, fit = records[number], Fit(records[number])
-        row = {"formula": record.schema.request.formula, "n_params": fit.n_params, "loglik": fit.loglik}
+        row = {"formula": record.schema.options.formula, "n_params": fit.n_params, "loglik": fit.loglik}
         row |= {"aic": fit.aic, "bic": fit.bic}
         if (inner := next((at for at in reversed(order[:place]) if _nested(records[at], record)), None)) is not None:
             small = records[inner].optimum
@@ -79,6 +79,6 @@ def _nested(small: Record, large: Record) -> bool:
     return (
         reachable
         and small.optimum.n_params < large.optimum.n_params
-        and (large.schema.family == "multinomial" or np.array_equal(small.problem.y, large.problem.y))
+        and (large.schema.options.family == "multinomial" or np.array_equal(small.problem.y, large.problem.y))
         and is_nested(small.task(), large.task())
     )

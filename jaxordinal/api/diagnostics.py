@@ -35,7 +35,7 @@ def residuals(fit: Fit, kind: str = "probability", *, random: str = "average", s
     row = assessment.row_fit(_fitted(record, random), record.problem.y)
     values = row.below - row.above
     if kind == "surrogate":
-        link, share = LINKS[record.schema.link], seeded(seed).uniform(size=len(values))
+        link, share = LINKS[record.schema.options.link], seeded(seed).uniform(size=len(values))
         lower, upper = row.below + share * row.own, row.above + (1 - share) * row.own
         with in_float64():  # from the smaller tail, which rounding spares
             values = np.where(lower < upper, link.quantile(lower), -LINKS[link.mirror].quantile(upper))
@@ -53,7 +53,7 @@ def calibration(fit: Fit, by: str | None = None, *, bins: int = 10, random: str 
     check_count("bins", bins, 1)
     latent, y, weights = _fitted(record, random), record.problem.y, record.problem.frequencies
     groups = [
-        record.schema.request.cluster,
+        record.schema.options.cluster,
         *(name for factor in record.schema.blueprint.factors for name in factor.members),
     ]
     if by is None:

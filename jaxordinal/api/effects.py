@@ -13,6 +13,7 @@ from jaxordinal.api.prediction import read_all_rows, sound_rows
 from jaxordinal.api.record import Record
 from jaxordinal.api.result import Fit, record_of
 from jaxordinal.errors import DataError, listing, suggestion
+from jaxordinal.frames.formula.polynomial_degree import degree_in
 from jaxordinal.frames.formula.variables import Variable
 from jaxordinal.frames.new_rows import NewRows
 from jaxordinal.frames.tables.columns import check_complete, read_groups
@@ -176,6 +177,8 @@ def _derivatives(
 ) -> Iterator[tuple[str, np.ndarray]]:
     sound_rows(record.schema, record.latent(base), table, "raise")
     centred = record.optimum.at_mean_scale().parameters
-    step = central_step(variable.name, values, variable.bounds, base, design_at, centred)
+    encodings = record.schema.blueprint.encodings
+    smooth = all(degree_in(term, variable.name, own.context) for own in encodings for term in own.names)
+    step = central_step(variable.name, values, variable.bounds, base, design_at, centred, smooth=smooth)
     up, down = (_averages(record.latent(design), subgroups, 1 / step.length) for design in (step.after, step.before))
     yield "derivative", up - down

@@ -23,7 +23,7 @@ def explain(failure: FitFailure, schema: Schema, tally: Tally) -> OrdinalError:
     if failure.status is Status.COLLINEAR:
         return DataError(_collinear(names, failure.culprits[-1], schema, tally))
     if failure.status is Status.SEPARATED:
-        specific = set(names) & set(schema.blueprint.varying.column_names) and schema.family != "multinomial"
+        specific = set(names) & set(schema.blueprint.varying.column_names) and schema.options.family != "multinomial"
         sharing = "make their slopes shared, " if specific else ""
         if set(names) & set(schema.blueprint.scale.column_names):
             sharing += "remove them from scale too, "

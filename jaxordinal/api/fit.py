@@ -6,10 +6,10 @@ from typing import Any
 
 from jax.sharding import Mesh
 
-from jaxordinal.api.record import Quadrature
 from jaxordinal.api.result import Fit
 from jaxordinal.api.saving import file
 from jaxordinal.api.table_to_record import caller_names, fit_record
+from jaxordinal.frames.options import Options, Quadrature
 from jaxordinal.model.penalty import Ridge
 
 
@@ -75,7 +75,7 @@ def fit(
     >>> round(fit("rating ~ temp + contact", wine()).loglik, 3)
     -86.492
     """
-    options = {name: value for name, value in locals().items() if name != "data"}
+    options = Options(**{name: value for name, value in locals().items() if name != "data"})
     return Fit(fit_record(data, caller_names(), options))
 
 

@@ -28,7 +28,7 @@ def notes(record: Record) -> list[str]:
 
 
 def _reading(record: Record) -> Iterator[str]:
-    schema, family = record.schema, FAMILIES[record.schema.family]
+    schema, family = record.schema, FAMILIES[record.schema.options.family]
     if schema.blueprint.terms:
         direction = "moves mass to higher levels" if family.ordered else "favours its level over the first"
         conditional = " Slopes are conditional on the group." if schema.blueprint.factors else ""
@@ -40,7 +40,7 @@ def _reading(record: Record) -> Iterator[str]:
         )
     if schema.penalised:
         yield (
-            f"Penalised by {schema.penalty}. The log-likelihood leaves the penalty out. Errors come from the "
+            f"Penalised by {schema.options.penalty}. The log-likelihood leaves the penalty out. Errors come from the "
             "penalised information, and ignore the bias of shrinkage."
         )
 
@@ -87,18 +87,18 @@ def _random_effects(record: Record) -> Iterator[str]:
                 f"{_rank(matrix)} of {len(matrix)}. The other errors take that rank as known."
             )
     intercepts_only = all(factor.effects == ["Intercept"] for factor in factors)
-    if factors and intercepts_only and schema.family == "cumulative" and not schema.blueprint.scale.names:
+    if factors and intercepts_only and schema.options.family == "cumulative" and not schema.blueprint.scale.names:
         variances = [float(matrix[0, 0]) for matrix in optimum.parameters.random]
-        total = sum(variances) + LINKS[schema.link].variance
+        total = sum(variances) + LINKS[schema.options.link].variance
         shares = ", ".join(f"{f.name} {variance / total:.3f}" for f, variance in zip(factors, variances, strict=True))
         yield f"Latent intraclass correlation (each factor's share of the latent variance): {shares}."
-    if factors and schema.quadrature == "auto":
+    if factors and schema.options.quadrature == "auto":
         if optimum.nodes > 1:
             yield "Quadrature was used, because it did not confirm Laplace's approximation."
         elif len(factors) == 1 and len(factors[0].effects) <= 3:
             yield "Quadrature confirmed Laplace's approximation, so that was kept."
         else:
-            yield "Quadrature cannot check this model. Laplace's method understates variances when groups are tiny."
+            yield "Quadrature cannot check this model. Laplace's method misjudges variances when groups are tiny."
 
 
 def _rank(covariance: np.ndarray) -> int:
@@ -113,7 +113,7 @@ def _validity(record: Record) -> Iterator[str]:
     schema, optimum = record.schema, record.optimum
     if not schema.can_cross:
         return
-    scope = "" if schema.valid_on is None else " and on the domain of valid_on"
+    scope = "" if schema.options.valid_on is None else " and on the domain of valid_on"
     yield f"The probabilities are valid at every observed row{scope}. jo.check_validity answers for any other domain."
     places = "at an observed row", "on the domain of valid_on"
     for region, pair in sorted(optimum.active):

@@ -20,9 +20,9 @@ from jaxordinal.sources.problem import Design
 
 def odds_ratios(record: Record, profile: Any, reference: Any, level: float) -> pd.DataFrame:
     schema = record.schema
-    if schema.link != "logit":
+    if schema.options.link != "logit":
         raise DataError(
-            f"Slopes of the {schema.link} link are not log odds ratios. Use confint(), or compare predictions."
+            f"Slopes of the {schema.options.link} link are not log odds ratios. Use confint(), or compare predictions."
         )
     if profile is None and reference is None:
         if schema.blueprint.scale.names:
@@ -41,7 +41,7 @@ def odds_ratios(record: Record, profile: Any, reference: Any, level: float) -> p
             pd.DataFrame({"odds_ratio": estimate, "lower": estimate - critical, "upper": estimate + critical})
         )
     conditional = "conditional on the group" if schema.blueprint.factors else None
-    return table.rename_axis(index=f"odds of {FAMILIES[schema.family].odds}", columns=conditional)
+    return table.rename_axis(index=f"odds of {FAMILIES[schema.options.family].odds}", columns=conditional)
 
 
 def _between_profiles(record: Record, profile: Any, reference: Any) -> tuple[pd.Series, pd.Series]:

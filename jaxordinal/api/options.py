@@ -8,14 +8,15 @@ import numpy as np
 
 from jaxordinal.api.regions import Withheld
 from jaxordinal.errors import DataError, check_choice, check_count
+from jaxordinal.frames.options import Options
 from jaxordinal.frames.tables.table import Table
 from jaxordinal.model.model import THRESHOLDS
 from jaxordinal.model.penalty import Ridge
 
 
-def checked_options(options: dict[str, Any]) -> dict[str, Any]:
+def checked_options(given: Options) -> Options:
     """The options as a fit keeps them, safe from the caller's later edits."""
-    options = options | {name: _term_list(name, options[name]) for name in ("nonparallel", "scale")}
+    options = vars(given) | {name: _term_list(name, getattr(given, name)) for name in ("nonparallel", "scale")}
     options = {name: value.item() if isinstance(value, np.generic) else value for name, value in options.items()}
     check_choice("thresholds", options["thresholds"], THRESHOLDS)
     check_choice("missing", options["missing"], ("raise", "drop"))
@@ -31,15 +32,16 @@ def checked_options(options: dict[str, Any]) -> dict[str, Any]:
         "optimizer": (tuple | None, "an Optax transformation, such as optax.lbfgs()"),
     }.items():
         if not isinstance(value := options[option], kind):
-            given = repr(value) if isinstance(value, int | float | str) else f"a {type(value).__name__}"
-            raise DataError(f"{option} must be {wanted}, not {given}.")
+            shown = repr(value) if isinstance(value, int | float | str) else f"a {type(value).__name__}"
+            raise DataError(f"{option} must be {wanted}, not {shown}.")
     copies: dict[str, Any] = {
         name: deepcopy(value) for name, value in options.items() if isinstance(value, list | dict)
     }
     if not isinstance(options["valid_on"], Mapping | Withheld | None):
         domain = options["valid_on"]
         copies["valid_on"] = domain if isinstance(domain, Table) else Table(domain).snapshot()
-    return options | copies | {"penalty": (options["penalty"] or Ridge()).checked()}
+    copies["penalty"] = (options["penalty"] or Ridge()).checked()
+    return Options(**options | copies)
 
 
 def _term_list(option: str, terms: Any) -> Any:

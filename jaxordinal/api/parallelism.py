@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,6 +15,7 @@ from jaxordinal.api.table_to_record import refit
 from jaxordinal.errors import DataError, SeparationError, check_choice, listing, warn
 from jaxordinal.fitting.aliasing import Aliases
 from jaxordinal.fitting.status import FitFailure, Status
+from jaxordinal.frames.options import ParsedTerms
 from jaxordinal.inference import wald
 from jaxordinal.inference.hypotheses import Hypothesis
 from jaxordinal.inference.parallelism import brant_tests, even_bins, score_tests
@@ -49,7 +51,7 @@ def proportional_odds_test(fit: Fit, method: str = "score") -> pd.DataFrame:
     sets = [*([term] for term in terms), terms]
     bins = even_bins(response.counts[response.seen], _BINS) if record.schema.n_categories > _MOST_LEVELS else None
     # Merged levels of a cumulative model follow the same model. Other families keep theirs, and compare stretches.
-    models = _Models(record, bins if record.schema.family == "cumulative" else None)
+    models = _Models(record, bins if record.schema.options.family == "cumulative" else None)
     stretches = None if bins is None or models.bins is not None else bins[:-1]
     free = [str(term) for term in blueprint.varying.names] if tested is blueprint.shared else []
     if method == "wald":
@@ -63,7 +65,7 @@ def proportional_odds_test(fit: Fit, method: str = "score") -> pd.DataFrame:
 
 def _check_testable(record: Record) -> None:
     schema = record.schema
-    if schema.family == "multinomial":
+    if schema.options.family == "multinomial":
         raise DataError("The multinomial family shares no slope. Fit family='adjacent', and test that.")
     if len(schema.cutpoints) == 1 or not schema.blueprint.terms:
         raise DataError("There is nothing to test: that takes a predictor, and at least three levels.")
@@ -83,8 +85,8 @@ class _Models:
         blueprint = self.record.schema.blueprint
         if self.bins is None and set(terms) == set(map(str, blueprint.varying.names)):
             return self.record
-        codes = {str(term): code for term, code in blueprint.term_codes.items()}
-        changes = {"nonparallel": [codes[term] for term in terms], "quadrature": self.record.optimum.nodes}
+        chosen = ParsedTerms(frozenset(term for term in blueprint.terms if str(term) in terms))
+        changes: dict[str, Any] = {"nonparallel": chosen, "quadrature": self.record.optimum.nodes}
         if self.bins is not None:
             changes["thresholds"] = "flexible"
         return refit(self.record, changes, bins=self.bins)
@@ -126,10 +128,12 @@ def _without_refit(
     null: Record, sets: Sequence[Sequence[str]], method: str, stretches: np.ndarray | None
 ) -> list[wald.Test]:
     schema, whole = null.schema, null.schema.blueprint.complete
-    owners = [str(term) for encoding in whole.fixed[:2] for term, names in encoding.names.items() for _ in names]
+    owners = [
+        str(term) for encoding in (whole.varying, whole.shared) for term, names in encoding.names.items() for _ in names
+    ]
     columns = [[at for at, owner in enumerate(owners) if owner in terms] for terms in sets]
     aliases = Aliases.none(len(owners)) if schema.blueprint.dependence is None else schema.blueprint.dependence
-    n_varying, n_shared = (len(encoding.column_names) for encoding in schema.blueprint.fixed[:2])
+    n_varying, n_shared = len(schema.blueprint.varying.column_names), len(schema.blueprint.shared.column_names)
     if method == "score":
         if null.optimum.active:
             raise DataError("The fit lies on a validity constraint, so its score is not 0. Use method='lr'.")
@@ -137,11 +141,9 @@ def _without_refit(
         return score_tests(null.task(), null.optimum, spans, stretches)
     if schema.blueprint.factors:
         raise DataError("Brant's test would treat the rows of a group as independent. Use method='score'.")
-    if (schema.family, schema.link, schema.thresholds) != (
-        "cumulative",
-        "logit",
-        "flexible",
-    ) or schema.blueprint.scale.names:
+    options = schema.options
+    plain = (options.family, options.link, options.thresholds) == ("cumulative", "logit", "flexible")
+    if not plain or schema.blueprint.scale.names:
         raise DataError("Brant's test is for the plain cumulative logit model. Use method='score'.")
     try:
         contrasts = [

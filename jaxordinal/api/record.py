@@ -1,9 +1,8 @@
 """What a fit consists of, and the names of its parameters."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
@@ -13,8 +12,8 @@ from jaxordinal.fitting.aliasing import Aliases
 from jaxordinal.fitting.task import Task, model_of
 from jaxordinal.frames.blueprint import Blueprint
 from jaxordinal.frames.formula.syntax import expand_dot, parse, removed_factors
+from jaxordinal.frames.options import Options, Quadrature
 from jaxordinal.frames.parquet.files import Files
-from jaxordinal.frames.plan import Request
 from jaxordinal.frames.tables.labels import label
 from jaxordinal.frames.tables.selection import Tally, read_weights
 from jaxordinal.frames.tables.table import Table
@@ -22,45 +21,22 @@ from jaxordinal.inference import wald
 from jaxordinal.inference.optimum import Optimum
 from jaxordinal.inference.prediction import Latent
 from jaxordinal.kernels.families import FAMILIES, resolve
-from jaxordinal.model.penalty import Ridge
 from jaxordinal.runtime.devices import Devices
 from jaxordinal.sources.problem import Design, Problem
 from jaxordinal.sources.stream import NOT_IN_MEMORY, Data
 
-Quadrature = int | Literal["auto"]
 _NOT_HELD = (
     "This needs the rows that were fitted, which this fit does not hold. Pass them as data=, to this function "
     "if it takes that, or else to jo.load."
 )
 
 
-def request_of(options: Mapping[str, Any]) -> Request:
-    return Request(**{field.name: options[field.name] for field in fields(Request)})
-
-
 @dataclass(frozen=True)
 class Schema:
     """A model as the user asked for it and as its table defined it."""
 
-    request: Request
+    options: Options
     blueprint: Blueprint
-    family: str
-    link: str
-    thresholds: str
-    penalty: Ridge
-    valid_on: Any
-    quadrature: Quadrature
-    max_steps: int
-    progress: bool
-
-    @classmethod
-    def of(cls, options: Mapping[str, Any], blueprint: Blueprint) -> "Schema":
-        return cls(request_of(options), blueprint, **{field.name: options[field.name] for field in fields(cls)[2:]})
-
-    @property
-    def options(self) -> dict[str, Any]:
-        """The arguments of `fit` that a refit keeps."""
-        return vars(self.request) | {field.name: getattr(self, field.name) for field in fields(self)[2:]}
 
     @property
     def n_categories(self) -> int:
@@ -70,15 +46,17 @@ class Schema:
     @property
     def can_cross(self) -> bool:
         """Whether validity depends on the covariates."""
-        return FAMILIES[self.family].can_cross and bool(self.blueprint.varying.names) and len(self.cutpoints) > 1
+        return (
+            FAMILIES[self.options.family].can_cross and bool(self.blueprint.varying.names) and len(self.cutpoints) > 1
+        )
 
     @property
     def penalised(self) -> bool:
-        return bool(self.penalty.slopes or self.penalty.differences)
+        return not self.options.penalty.is_zero
 
     @cached_property
     def cutpoints(self) -> list[str]:
-        return self.blueprint.response.cutpoint_names(FAMILIES[self.family].ordered)
+        return self.blueprint.response.cutpoint_names(FAMILIES[self.options.family].ordered)
 
     @cached_property
     def flat_names(self) -> list[str]:
@@ -161,13 +139,25 @@ class Schema:
 
     @cached_property
     def _region(self) -> tuple[Any, Any]:
-        return compile_domain(self.valid_on, self.blueprint, FAMILIES[self.family])
+        return compile_domain(self.options.valid_on, self.blueprint, FAMILIES[self.options.family])
 
     def task(self, data: Data, quadrature: Quadrature, devices: Devices) -> Task:
-        model, (region, rays) = model_of(data.outline, *resolve(self.family, self.link), self.thresholds), self._region
+        model, (region, rays) = (
+            model_of(data.outline, *resolve(self.options.family, self.options.link), self.options.thresholds),
+            self._region,
+        )
         refines = quadrature == "auto"
         model = model if refines else model.with_nodes(quadrature)
-        return Task(model, data, self.penalty, self.max_steps, refines, region, rays, devices=devices)
+        return Task(
+            model,
+            data,
+            self.options.penalty,
+            self.options.max_steps,
+            refines,
+            valid_on=region,
+            rays=rays,
+            devices=devices,
+        )
 
     def level_between(self, pair: int) -> str:
         response = self.blueprint.response
@@ -198,22 +188,27 @@ class Record:
         """Without the columns that the model does not use and the rows that it left out."""
         if self.used is None:
             return self
-        request, blueprint = self.schema.request, self.schema.blueprint
+        options, blueprint = self.schema.options, self.schema.blueprint
         groups = [name for factor in blueprint.factors for name in factor.members]
         names = [
             blueprint.response.name,
             *blueprint.variables,
             *groups,
-            request.weights,
-            request.offset,
-            request.cluster,
+            options.weights,
+            options.offset,
+            options.cluster,
         ]
         # A refit reads the formula again, so a column that it subtracts keeps its name.
-        subtracted = [factor.expr for factor in removed_factors(expand_dot(parse(request.formula).fixed, ()))]
+        subtracted = [factor.expr for factor in removed_factors(expand_dot(parse(options.formula).fixed, ()))]
         table = self.used.only([name for name in names if name is not None], subtracted, blueprint.response.name)
         schema = self.schema
-        if isinstance(patterns := schema.valid_on, Table):
-            schema = replace(schema, valid_on=patterns.only([name for name in blueprint.variables if name in patterns]))
+        if isinstance(patterns := schema.options.valid_on, Table):
+            schema = replace(
+                schema,
+                options=replace(
+                    options, valid_on=patterns.only([name for name in blueprint.variables if name in patterns])
+                ),
+            )
         return replace(self, schema=schema, used=table, source=table)
 
     @property
@@ -244,7 +239,7 @@ class Record:
 
     def weights_in(self, table: Table) -> np.ndarray:
         """The fit's column of weights if the table has it, and else ones."""
-        name = self.schema.request.weights
+        name = self.schema.options.weights
         weights = read_weights(table, name) if name is not None and name in table else np.ones(table.n_rows)
         if not weights.sum() > 0:
             raise DataError(f"The weights {name!r} are missing in some row, or all 0.")
@@ -258,7 +253,7 @@ class Record:
 
     def latent(self, design: Design) -> Latent:
         modes = [effects.modes for effects in self.optimum.effects]
-        return Latent(self.schema.family, self.schema.link, self.optimum.parameters, design, modes)
+        return Latent(self.schema.options.family, self.schema.options.link, self.optimum.parameters, design, modes)
 
     def critical(self, level: float) -> float:
         """How many standard errors a Wald interval spans to each side."""

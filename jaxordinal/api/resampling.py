@@ -96,7 +96,7 @@ def _resampler(record: Record, method: str | None) -> tuple[str, Problem, Any]:
                 "There are no clusters: pass cluster= to jo.fit, or for crossed groups method='parametric'."
             )
         return method, problem, partial(resampling.by_clusters, problem, clusters)
-    if (method == "rows" and mixed) or record.schema.request.cluster is not None:
+    if (method == "rows" and mixed) or record.schema.options.cluster is not None:
         raise DataError(f"method={method!r} would ignore the dependence within groups or clusters. Leave method out.")
     if method == "rows":
         return method, problem, partial(resampling.by_rows, problem)

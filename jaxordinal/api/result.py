@@ -38,7 +38,9 @@ class Fit:
 
     def __repr__(self) -> str:
         schema = self._record.schema
-        return f"<Fit {schema.request.formula!r}: {schema.family} {schema.link}, loglik {self.loglik:.3f}>"
+        return (
+            f"<Fit {schema.options.formula!r}: {schema.options.family} {schema.options.link}, loglik {self.loglik:.3f}>"
+        )
 
     @property
     def params(self) -> pd.Series:
@@ -133,7 +135,7 @@ class Fit:
         )
 
     def update(self, **options: Any) -> "Fit":
-        """A new fit, with some arguments of `fit` changed. `optimizer` and a table's `mesh` are not carried over."""
+        """A new fit, with some arguments of `fit` changed. `optimizer` is not carried over."""
         return Fit(refit(self._record, options, caller_names()))
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -67,31 +67,31 @@ def summarize(record: Record, criteria: Mapping[str, float], level: float) -> Su
     else:
         sections[f"Thresholds (9 of {n_cuts:,})"] = thresholds.iloc[np.linspace(0, n_cuts - 1, 9).astype(int)]
     formatted = {name: table.apply(_format_column).rename(columns=headings) for name, table in sections.items()}
-    link = "" if FAMILIES[schema.family].logit_only else f" {schema.link}"
-    title = f"{schema.family.capitalize()}{link}{' mixed' * bool(schema.blueprint.factors)} model"
+    link = "" if FAMILIES[schema.options.family].logit_only else f" {schema.options.link}"
+    title = f"{schema.options.family.capitalize()}{link}{' mixed' if schema.blueprint.factors else ''} model"
     return Summary(title, _facts(record, criteria), formatted, notes(record))
 
 
 def _facts(record: Record, criteria: Mapping[str, float]) -> dict[str, str]:
     schema, optimum = record.schema, record.optimum
-    request, response = schema.request, schema.blueprint.response
+    options, response = schema.options, schema.blueprint.response
     levels = [
         f"{label(level)} ({count:,.10g})"
         for level, count in zip(response.levels.tolist(), response.counts, strict=True)
     ]
     if len(levels) > _LONGEST_LIST:
         levels = [*levels[:3], f"{len(levels) - 6:,} more", *levels[-3:]]
-    weighted = f", with weights {request.weights!r} summing to {response.counts.sum():,.10g}" if request.weights else ""
+    weighted = f", with weights {options.weights!r} summing to {response.counts.sum():,.10g}" if options.weights else ""
     method = (
         "Laplace approximation" if optimum.nodes == 1 else f"adaptive Gauss-Hermite quadrature, {optimum.nodes} nodes"
     )
     measures = [f"log-likelihood {optimum.loglik:.3f}", f"{optimum.n_params} parameters"]
     facts = {
-        "Formula": request.formula,
+        "Formula": options.formula,
         "Equation": _equation(schema),
-        "Offset": request.offset or "",
-        "Thresholds": schema.thresholds if schema.thresholds != "flexible" else "",
-        "Levels (counts)": (" < " if FAMILIES[schema.family].ordered else ", ").join(levels),
+        "Offset": options.offset or "",
+        "Thresholds": schema.options.thresholds if schema.options.thresholds != "flexible" else "",
+        "Levels (counts)": (" < " if FAMILIES[schema.options.family].ordered else ", ").join(levels),
         "Batch": f"{record.tally.used:,}{weighted}",
         "Groups": ", ".join(f"{factor.name} ({len(factor.keys):,})" for factor in schema.blueprint.factors),
         "Errors": _errors(record),
@@ -103,7 +103,7 @@ def _facts(record: Record, criteria: Mapping[str, float]) -> dict[str, str]:
 
 
 def _errors(record: Record) -> str:
-    clusters, name = record.optimum.clusters, record.schema.request.cluster
+    clusters, name = record.optimum.clusters, record.schema.options.cluster
     if clusters is None:
         return ""
     units = f"clusters of {name!r}" if name else "groups" if record.schema.blueprint.factors else "observations"
@@ -118,7 +118,7 @@ def _equation(schema: Schema) -> str:
     )
     predictor = f"({predictor}) / exp(s'gamma)" if blueprint.scale.names else predictor
     effects = ", b ~ N(0, G)" if blueprint.factors else ""
-    return f"{FAMILIES[schema.family].equation.format(link=schema.link)} = {predictor}{effects}"
+    return f"{FAMILIES[schema.options.family].equation.format(link=schema.options.link)} = {predictor}{effects}"
 
 
 def _format_column(column: pd.Series) -> pd.Series:

@@ -1,93 +1,42 @@
-"""From checked options and a table to the record of a fit. `fit`, `update` and every refit come through here."""
+"""From options and a table to the record of a fit. `fit`, `update` and every refit come through here."""
 
 import sys
 from collections import ChainMap
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxordinal.api.failures import explain
 from jaxordinal.api.options import checked_options
-from jaxordinal.api.record import Record, Schema, request_of
+from jaxordinal.api.record import Record, Schema
 from jaxordinal.errors import DataError, suggestion, warn
 from jaxordinal.fitting.aliasing import find_dependence
 from jaxordinal.fitting.status import FitFailure, Status
 from jaxordinal.frames.aliasing import avoidable_columns
 from jaxordinal.frames.blueprint import Blueprint
 from jaxordinal.frames.design_matrix import learn
+from jaxordinal.frames.options import Options, ParsedTerms
 from jaxordinal.frames.parquet.files import Files, names_files
 from jaxordinal.frames.parquet.streaming import learn_stream
-from jaxordinal.frames.plan import Plan
-from jaxordinal.frames.tables.selection import Selection, Tally
+from jaxordinal.frames.plan import Plan, nonparallel_terms
+from jaxordinal.frames.tables.selection import Tally
 from jaxordinal.frames.tables.table import Table
 from jaxordinal.inference.optimum import Optimum, maximize
-from jaxordinal.kernels.families import resolve
 from jaxordinal.runtime.devices import Devices, digest
 from jaxordinal.runtime.progress import progress_bar
 from jaxordinal.sources.problem import Problem
 from jaxordinal.sources.stream import Data
 
-_ONE_FIT_ONLY = {"optimizer": None, "mesh": None}  # they change only the path, and could not be pickled
+# A refit that changes only these has the columns that the fit had, though perhaps in another order.
+_KEEPING_COLUMNS = {"link", "thresholds", "nonparallel", "quadrature", "valid_on", "penalty", "optimizer", "max_steps"}
 
 
-def fit_record(
-    data: Any,
-    caller: Mapping[str, Any],
-    options: dict[str, Any],
-    *,
-    quiet: bool = False,
-    bins: np.ndarray | None = None,
-) -> Record:
-    """`options` holds every argument of `fit` but the data.
-
-    Args:
-        quiet: take fractional weights as meant.
-        bins: merge the response's levels, into this category for each.
-    """
-    options, devices = checked_options(options), Devices(options["mesh"])
-    shown = {name: value for name, value in options.items() if not isinstance(value, Table)}
-    devices.agree("options", lambda: repr(shown | _ONE_FIT_ONLY | {"progress": None}), "Pass each the same.")
-    source = _opened(data, devices, options["progress"])
-    if isinstance(source, Files):
-        devices = source.devices
-        if options["optimizer"] is not None:
-            raise DataError("optimizer= runs in one compiled loop, which cannot read files. Leave it out.")
-    request, (family, _) = request_of(options), resolve(options["family"], options["link"])
-    plan = Plan.of(request, source.header if isinstance(source, Files) else source, caller, ordered=family.ordered)
-    blueprint, rows, selection = _read(plan, source, devices)
-    if selection.fractional and request.cluster is None and not quiet:
-        warn(
-            f"The weights {request.weights!r} are not whole numbers. They are treated as frequencies, not as survey "
-            "weights, so the standard errors depend on their sum. For survey weights, pass cluster=."
-        )
-    if bins is not None:
-        blueprint, rows = replace(blueprint, response=blueprint.response.merged(bins)), rows.with_merged_levels(bins)
-    schema = Schema.of(options, blueprint)
-    if schema.penalty.differences and not blueprint.varying.names:
-        raise DataError("Ridge(differences=...) has nothing to shrink, as no slope is cutpoint-specific.")
-
-    with progress_bar("fit", "passes", schema.progress) as bar:
-
-        def solve(schema: Schema, rows: Data) -> Optimum:
-            task = schema.task(rows, schema.quadrature, devices)
-            return maximize(replace(task, optimizer=options["optimizer"], on_passes=bar.update))
-
-        schema, rows, optimum = _solve(solve, schema, rows, selection.tally)
-    if isinstance(source, Files):
-        return Record(schema, optimum, selection.tally, rows, None, source, devices)
-    # Each host holds the whole table, so a later tool need not be called on all of them.
-    return Record(
-        schema,
-        optimum,
-        selection.tally,
-        rows,
-        selection.table,
-        source,
-        Devices(devices.local) if devices.n_hosts > 1 else devices,
-    )
+def fit_record(data: Any, caller: Mapping[str, Any], options: Options, *, quiet: bool = False) -> Record:
+    """`quiet` takes fractional weights as meant."""
+    return _fitted(*_prepared(data, caller, options, quiet=quiet))
 
 
 def refit(
@@ -97,32 +46,120 @@ def refit(
     *,
     bins: np.ndarray | None = None,
 ) -> Record:
-    """The same table, or `changes["data"]`, under some other options."""
-    options = record.schema.options | _ONE_FIT_ONLY
-    for name in changes.keys() - {*options, "data"}:
-        raise TypeError(f"update() got an unknown option {name!r}.{suggestion(name, options)}")
+    """The same table, or `changes["data"]`, under some other options, and on the fit's own devices.
+
+    Args:
+        bins: merge the response's levels, into this category for each.
+    """
+    known, blueprint = vars(record.schema.options), record.schema.blueprint
+    for name in changes.keys() - {*known, "data"}:
+        raise TypeError(f"update() got an unknown option {name!r}.{suggestion(name, known)}")
     if "formula" not in changes:
-        record.schema.blueprint.check_unchanged()
-    data = record.held_source if changes.get("data") is None else changes["data"]
-    # A new formula means what the caller's names mean now, and an old one what they meant then.
-    layers = [dict(record.schema.blueprint.shared.context), dict(caller or {})]
-    names = ChainMap(*(layers[::-1] if changes.keys() & {"formula", "scale"} else layers))
-    return fit_record(data, names, {name: changes.get(name, value) for name, value in options.items()}, bins=bins)
+        blueprint.check_unchanged()
+    options = replace(record.schema.options, mesh=record.devices.mesh)
+    options = replace(options, **{name: changes[name] for name in changes.keys() & known})
+    if changes.keys() <= _KEEPING_COLUMNS and record.data is not None and blueprint.dependence is None:
+        options, read = _rearranged(record, options)
+    else:
+        data = record.held_source if changes.get("data") is None else changes["data"]
+        # A new formula means what the caller's names mean now, and an old one what they meant then.
+        layers = [dict(blueprint.shared.context), dict(caller or {})]
+        options, read = _prepared(
+            data, ChainMap(*(layers[::-1] if changes.keys() & {"formula", "scale"} else layers)), options
+        )
+    if bins is not None:
+        merged = replace(read.blueprint, response=read.blueprint.response.merged(bins))
+        read = read._replace(blueprint=merged, rows=read.rows.with_merged_levels(bins))
+    return _fitted(options, read)
+
+
+class _Read(NamedTuple):
+    """A table, made ready to be fitted. The fields are those of a `Record`."""
+
+    blueprint: Blueprint
+    rows: Data
+    tally: Tally
+    used: Table | None
+    source: Table | Files | None
+    devices: Devices
+
+
+def _prepared(data: Any, caller: Mapping[str, Any], options: Options, *, quiet: bool = False) -> tuple[Options, _Read]:
+    options, devices = _agreed(options)
+    source = _opened(data, devices, options.progress)
+    if isinstance(source, Files):
+        _check_streams(options)
+        blueprint, stream, selection = learn_stream(Plan.of(options, source.header, caller), source)
+        read = _Read(blueprint, stream, selection.tally, None, source, source.devices)
+    else:
+        plan = Plan.of(options, source, caller)
+        selection = plan.select(source)
+        blueprint, rows = learn(plan, selection)
+        devices.agree("tables", partial(_digest, rows), "Pass each the whole table, or its own Parquet files.")
+        read = _Read(blueprint, rows, selection.tally, selection.table, source, devices)
+    if selection.fractional and options.cluster is None and not quiet:
+        warn(
+            f"The weights {options.weights!r} are not whole numbers. They are treated as frequencies, not as survey "
+            "weights, so the standard errors depend on their sum. For survey weights, pass cluster=."
+        )
+    return options, read
+
+
+def _rearranged(record: Record, options: Options) -> tuple[Options, _Read]:
+    """The fit's own rows. If no column moves they are the very same object, so their packed copy serves again."""
+    (options, devices), blueprint, rows = _agreed(options), record.schema.blueprint, record.data
+    assert rows is not None
+    if isinstance(record.source, Files):
+        _check_streams(options)
+    if (varying := nonparallel_terms(list(blueprint.terms), options)) != list(blueprint.varying.names):
+        blueprint, order = blueprint.with_varying(varying)
+        rows = rows.changed(partial(_with_location, order, len(blueprint.varying.column_names)))
+    return options, _Read(blueprint, rows, record.tally, record.used, record.source, devices)
+
+
+def _with_location(order: list[int], n_varying: int, part: Problem) -> Problem:
+    location = part.design.location
+    columns = [location[column] for column in order]
+    return replace(part, design=replace(part.design, varying=columns[:n_varying], shared=columns[n_varying:]))
+
+
+def _agreed(options: Options) -> tuple[Options, Devices]:
+    """The checked options, which every host must have been given alike."""
+    options, devices = checked_options(options), Devices(options.mesh)
+    valid_on = None if isinstance(options.valid_on, Table) else options.valid_on
+    nonparallel = options.nonparallel
+    if isinstance(nonparallel, ParsedTerms):  # A set prints in another order in each process.
+        nonparallel = sorted(map(str, nonparallel.terms))
+    shown = replace(options, valid_on=valid_on, nonparallel=nonparallel, optimizer=None, mesh=None, progress=True)
+    devices.agree("options", lambda: repr(shown), "Pass each the same.")
+    return options, devices
+
+
+def _check_streams(options: Options) -> None:
+    if options.optimizer is not None:
+        raise DataError("optimizer= runs in one compiled loop, which cannot read files. Leave it out.")
+
+
+def _fitted(options: Options, read: _Read) -> Record:
+    schema, devices = Schema(replace(options, optimizer=None, mesh=None), read.blueprint), read.devices
+    if options.penalty.differences and not read.blueprint.varying.names:
+        raise DataError("Ridge(differences=...) has nothing to shrink, as no slope is cutpoint-specific.")
+    with progress_bar("fit", "passes", options.progress) as bar:
+
+        def solve(schema: Schema, rows: Data) -> Optimum:
+            task = schema.task(rows, options.quadrature, devices)
+            return maximize(replace(task, optimizer=options.optimizer, on_passes=bar.update))
+
+        schema, rows, optimum = _solve(solve, schema, read.rows, read.tally)
+    if devices.n_hosts > 1 and not isinstance(read.source, Files):
+        devices = Devices(devices.local)  # Each host holds the whole table, so a later tool needs no other.
+    return Record(schema, optimum, read.tally, rows, read.used, read.source, devices)
 
 
 def caller_names() -> Mapping[str, Any]:
     """What the code that called this function's caller can see, which a formula may use."""
     frame = sys._getframe(2)
     return ChainMap(dict(frame.f_locals), frame.f_globals)
-
-
-def _read(plan: Plan, source: Table | Files, devices: Devices) -> tuple[Blueprint, Data, Selection]:
-    if isinstance(source, Files):
-        return learn_stream(plan, source)
-    selection = plan.select(source)
-    blueprint, rows = learn(plan, selection)
-    devices.agree("tables", partial(_digest, rows), "Pass each the whole table, or its own Parquet files.")
-    return blueprint, rows, selection
 
 
 def _digest(rows: Problem) -> bytes:
@@ -140,7 +177,7 @@ def _solve(
     except FitFailure as error:
         failure = error
     if failure.status is Status.COLLINEAR and schema.blueprint.dependence is None:
-        dependence = find_dependence(rows, in_location=not schema.penalty.slopes)
+        dependence = find_dependence(rows, in_location=not schema.options.penalty.slopes)
         if culprits := avoidable_columns(schema.blueprint, dependence):
             failure = FitFailure(Status.COLLINEAR, culprits)
         elif dependence.dropped.any():
@@ -150,7 +187,7 @@ def _solve(
 
 
 def _opened(data: Any, devices: Devices, progress: bool) -> Table | Files:
-    if isinstance(data, Files) and devices.mesh is not None:  # Another mesh may span other hosts.
+    if isinstance(data, Files) and devices.mesh is not None and devices != data.devices:  # It may span other hosts.
         return Files(data.given, devices, progress)
     if isinstance(data, Table | Files):
         return data

@@ -77,7 +77,7 @@ def check_validity(
         raise DataError("first and map_axes describe a sweep, so they need grid=.")
 
     extents = read_extents(schema.blueprint, domain) if isinstance(domain, Mapping) else None
-    if not FAMILIES[schema.family].can_cross or not gaps.at_zero.size:
+    if not FAMILIES[schema.options.family].can_cross or not gaps.at_zero.size:
         return ValidityReport(schema, gaps, extents, Finding(np.inf, -1, {}, True))
     if extents is None:
         table = Table(domain)

@@ -103,7 +103,7 @@ class ValidityReport:
             reason = (
                 "it has one cutpoint"
                 if len(self._schema.cutpoints) == 1
-                else f"the {self._schema.family} family cannot cross"
+                else f"the {self._schema.options.family} family cannot cross"
             )
             return f"Valid everywhere: {reason}."
         if not self._schema.can_cross:

@@ -127,8 +127,8 @@ def clear_rounding(parameters: Parameters, regions: Sequence[Region], largest: n
         shortfall = max(shortfall, (_MARGIN * (unit + terms) - smallest).max())
     if not shortfall <= _LARGEST_WIDENING * unit:
         raise DataError(
-            "The domain reaches so far beyond the data that rounding would decide whether the curves cross. "
-            "Narrow valid_on, centre the cutpoint-specific variables, or make those terms' slopes shared."
+            "The domain, or some row, reaches so far beyond the data that rounding would decide whether the curves "
+            "cross. Narrow valid_on, centre the cutpoint-specific variables, or make those terms' slopes shared."
         )
     positions = np.arange(len(thresholds))
     return parameters._replace(thresholds=thresholds + shortfall * (positions - positions.mean()))

@@ -81,8 +81,7 @@ class Estimator:
         converged, scaling = found.status == Status.CONVERGED.value, found.scaling
 
         # A failed fit has no derivative. Its NaN must not reach what it shares with the rest of a batch.
-        given, ridge = _moving_if(converged, (given, ridge))
-        data = self._data(given, ridge, found)
+        data = self._data(_moving_if(converged, given), _moving_if(converged, ridge), found)
         params = implicit_solution(self._gradient, self._newton_step, found.params, data)
         loss, effects = self._loss(params, data)
         penalty = 0 if data.penalty is None else jax.lax.stop_gradient(data.penalty.evaluate(found.params).value)
@@ -156,19 +155,7 @@ def _only_batch(source: Stacked) -> Batch:
 
 def _moving_if(condition: Array, tree: Any) -> Any:
     """The same values, with derivatives of exactly 0 unless the condition holds."""
-    return jax.tree.map(
-        lambda leaf: _gated(condition, leaf) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf, tree
-    )
-
-
-@jax.custom_jvp
-def _gated(condition: Array, value: Array) -> Array:
-    return value  # Not a `where`, which would copy a design that a whole batch shares.
-
-
-@_gated.defjvp
-def _gated_jvp(primals: tuple[Array, Array], tangents: tuple[Any, Array]) -> tuple[Array, Array]:
-    return _gated(*primals), jnp.where(primals[0], tangents[1], 0)
+    return jax.tree.map(lambda leaf: jnp.where(condition, leaf, jax.lax.stop_gradient(leaf)), tree)
 
 
 @jax.custom_jvp

@@ -53,8 +53,9 @@ def find_maximum(task: Task) -> Outcome:
     def advance(now: _Round) -> tuple[_Round, Outcome, Any]:
         plain, near, final = (now.stage == stage for stage in (_Stage.PLAIN, _Stage.NEAR, _Stage.FINAL))
         set_aside = now.fences.remote_columns & (near | final)
+        fitted = now.fences.without(rows, set_aside & near & ~now.admitted)
         solution, search = _solved(
-            replace(task, rows=now.fences.without(rows, set_aside & near & ~now.admitted)),
+            replace(task, rows=fitted, valid_at=None if fitted is rows else rows),
             counts,
             now.start,
             scaled_by=now.fences.without(rows, set_aside),
@@ -88,11 +89,6 @@ def find_maximum(task: Task) -> Outcome:
     return repeat(advance, first, traced=task.traced)[1]
 
 
-def solve_from(task: Task, scaling: Scaling, start: np.ndarray) -> Outcome:
-    """A refit of the rows of an earlier fit, in its units and from its estimates."""
-    return _refined(Search.of(task, scaling), start)
-
-
 def _solved(task: Task, counts: Any, start: Any, *, scaled_by: Rows, stretch: Any) -> Outcome:
     """One solve. Python stops at the first failure, while a traced fit goes on and reports it at the end."""
     model, rows, devices = task.model, task.rows, task.devices
@@ -118,7 +114,9 @@ def _solved(task: Task, counts: Any, start: Any, *, scaled_by: Rows, stretch: An
     if refusal := _refusal(faults, scaling):
         return refusal, None
 
-    solution, search = _refined(search, start)
+    solution = solve(search, start)
+    if task.refines and model.random:
+        solution, search = refine(search, solution)
     checks = [(culprits.any(), status) for culprits, status in faults]
     return solution._replace(status=first_failure(*checks, (np.True_, solution.status))), search
 
@@ -128,8 +126,3 @@ def _refusal(faults: list[tuple[Any, Status]], scaling: Scaling) -> Solution | N
         if surely(culprits.any()):
             return Solution(None, scaling).failed(FitFailure(status, np.flatnonzero(culprits).tolist()))
     return None
-
-
-def _refined(search: Search, start: Any) -> tuple[Solution, Search]:
-    solution = solve(search, start)
-    return refine(search, solution) if search.task.refines and search.model.random else (solution, search)

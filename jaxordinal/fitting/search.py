@@ -115,7 +115,9 @@ def _cone(task: Task, scaling: Scaling, source: Source) -> Cone | None:
     model = task.model
     if task.traced or not model.can_cross:
         return None
-    oracles = [rows_oracle(model, source)]
+    oracles = [
+        rows_oracle(model, source) if task.valid_at is None else as_oracle(rows_region(task.valid_at), model, scaling)
+    ]
     if task.valid_on is not None:
         oracles.append(as_oracle(task.valid_on, model, scaling))
     if task.rays is not None and len(task.rays):

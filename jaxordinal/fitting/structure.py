@@ -67,7 +67,9 @@ def imitates_noise(objective: Objective, problem: Problem, factor: int) -> Any:
         point = alone.start(np.linspace(-1, 1, alone.cutpoints)) + np.random.default_rng(0).normal(0, 0.1, alone.size)
         empty = np.zeros((alone.size,) * 2, weights.dtype)
         gram, _ = objective.source.fold(_JACOBIAN_GRAM, (alone, factor), empty, point.astype(weights.dtype))
-        flat = Curvature.of(Information(gram if isinstance(problem.y, jax.Array) else np.asarray(gram))).flat
+        xp = namespace(problem.y)
+        # Padding and inner thresholds have no part in it, and would swamp any flat direction that they mixed with.
+        flat = Curvature.of(Information(xp.asarray(gram) + xp.diag(xp.diagonal(gram) == 0).astype(gram.dtype))).flat
         return (abs(flat[alone.positions.roots]) > _LEAST_MOVE).any()
 
     return when(tiny, has_flat_variance, np.False_)

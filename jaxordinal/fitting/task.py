@@ -29,6 +29,7 @@ class Task:
 
     Attributes:
         refines: whether quadrature checks the model's Laplace approximation, and replaces it if need be.
+        valid_at: the rows at which the curves must not cross, if they are more than `rows`.
         valid_on: a region where the curves must not cross, beyond the observed rows.
         rays: (rays, q), the directions in which that region is unbounded.
         optimizer: an Optax transformation that runs first.
@@ -40,6 +41,7 @@ class Task:
     penalty: Ridge = field(default_factory=Ridge)
     max_steps: int = 500
     refines: bool = False
+    valid_at: Rows | None = None
     valid_on: Region | None = None
     rays: np.ndarray | None = None
     optimizer: Any = None

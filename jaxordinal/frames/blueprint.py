@@ -27,6 +27,7 @@ class Blueprint:
 
     Attributes:
         terms: the fixed terms' column names, in the formula's order.
+        location: the encoding of all those terms together.
         varying, shared, scale: the encodings of the three kinds of slope.
         factors: in the order of elimination.
         dot: the columns that a '.' in the formula stood for.
@@ -37,6 +38,7 @@ class Blueprint:
     response: Response
     variables: dict[str, Variable]
     terms: dict[Term, list[str]]
+    location: Encoding
     varying: Encoding
     shared: Encoding
     scale: Encoding
@@ -74,13 +76,17 @@ class Blueprint:
         used = {name for encoding in encodings for scope in self.scopes(encoding).values() for name in scope}
         return [variable for name, variable in self.variables.items() if name in used]
 
-    @property
-    def term_codes(self) -> dict[Term, str]:
-        """Each term as text that parses back to it."""
-        codes = {
-            f: f"`{f.expr}`" if f.expr in self.variables else f"{{{f.expr}}}" for t in self.terms for f in t.factors
-        }
-        return {term: ":".join(codes[factor] for factor in term.factors) for term in self.terms}
+    def with_varying(self, terms: Sequence[Term]) -> tuple["Blueprint", list[int]]:
+        """With other terms cutpoint-specific, and where each of its location columns lies among the present ones.
+
+        No column may be aliased, since which ones are dropped depends on their order.
+        """
+        shared = [term for term in self.terms if term not in terms]
+        owners = [term for term in (*self.varying.names, *self.shared.names) for _ in self.terms[term]]
+        rank = {term: place for place, term in enumerate((*terms, *shared))}
+        moved = replace(self, varying=self.location.only(terms), shared=self.location.only(shared))
+        moved = moved if self.probed is None else replace(moved, probed=moved.probe())
+        return moved, sorted(range(len(owners)), key=lambda column: rank[owners[column]])
 
     @property
     def column_names(self) -> list[str]:

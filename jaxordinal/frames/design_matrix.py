@@ -14,7 +14,8 @@ from jaxordinal.frames.formula.expressions import names_in
 from jaxordinal.frames.formula.transforms import MAX_FACTOR_LEVELS, check_width
 from jaxordinal.frames.formula.variables import Usage, Variable
 from jaxordinal.frames.groups import GroupFactor, learn_groups
-from jaxordinal.frames.plan import Plan, Request
+from jaxordinal.frames.options import Options
+from jaxordinal.frames.plan import Plan
 from jaxordinal.frames.response import Response, read_response
 from jaxordinal.frames.tables.columns import Labels, check_identifiers
 from jaxordinal.frames.tables.selection import Selection
@@ -25,10 +26,10 @@ from jaxordinal.sources.problem import Design, Grouping, Problem, elimination_or
 def learn(plan: Plan, selection: Selection, environment: Environment | None = None) -> tuple[Blueprint, Problem]:
     """`environment` may bring the state of transforms, which these rows otherwise define."""
     selection.tally.check()
-    request, environment = plan.request, environment or Environment(plan.usage.context)
+    options, environment = plan.options, environment or Environment(plan.usage.context)
     selection = _checked(selection, plan.usage)
     labels = selection.labels("response")[plan.response]
-    response, y = read_response(plan.response, labels, request.levels, selection.weights, ordered=plan.ordered)
+    response, y = read_response(plan.response, labels, options.levels, selection.weights, ordered=plan.options.ordered)
     variables = learn_variables(plan, selection)
     _check_size(plan, variables, len(y))
     values = {name: variable.decode(selection.columns["variable", name].array) for name, variable in variables.items()}
@@ -41,10 +42,10 @@ def learn(plan: Plan, selection: Selection, environment: Environment | None = No
     if environment.context:
         blueprint = replace(blueprint, probed=blueprint.probe())
 
-    robust, clusters = request.robust or request.cluster is not None, _clusters(request, selection, groups)
+    robust, clusters = options.robust or options.cluster is not None, _clusters(options, selection, groups)
     if robust and clusters is None and selection.fractional:
         raise DataError(
-            f"robust=True counts each unit of {request.weights!r} as an observation, but the weights are not whole "
+            f"robust=True counts each unit of {options.weights!r} as an observation, but the weights are not whole "
             "numbers. For survey weights, pass the sampling unit, or a column that numbers the rows, as cluster=."
         )
     return blueprint, Problem(design, y, int(response.seen.sum()), selection.weights, robust, clusters)
@@ -74,10 +75,11 @@ def encode(
         response=response,
         variables=variables,
         terms={term: location.names[term] for term in terms.fixed},
+        location=location,
         varying=location.only(terms.varying),
         shared=location.only(shared),
         scale=spread.only(terms.scale),
-        offset=plan.request.offset,
+        offset=plan.options.offset,
         factors=(),
         dot=plan.dot,
     )
@@ -115,12 +117,12 @@ def _check_size(plan: Plan, variables: Mapping[str, Variable], n_rows: int) -> N
 
 
 def _clusters(
-    request: Request, selection: Selection, groups: Sequence[tuple[GroupFactor, Grouping]]
+    options: Options, selection: Selection, groups: Sequence[tuple[GroupFactor, Grouping]]
 ) -> np.ndarray | None:
     """Each row's cluster. A robust mixed model without one takes its outermost groups."""
-    if request.cluster is not None:
-        clusters = selection.labels("cluster")[request.cluster].codes
-    elif request.robust and groups:
+    if options.cluster is not None:
+        clusters = selection.labels("cluster")[options.cluster].codes
+    elif options.robust and groups:
         _, outermost = groups[-1]
         clusters = outermost.index
     else:
@@ -131,7 +133,7 @@ def _clusters(
             "clusters that hold whole groups, so crossed factors have none."
         )
     if not clusters.any():
-        raise DataError(f"Column {request.cluster!r} has one cluster, but a sandwich needs several.")
+        raise DataError(f"Column {options.cluster!r} has one cluster, but a sandwich needs several.")
     return clusters
 
 

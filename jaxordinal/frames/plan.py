@@ -18,29 +18,15 @@ from jaxordinal.frames.formula.syntax import (
     without_intercept,
 )
 from jaxordinal.frames.formula.variables import Usage, find_usage
+from jaxordinal.frames.options import Options, ParsedTerms
 from jaxordinal.frames.tables.columns import read_groups, read_labels, read_numbers
 from jaxordinal.frames.tables.selection import Column, Key, Selection, select_rows
 from jaxordinal.frames.tables.table import Table
 
 
 @dataclass(frozen=True)
-class Request:
-    """The options of `fit` that concern the table."""
-
-    formula: str
-    levels: Sequence[Any] | None
-    nonparallel: bool | str | Sequence[str]
-    scale: str | Sequence[str]
-    weights: str | None
-    offset: str | None
-    cluster: str | None
-    robust: bool
-    missing: str
-
-
-@dataclass(frozen=True)
 class Terms:
-    """The parsed terms of a request. `varying` are those of `fixed` with cutpoint-specific slopes."""
+    """The parsed terms of a fit. `varying` are those of `fixed` with cutpoint-specific slopes."""
 
     fixed: tuple[Term, ...]
     varying: tuple[Term, ...]
@@ -48,12 +34,12 @@ class Terms:
     random: tuple[RandomTerm, ...]
 
     @classmethod
-    def of(cls, request: Request, dot: Sequence[str], *, ordered: bool) -> "Terms":
+    def of(cls, options: Options, dot: Sequence[str]) -> "Terms":
         """`dot` are the columns that '.' stands for. Nothing is evaluated."""
-        parsed = parse(request.formula)
+        parsed = parse(options.formula)
         fixed = without_intercept(parse_terms(expand_dot(parsed.fixed, dot)))
-        varying = _nonparallel_terms(fixed, request.nonparallel, ordered)
-        return cls(fixed, tuple(varying), named_terms("scale", request.scale), parsed.random)
+        varying = nonparallel_terms(fixed, options)
+        return cls(fixed, tuple(varying), named_terms("scale", options.scale), parsed.random)
 
     @property
     def all(self) -> list[Term]:
@@ -62,52 +48,50 @@ class Terms:
 
 @dataclass(frozen=True)
 class Plan:
-    """A request, matched to a table's column names.
+    """A fit's options, matched to a table's column names.
 
     Attributes:
-        ordered: False for a family that shares no slopes and needs no order.
         dot: the columns that a '.' in the formula stands for.
     """
 
-    request: Request
-    ordered: bool
+    options: Options
     dot: tuple[str, ...]
     terms: Terms
     usage: Usage
 
     @classmethod
-    def of(cls, request: Request, table: Table, caller: Mapping[str, Any], *, ordered: bool) -> "Plan":
-        parsed = parse(request.formula)
-        roles = [parsed.response, request.weights, request.offset, request.cluster, *parsed.groups]
+    def of(cls, options: Options, table: Table, caller: Mapping[str, Any]) -> "Plan":
+        parsed = parse(options.formula)
+        roles = [parsed.response, options.weights, options.offset, options.cluster, *parsed.groups]
         taken = {table.header(name) for name in roles if name is not None}
         dot: tuple[str, ...] = ()
         if parsed.has_dot:
             taken |= set(table.index_columns)
             dot = tuple(str(name).strip() for name in table.names if name not in taken)
-        terms = Terms.of(request, dot, ordered=ordered)
+        terms = Terms.of(options, dot)
         _check_removals(expand_dot(parsed.fixed, dot), table, dot)
-        _check_other_removals([request.scale, request.nonparallel, *(term.written for term in parsed.random)])
+        _check_other_removals([options.scale, *(term.written for term in parsed.random)])
         usage = find_usage(terms.all, table, caller)
         if table.header(parsed.response) in map(table.header, (*usage.columns, *parsed.groups)):
             raise DataError(f"The response {parsed.response!r} cannot also be a predictor or a group.")
-        return cls(request, ordered, dot, terms, usage)
+        return cls(options, dot, terms, usage)
 
     @property
     def response(self) -> str:
-        return parse(self.request.formula).response
+        return parse(self.options.formula).response
 
     @property
     def readers(self) -> dict[Key, Callable[[Table, str], Column]]:
-        request = self.request
+        options = self.options
         readers: dict[Key, Callable[[Table, str], Column]] = {("response", self.response): read_labels}
         readers |= {("variable", name): self.usage.read for name in self.usage.columns}
-        readers |= {("group", name): read_groups for name in parse(request.formula).groups}
-        readers |= {("offset", name): read_numbers for name in [request.offset] if name is not None}
-        readers |= {("cluster", name): read_groups for name in [request.cluster] if name is not None}
-        return readers | {("weights", name): read_numbers for name in [request.weights] if name is not None}
+        readers |= {("group", name): read_groups for name in parse(options.formula).groups}
+        readers |= {("offset", name): read_numbers for name in [options.offset] if name is not None}
+        readers |= {("cluster", name): read_groups for name in [options.cluster] if name is not None}
+        return readers | {("weights", name): read_numbers for name in [options.weights] if name is not None}
 
     def select(self, table: Table) -> Selection:
-        return select_rows(table, self.readers, self.request.weights, self.request.missing)
+        return select_rows(table, self.readers, self.options.weights, self.options.missing)
 
 
 def _check_removals(text: str, table: Table, dot: Sequence[str]) -> None:
@@ -121,19 +105,24 @@ def _check_removals(text: str, table: Table, dot: Sequence[str]) -> None:
             )
 
 
-def _check_other_removals(parts: Sequence[bool | str | Sequence[str]]) -> None:
+def _check_other_removals(parts: Sequence[str | Sequence[str]]) -> None:
     """The options that name terms, and random effects, have no '.', so they can subtract only what they add."""
     for part in parts:
-        text = " + ".join(part) if not isinstance(part, bool | np.bool_ | str) else part
-        if isinstance(text, str) and (removed := removed_factors(text)):
+        text = part if isinstance(part, str) else " + ".join(part)
+        if removed := removed_factors(text):
             raise DataError(f"{text.strip()!r} subtracts {removed[0].expr}, which it does not contain.")
 
 
-def _nonparallel_terms(fixed: Sequence[Term], nonparallel: bool | str | Sequence[str], ordered: bool) -> list[Term]:
+def nonparallel_terms(fixed: Sequence[Term], options: Options) -> list[Term]:
+    """Those that have cutpoint-specific slopes, in the formula's order."""
+    nonparallel, ordered = options.nonparallel, options.ordered
     if isinstance(nonparallel, bool | np.bool_):
         chosen = tuple(fixed) if nonparallel else ()
+    elif isinstance(nonparallel, ParsedTerms):
+        chosen = tuple(nonparallel.terms)
     else:
         chosen = named_terms("nonparallel", nonparallel)
+        _check_other_removals([nonparallel])
     for term in chosen:
         if term not in fixed:
             hint = suggestion(term, map(str, fixed)) or f" Its terms are {listing(map(str, fixed), 12) or 'none'}."

@@ -36,12 +36,16 @@ def central_step(
     base: Design,
     design_at: Callable[[np.ndarray], Design],
     parameters: Parameters,
+    *,
+    smooth: bool,
 ) -> Step:
     """A step over which every row's predictor is as good as straight.
 
     Args:
         bounds: the variable's fitted range, which a step does not leave, since a spline may end there.
         parameters: they weigh the columns, so that errors are judged on the latent scale.
+        smooth: the terms are polynomials in the variable, so where no column moves the derivative is 0.
+            Otherwise that is taken for a step function, whose effect lies in its jumps.
     """
     lower, upper = bounds
     width = upper - lower or 1
@@ -78,10 +82,10 @@ def central_step(
             moved |= bool(slope.any())
         unsettled = error > _TOLERANCE * (steepness + 1 / width)
         unsettled |= (steepness * step.length > longest_move) & (sizes > _SHRINKAGE**3 * shortest)
-        if not unsettled.any() and moved:
+        if not unsettled.any() and (moved or smooth):
             return step
         sizes = np.where(unsettled, sizes / _SHRINKAGE, sizes)
-        if not moved or (sizes < _SHRINKAGE * shortest).any():
+        if not (moved or smooth) or (sizes < _SHRINKAGE * shortest).any():
             break
     raise DataError(
         f"The formula has no derivative in {name!r} at these rows: a term jumps, is flat, or is infinitely steep. "

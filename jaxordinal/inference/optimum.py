@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxordinal.fitting.constraints import clear_rounding
-from jaxordinal.fitting.maximize import find_maximum, solve_from
+from jaxordinal.fitting.maximize import find_maximum
 from jaxordinal.fitting.search import Search
 from jaxordinal.fitting.solve import Solution
 from jaxordinal.fitting.status import FitFailure, Status
@@ -102,12 +102,8 @@ class Optimum:
         )
 
 
-def maximize(task: Task, earlier: Optimum | None = None) -> Optimum:
-    """Raises `FitFailure` unless there is a unique finite maximum, and it was reached.
-
-    Args:
-        earlier: a fit of the same rows and columns, whose packed rows and estimates this one starts from.
-    """
+def maximize(task: Task) -> Optimum:
+    """Raises `FitFailure` unless there is a unique finite maximum, and it was reached."""
     passes = 0
 
     def count_passes(count: int) -> None:
@@ -115,12 +111,8 @@ def maximize(task: Task, earlier: Optimum | None = None) -> Optimum:
         passes += count
         task.on_passes(count)
 
-    counted = replace(task, on_passes=count_passes)
     with task.setting():
-        if earlier is None:
-            solution, search = find_maximum(counted)
-        else:
-            solution, search = solve_from(counted, earlier.scaling, earlier.warm_start(task))
+        solution, search = find_maximum(replace(task, on_passes=count_passes))
         if solution.failure:
             raise solution.failure
         assert search is not None

@@ -24,6 +24,7 @@ Measure = Callable[[np.ndarray], np.ndarray]
 _STIFFNESS = 1e3  # In units of the estimates' own information.
 _WIDENINGS = 14  # Each by 1.6, which reaches 450 times as far as Wald's interval.
 _MOST_PULLS = 40
+_NEAR = 1e-5  # In standard errors, and as a share of a deviance.
 
 
 class Restricted:
@@ -48,9 +49,12 @@ class Restricted:
             start, deviance = self._pull(measure, target + force / stiffness, start, stiffness)
             miss = target - measure(start)
             force = force + stiffness * miss
-            # The force is the profile's slope, which covers the rest of the way, with an error below this.
-            if np.abs(miss).max() < 1e-5 and stiffness * miss @ miss < 1e-6:
-                return max(deviance + 2 * force @ miss, 0.0)
+            # The force is the profile's slope. It covers the rest of the way, unless a cliff lies between.
+            deviance += 2 * force @ miss
+            if np.abs(miss).max() < _NEAR and self._deviance_at(measure, target, start) - deviance < _NEAR * (
+                1 + deviance
+            ):
+                return max(deviance, 0.0)
             stiffness *= 1 if np.abs(miss).max() < last_miss / 4 else 10
             last_miss = np.abs(miss).max()
         raise ConvergenceError("The hypothesis could not be imposed: no valid model may satisfy it.")
@@ -130,6 +134,12 @@ class Restricted:
                 return 0.0, start
             inner = outer
         return side * np.inf, start
+
+    def _deviance_at(self, measure: Measure, target: np.ndarray, params: np.ndarray) -> float:
+        """At the point next to `params` where the measure is on its target. It bounds the profile from above."""
+        slope = directional_derivatives(measure, params, self._directions)
+        point = params + self._directions @ np.linalg.lstsq(slope, target - measure(params))[0]
+        return 2 * (float(self._search.objective(point, self._modes)[0].value) + self._optimum.loglik)
 
     def _linear(self, rows: np.ndarray, *, at_mean_scale: bool) -> Measure:
         model, scaling = self._search.model, replace(self._search.scaling, at_mean_scale=at_mean_scale)

@@ -11,6 +11,7 @@ from jaxordinal.api.result import Fit, record_of
 from jaxordinal.api.table_to_record import refit
 from jaxordinal.errors import DataError, check_choice
 from jaxordinal.frames.domains.extents import check_names, describe_point
+from jaxordinal.frames.options import ParsedTerms
 from jaxordinal.frames.tables.columns import read_numbers
 from jaxordinal.inference import wald
 from jaxordinal.plot.style import GUIDE, INK, axes, few, places, shades, text
@@ -80,13 +81,15 @@ def slopes(fit: Fit, column: str, *, level: float = 0.95, ax: "Axes | None" = No
     owners = {name: term for term, names in blueprint.terms.items() for name in names}
     owners = {str(term): term for term, names in blueprint.terms.items() if len(names) == 1} | owners
     check_choice("column", column, owners)
-    if record.schema.family == "multinomial":
+    if record.schema.options.family == "multinomial":
         raise DataError("The multinomial family has no shared slope. Fit family='adjacent', and plot that.")
     term = owners[column]
     name = column if column in blueprint.terms[term] else blueprint.terms[term][0]
-    toggled = [blueprint.term_codes[own] for own in {*blueprint.varying.names} ^ {term}]
-    penalty = record.schema.penalty if toggled else replace(record.schema.penalty, differences=0)
-    other = Fit(refit(record, {"nonparallel": toggled, "quadrature": record.optimum.nodes, "penalty": penalty}))
+    toggled = frozenset(blueprint.varying.names) ^ {term}
+    penalty = record.schema.options.penalty if toggled else replace(record.schema.options.penalty, differences=0)
+    other = Fit(
+        refit(record, {"nonparallel": ParsedTerms(toggled), "quadrature": record.optimum.nodes, "penalty": penalty})
+    )
     free, shared = (fit, other) if term in blueprint.varying.names else (other, fit)
 
     ax, cutpoints = axes(ax), record.schema.cutpoints

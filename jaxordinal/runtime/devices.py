@@ -3,7 +3,6 @@
 import hashlib
 import math
 import os
-import pickle
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxordinal.errors import DataError, OrdinalError
+from jaxordinal.runtime.messages import from_message, to_message
 from jaxordinal.runtime.tuning import Tuning, tuning_for
 
 T = TypeVar("T")
@@ -128,19 +128,19 @@ class Devices:
         """Every host's result of `work`. If one fails, all raise, so that none waits for ever."""
         if self.n_hosts == 1:
             return [work()]
-        result = failure = None
+        failure = None
         try:
-            result = work()
+            message = to_message((work(), None))
         except Exception as error:
-            failure = error
-        # Hosts of one job run the same program, so they trust each other's pickles.
-        report = failure and (type(failure) if isinstance(failure, OrdinalError) else OrdinalError, str(failure))
-        outcomes = [pickle.loads(message) for message in _gather(pickle.dumps((result, report)))]
+            failure, kind = error, type(error) if isinstance(error, OrdinalError) else OrdinalError
+            message = to_message((None, (kind.__name__, str(error))))
+        outcomes = list(map(from_message, _gather(message)))
         if failure:
             raise failure
         for host, (_, report) in enumerate(outcomes):
             if report:
-                raise report[0](f"On host {host}: {report[1]}")
+                kinds = {kind.__name__: kind for kind in OrdinalError.__subclasses__()}
+                raise kinds.get(report[0], OrdinalError)(f"On host {host}: {report[1]}")
         return [result for result, _ in outcomes]
 
     def agree(self, subject: str, value: Callable[[], object], remedy: str) -> None:
@@ -160,6 +160,6 @@ def digest(arrays: Iterable[Any]) -> bytes:
 def _gather(message: bytes) -> list[bytes]:
     with jax.set_mesh(None):
         lengths = multihost_utils.process_allgather(np.int32(len(message)))
-        padded = message.ljust(2 ** int(lengths.max()).bit_length())  # few shapes to compile
+        padded = message.ljust(2 ** int(lengths.max()).bit_length())  # So that few shapes are compiled.
         messages = multihost_utils.process_allgather(np.frombuffer(padded, np.uint8))
     return [own[:length].tobytes() for own, length in zip(messages, lengths, strict=True)]

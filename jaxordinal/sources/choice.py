@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from jaxordinal.model.batch import Batch
 from jaxordinal.model.model import Model
@@ -42,7 +43,7 @@ def kept_source_of(model: Model, rows: Rows, scaling: Scaling, devices: Devices)
         return source_of(model, rows, scaling, devices)
     setting = bool(model.random), devices, devices.tuning, jax.default_device.value
     kept = _latest.pop("kept", None)
-    if not (kept and kept.rows() is rows and kept.scaling is scaling and kept.setting == setting):
+    if not (kept and kept.rows() is rows and kept.setting == setting and _same(kept.scaling, scaling)):
         kept = None
     if kept is None or not suits(kept.source, model, rows, devices):
         kept = None  # Its memory is freed before more is taken.
@@ -63,6 +64,12 @@ def single_batch(part: Problem, scaling: Scaling) -> Batch:
         return as_batch(part, scaling)
     shape = Shape(part.n_rows, len(part.design.shared), part.design.offset is not None)
     return pack_rows(part, scaling, [slice(None)], shape)[0]
+
+
+def _same(first: Scaling, second: Scaling) -> bool:
+    """A refit chooses its scaling anew, and finds the same one unless its penalty changes that."""
+    (first_arrays, first_form), (second_arrays, second_form) = jax.tree.flatten(first), jax.tree.flatten(second)
+    return first_form == second_form and all(map(np.array_equal, first_arrays, second_arrays))  # type: ignore[operator]
 
 
 class _Kept(NamedTuple):

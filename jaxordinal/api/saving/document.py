@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from jaxordinal.api.options import checked_options
-from jaxordinal.api.record import Record, Schema, request_of
+from jaxordinal.api.record import Record, Schema
 from jaxordinal.api.regions import Withheld
 from jaxordinal.api.saving.json_values import is_plain
 from jaxordinal.api.saving.transform_states import described_states, read_states, states_from_version_1
@@ -26,12 +26,12 @@ from jaxordinal.frames.formula.syntax import parse
 from jaxordinal.frames.formula.variables import Context, Usage, Variable
 from jaxordinal.frames.formula.vetting import needed_objects
 from jaxordinal.frames.groups import GroupFactor, by_group, encode_effects
-from jaxordinal.frames.plan import Plan, Request, Terms
+from jaxordinal.frames.options import Options
+from jaxordinal.frames.plan import Plan, Terms
 from jaxordinal.frames.response import Response
 from jaxordinal.frames.tables.selection import Tally
 from jaxordinal.inference.covariance import Covariance
 from jaxordinal.inference.optimum import Optimum, RandomEffects
-from jaxordinal.kernels.families import resolve
 from jaxordinal.model.penalty import Ridge
 from jaxordinal.model.scaling import Basis, Parameters, Scaling
 from jaxordinal.optim.information import Band
@@ -47,7 +47,7 @@ _EVIDENCE = {"loglik": float, "n_params": int, "passes": int, "decrement": float
 
 def described(record: Record) -> dict[str, Any]:
     schema, optimum, blueprint = record.schema, record.optimum, record.schema.blueprint
-    options, domain = {name: _listed(schema.options[name]) for name in _OPTIONS}, schema.valid_on
+    options, domain = {name: _listed(getattr(schema.options, name)) for name in _OPTIONS}, schema.options.valid_on
     if isinstance(domain, Mapping):
         domain = {name: _distinct(_listed(extent)) for name, extent in domain.items()}
     environments, context = [encoding.environment for encoding in blueprint.encodings], blueprint.shared.context
@@ -55,7 +55,11 @@ def described(record: Record) -> dict[str, Any]:
     categories = {code: levels for environment in environments for code, levels in environment.categories.items()}
     return {
         "options": options,
-        "penalty": [schema.penalty.slopes, schema.penalty.differences, schema.penalty.standardize],
+        "penalty": [
+            schema.options.penalty.slopes,
+            schema.options.penalty.differences,
+            schema.options.penalty.standardize,
+        ],
         "valid_on": domain if isinstance(domain, dict | None) else "table",
         "rows": {name: getattr(record.tally, name) for name in _TALLY},
         "response": {"levels": blueprint.response.levels, "counts": blueprint.response.counts},
@@ -89,7 +93,7 @@ def described(record: Record) -> dict[str, Any]:
 def needed_functions(record: Record) -> dict[str, Any]:
     """What `rebuilt` must be given for this fit."""
     schema, context = record.schema, record.schema.blueprint.shared.context
-    terms = Terms.of(schema.request, schema.blueprint.dot, ordered=resolve(schema.family, schema.link)[0].ordered)
+    terms = Terms.of(schema.options, schema.blueprint.dot)
     names = needed_objects(terms.all, schema.blueprint.variables, context)
     return {name: attrgetter(name)(SimpleNamespace(**context)) for name in names}
 
@@ -109,10 +113,9 @@ def migrated(saved: dict[str, Any], version: int) -> dict[str, Any]:
 
 def rebuilt(saved: dict[str, Any], functions: Mapping[str, Any]) -> Record:
     domain = Withheld() if saved["valid_on"] == "table" else saved["valid_on"]
-    options = {name: saved["options"][name] for name in _OPTIONS}
-    options = checked_options(options | {"penalty": Ridge(*saved["penalty"]), "valid_on": domain, "optimizer": None})
-    ordered = resolve(options["family"], options["link"])[0].ordered
-    schema = Schema.of(options, _blueprint(saved, request_of(options), ordered, functions))
+    stated = {name: saved["options"][name] for name in _OPTIONS}
+    options = checked_options(Options(**stated, penalty=Ridge(*saved["penalty"]), valid_on=domain))
+    schema = Schema(options, _blueprint(saved, options, functions))
     tally = {name: saved["rows"][name] for name in _TALLY}
     for name, count in tally.items():
         check_count(name, count)
@@ -157,18 +160,18 @@ def _covariance(saved: dict[str, Any], schema: Schema) -> Covariance:
     return Covariance(root, Band(diagonal, off_diagonal, None), variances)
 
 
-def _blueprint(saved: dict[str, Any], request: Request, ordered: bool, functions: Mapping[str, Any]) -> Blueprint:
+def _blueprint(saved: dict[str, Any], options: Options, functions: Mapping[str, Any]) -> Blueprint:
     variables = {name: _variable(name, variable) for name, variable in saved["variables"].items()}
-    terms = Terms.of(request, saved["dot"], ordered=ordered)
+    terms = Terms.of(options, saved["dot"])
     context = _context(terms, variables, saved["constants"], saved["functions"], functions)  # This vets the terms.
     states = read_states(saved["transforms"], terms.all, context)
     environment = Environment(context, states, {code: list(levels) for code, levels in saved["categories"].items()})
     levels = _levels(saved["response"]["levels"])
-    response = Response(parse(request.formula).response, levels, _shaped(saved["response"]["counts"], len(levels)))
+    response = Response(parse(options.formula).response, levels, _shaped(saved["response"]["counts"], len(levels)))
     _require(response.seen.sum() > 1 and (response.counts >= 0).all(), "the response's counts")
 
     nothing = {name: variable.decode(variable.spread(np.zeros(0))) for name, variable in variables.items()}
-    plan = Plan(request, ordered, tuple(saved["dot"]), terms, Usage())
+    plan = Plan(options, tuple(saved["dot"]), terms, Usage())
     factors, random = [], by_group(terms.random)
     for group in saved["groups"]:
         members, keys = {name: _levels(labels) for name, labels in group["members"].items()}, group["keys"]
@@ -246,7 +249,7 @@ def _optimum(saved: dict[str, Any], schema: Schema) -> Optimum:
     _require(all(region in (0, 1) and 0 <= pair < cuts - 1 for region, pair in active), "the active constraints")
 
     sandwich, covariance, unused = saved["sandwich"], _covariance(saved["covariance"], schema), Basis((), ())
-    _require((sandwich is not None) == (schema.request.robust or schema.request.cluster is not None), "the errors")
+    _require((sandwich is not None) == (schema.options.robust or schema.options.cluster is not None), "the errors")
     _require(sandwich is None or 1 < sandwich["clusters"] < np.inf, "the number of clusters")
     return Optimum(
         parameters=parameters,

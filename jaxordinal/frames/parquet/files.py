@@ -51,16 +51,21 @@ class Files:
 
             from jaxordinal.frames.parquet import pieces as parquet
             from jaxordinal.frames.parquet.column_types import index_metadata
+            from jaxordinal.frames.parquet.messages import add_kinds
+            from jaxordinal.frames.parquet.pickled import PickledPieces
         except ImportError as error:
             raise DataError("A path is read as Parquet, which needs pyarrow: install the parquet extra.") from error
         if isinstance(data, str | os.PathLike) and os.fspath(data).lower().endswith(_OTHER_FORMATS):
             raise DataError(
                 f"{os.fspath(data)!r} is not Parquet. Read it first, as with pd.read_csv, and pass the table."
             )
+        add_kinds()
         pieces: list[parquet.Piece] = []
 
         def listed() -> tuple[parquet.Columns, dict[Any, int]]:
-            pieces[:], columns = parquet.discover(data)
+            pieces[:], columns = (
+                (data.restored(), data.columns) if isinstance(data, PickledPieces) else parquet.discover(data)
+            )
             keys = parquet.identities(pieces) if devices.n_hosts > 1 else range(len(pieces))
             return columns, {key: piece.n_rows for key, piece in zip(keys, pieces, strict=True)}
 
@@ -76,7 +81,7 @@ class Files:
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle holds no value of any column, and finds the files again when it first needs them."""
-        from jaxordinal.frames.parquet.pieces import PickledPieces
+        from jaxordinal.frames.parquet.pickled import PickledPieces
 
         given = self.given if self._listed is None else PickledPieces.of(self._listed, self._types, self._metadata)
         return vars(self) | {"given": given, "_listed": None}

@@ -2,19 +2,16 @@
 
 import hashlib
 import os
-import posixpath
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from itertools import groupby, takewhile
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 from typing import Any, NamedTuple
-from urllib.parse import unquote
 
 import numpy as np
 import pyarrow as pa
-from pyarrow import dataset, fs, parquet
+from pyarrow import dataset, parquet
 
 from jaxordinal.errors import DataError, listing
 from jaxordinal.frames.parquet.column_types import (
@@ -25,11 +22,10 @@ from jaxordinal.frames.parquet.column_types import (
     stored_types,
     type_of_keys,
 )
+from jaxordinal.frames.parquet.paths import check_no_log, folder_keys, named_folder
 
 _PIECE_ROWS = 2**18
 _BUFFER_BYTES = 2**20
-_TABLE_LOGS = ("_delta_log", ".hoodie", "_spark_metadata")
-_NO_KEY = "__HIVE_DEFAULT_PARTITION__"
 
 
 @dataclass(frozen=True)
@@ -118,84 +114,15 @@ class Columns(NamedTuple):
     metadata: Any
 
 
-class _HiddenPiece(NamedTuple):
-    """A piece without its path. Its file is the one under `root` whose path has this digest."""
-
-    piece: Piece
-    root: str
-    digest: bytes
-    filesystem: Any
-    format: Any
-
-
-@dataclass(frozen=True)
-class PickledPieces:
-    """What a pickle holds of some files: enough to find them again, but none of their values.
-
-    A path such as table/patient=Smith/0.parquet spells out a column's value, so only its digest is kept.
-
-    Attributes:
-        hidden: None if some rows lie in memory, and not in a file.
-    """
-
-    hidden: list[_HiddenPiece] | None
-    columns: Columns
-
-    @classmethod
-    def of(cls, pieces: Sequence[Piece], types: dict[str, list[Any]], metadata: Any) -> "PickledPieces":
-        columns = Columns({name: set(kinds) for name, kinds in types.items()}, {}, set(), metadata)
-        if any(getattr(piece.fragment, "filesystem", None) is None for piece in pieces):
-            return cls(None, columns)
-        return cls([_hidden(piece, types) for piece in pieces], columns)
-
-    def restored(self) -> list[Piece]:
-        if self.hidden is None:
-            raise DataError("The rows of this fit were a dataset in memory, which a pickle does not hold. Fit it anew.")
-        paths: dict[bytes, str] = {}
-        pieces = []
-        for own in self.hidden:
-            with naming(repr(own.root)):
-                if own.digest not in paths:
-                    paths |= {_digest(path): path for path in _paths_at(own.filesystem, own.root)}
-                if (path := paths.get(own.digest)) is None:
-                    raise DataError("a file that the fit read has since been moved or removed.")
-            fragment, keys = own.format.make_fragment(path, own.filesystem), _folder_keys(path) | own.piece.keys
-            pieces.append(replace(own.piece, name=repr(path), fragment=fragment, keys=keys))
-        return pieces
-
-
-def _hidden(piece: Piece, columns: Collection[str]) -> _HiddenPiece:
-    path = _full_path(fragment := piece.fragment)
-    in_path = _folder_keys(path)
-    keys = {key: value for key, value in piece.keys.items() if key in columns}
-    keys = {key: value for key, value in keys.items() if key not in in_path or str(in_path[key]) != str(value)}
-    is_column = {key for key in in_path if key in columns}
-    above = takewhile(lambda part: not _folder_keys(f"{part}/file").keys() & is_column, path.split("/"))
-    bare = replace(piece, name="", fragment=None, keys=keys)
-    return _HiddenPiece(bare, "/".join(above), _digest(path), fragment.filesystem, fragment.format)
-
-
-def _paths_at(system: Any, root: str) -> list[str]:
-    if system.get_file_info(root).type == fs.FileType.File:
-        return [root]
-    return [entry.path for entry in system.get_file_info(fs.FileSelector(root, allow_not_found=True, recursive=True))]
-
-
-def _digest(path: str) -> bytes:
-    return hashlib.sha256(os.fsencode(path)).digest()
-
-
 def discover(data: Any) -> tuple[list[Piece], Columns]:
-    """The pieces and the columns of a path, a list of paths, a dataset, or the files of a pickled fit."""
-    if isinstance(data, PickledPieces):
-        return data.restored(), data.columns
+    """The pieces and the columns of a path, a list of paths, or a dataset."""
     given = isinstance(data, dataset.Dataset)
     paths: Any = data if given else list(map(os.fspath, data)) if isinstance(data, list | tuple) else os.fspath(data)
     with naming("the dataset" if given else listing(np.atleast_1d(paths).tolist())):
         source = data if given else dataset.dataset(paths, format="parquet")
         fragments = _fragments(source)
-        folder = _folder(paths) if isinstance(paths, str) else ""
-        _check_no_log(fragments, folder)
+        folder = named_folder(paths) if isinstance(paths, str) else ""
+        check_no_log(fragments, folder)
 
     pieces: list[Piece] = []
     types: dict[str, set[Any]] = {field.name: set() for field in source.schema} if given else {}
@@ -206,7 +133,7 @@ def discover(data: Any) -> tuple[list[Piece], Columns]:
             if given:
                 own, texts, kinds = _dataset_keys(fragment, source.schema, getattr(source, "partitioning", None))
             else:
-                own = texts = _folder_keys(fragment.path)
+                own = texts = folder_keys(fragment.path)
                 kinds = key_types(fragment) if own else {}
             pieces += _split(Piece(name, fragment, own, fragment.count_rows()))
         for column, kind in ({key: kinds[key] for key in own if kinds.get(key) is not None} | stored).items():
@@ -220,7 +147,7 @@ def discover(data: Any) -> tuple[list[Piece], Columns]:
             is_cast = is_stored and stored_schema.field(field.name).type != field.type
             if is_cast or not (types[field.name] or field.name in keys):
                 types[field.name].add(field.type)
-    enclosing = set() if given else set(_folder_keys(f"{folder}/file")) if folder else set(keys)
+    enclosing = set() if given else set(folder_keys(f"{folder}/file")) if folder else set(keys)
     return pieces, Columns(types, keys, enclosing, source.schema.metadata)
 
 
@@ -242,7 +169,7 @@ def _dataset_keys(
 def _guessed_keys(fragment: Any, keys: dict[str, Any], schema: Any, partitioning: Any) -> dict[str, str | None]:
     """The keys whose type pyarrow guessed, as the file's path spells them."""
     if partitioning is None:  # A union, a cast or a pickle of a dataset has forgotten it, so only the type can tell.
-        named = _folder_keys(fragment.path)
+        named = folder_keys(fragment.path)
         return {key: named[key] for key in keys if key in named and schema.field(key).type == pa.int32()}
     # pyarrow lists a key's values if it inspected the folders, and its only guesses are int32 and string.
     guessed = [
@@ -299,56 +226,6 @@ def _fragments(source: Any) -> list[Any]:
     return fragments
 
 
-def _folder(path: str) -> str:
-    """The folder that a path or URI names, as pyarrow spells it, or nothing if it names a file."""
-    system, folder = fs.FileSystem.from_uri(path) if "://" in path else (fs.LocalFileSystem(), _absolute(path))
-    if system.get_file_info(folder).type != fs.FileType.Directory:
-        return ""
-    for entry in Path(folder).rglob("[!._]*") if system.type_name == "local" else ():
-        entry.stat()  # pyarrow passes over a link whose target is gone.
-    return folder
-
-
-def _check_no_log(fragments: Sequence[Any], folder: str) -> None:
-    """Refuse the files of a table that keeps a log, however they were named."""
-    on_disk = [own for own in fragments if getattr(own, "filesystem", None) is not None]
-    for system, group in groupby(on_disk, lambda own: own.filesystem):
-        if type(getattr(system, "handler", None)).__module__.startswith("deltalake"):
-            continue  # The table's own library has read the log, and lists only the live files.
-        holders = {PurePosixPath(_full_path(own)).parent for own in group}
-        logs = [str(place / log) for place in _possible_roots(holders, folder) for log in _TABLE_LOGS]
-        if found := [entry.path for entry in system.get_file_info(logs) if entry.type != fs.FileType.NotFound]:
-            raise DataError(
-                f"{found[0]!r} is the log of a table whose files also hold deleted and replaced rows. Read the table "
-                "with its own library, and pass that, or write it out as plain Parquet."
-            )
-
-
-def _possible_roots(holders: set[PurePosixPath], folder: str) -> list[PurePosixPath]:
-    """Each folder from those that hold the files up to the one that holds them all, or to the one that was named.
-
-    If that is itself a partition, named key=value, the table's root lies further up.
-    """
-    lines = [[holder, *holder.parents] for holder in holders]
-    shared = set(lines[0]).intersection(*lines)
-    top = next((place for place in lines[0] if place in shared), lines[0][-1])
-    if folder and (named := PurePosixPath(posixpath.normpath(folder))) in shared:
-        top = named
-    while "=" in top.name:
-        top = top.parent
-    return sorted({place for line in lines for place in line} - set(top.parents))
-
-
-def _full_path(fragment: Any) -> str:
-    """A path that does not depend on the working directory."""
-    is_local = fragment.filesystem.type_name == "local"
-    return posixpath.normpath(_absolute(fragment.path)) if is_local else fragment.path
-
-
-def _absolute(path: str) -> str:
-    return Path(path).expanduser().absolute().as_posix()
-
-
 def identities(pieces: Sequence[Piece]) -> list[tuple[Any, ...]]:
     """For each piece, a value that is equal on two hosts that see it, under whatever folder each has it."""
     seen: Counter[Any] = Counter()
@@ -376,12 +253,6 @@ def _split(whole: Piece) -> list[Piece]:
         replace(whole, n_rows=int(sizes[run].sum()), first=int(starts[run[0]]), row_groups=tuple(run), stamp=stamp)
         for run in runs.values()
     ]
-
-
-def _folder_keys(path: str) -> dict[str, Any]:
-    """The keys that folders named key=value give. pyarrow's own reading fails where the files hold the key too."""
-    pairs = (part.partition("=") for part in PurePosixPath(path).parent.parts if "=" in part)
-    return {unquote(key): None if value == _NO_KEY else unquote(value) for key, _, value in pairs}
 
 
 def _stamp(fragment: Any) -> tuple[Any, ...]:

@@ -198,7 +198,7 @@ def _looked_up(codes: pd.Series, labels: Labels) -> np.ndarray:
 def _check_orders(plan: Plan, files: Files) -> None:
     """Sorted order in place of a declared one could flip every slope, or move a reference level."""
     cause = "It was written as an ordered categorical, but the files do not list its levels."
-    if plan.request.levels is None and files.has_lost_order(plan.response):
+    if plan.options.levels is None and files.has_lost_order(plan.response):
         raise DataError(
             f"The order of the response {plan.response!r} is unknown. {cause} Pass levels=[lowest, ..., highest]."
         )
@@ -289,10 +289,10 @@ def _witnesses(selection: Selection) -> np.ndarray:
 
 def _cluster_codes(plan: Plan, survey: _Survey) -> pd.Series | None:
     """The cluster of each label that any batch has."""
-    if plan.request.cluster is None:
+    if plan.options.cluster is None:
         return None
     found = np.sort(pd.unique(np.concatenate(survey.clusters)))
     labels = pd.Index(found, found.dtype)
     codes, levels = distinct(labels)
-    check_spelling(plan.request.cluster, Labels(codes, levels))
+    check_spelling(plan.options.cluster, Labels(codes, levels))
     return pd.Series(codes, labels)

@@ -36,7 +36,8 @@ class Numbers:
 
     def between_bounds(self) -> list[int]:
         """The position of some value between the bounds, unless the column has only those two."""
-        lower, upper = self.bounds
+        # A bound's twin by rounding, as 0.3 is of 0.1 + 0.2, is no third value.
+        lower, upper = self.bounds + np.array([4, -4]) * np.spacing(np.abs(self.bounds))
         # Nearly always the first rows settle it, which spares a pass over the column.
         for values in (self.values[:_FIRST_ROWS], self.values):
             if (inside := (values > lower) & (values < upper)).any():

@@ -4,17 +4,19 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.extend.core import jaxprs_in_params
 
 from jaxordinal.errors import DataError
 from jaxordinal.kernels.arrays import as_floats, matmul
 from jaxordinal.runtime.compilation import compiled
 from jaxordinal.runtime.devices import Devices, check_memory
+from jaxordinal.runtime.tuning import rounded_up
 from jaxordinal.validity.domains import Grid, Points
 from jaxordinal.validity.sweep.tiles import halves
 
@@ -54,13 +56,21 @@ class PointSet:
         return self.coordinates(np.array(found, int).reshape(len(found), len(self.axes)).T)
 
 
-def scan_share(kernel: Callable[..., Any], scanned: PointSet, first: int, advance: Callable[[int], object]) -> Any:
+class Kernel(NamedTuple):
+    """What evaluates a tile of points, as `_tile` does, and a bound on the temporaries that each point takes."""
+
+    evaluate: Callable[..., Any]
+    bytes_in_point: int
+
+
+def scan_share(kernel: Kernel, scanned: PointSet, first: int, advance: Callable[[int], object]) -> Any:
     """Of this host's points: how many are invalid, the `first` of those, the worst, and the map.
 
-    Only a summary of a tile leaves the device unless more is wanted.
+    Only summaries of a tile leave the device.
     """
     (outer, inner), devices = halves(scanned.shape), scanned.devices
-    budget = devices.tuning.sweep_points
+    affordable = 2 ** max(devices.tuning.budget // kernel.bytes_in_point, 1).bit_length() // 2
+    budget = min(devices.tuning.sweep_points, affordable)
     width = inner.tile_length(max(budget // outer.tile_length(2**8), 1), devices)
     height = outer.tile_length(budget * devices.count // width)
     gap_map = np.full([scanned.shape[axis] for axis in scanned.map_axes], np.inf) if scanned.map_axes else None
@@ -69,32 +79,78 @@ def scan_share(kernel: Callable[..., Any], scanned: PointSet, first: int, advanc
     for rows, n_rows in outer.tiles(height):
         leading, wanted, candidates = scanned.coordinates(rows), first - len(found), list[np.ndarray]()
         for columns, n_columns in inner.tiles(width, devices):
-            gaps, summary = kernel(leading, devices.put(scanned.coordinates(columns, len(rows))), n_rows, n_columns)
+            gaps, summary = kernel.evaluate(
+                leading, devices.put(scanned.coordinates(columns, len(rows))), n_rows, n_columns
+            )
             count, least, row, column, pair = jax.device_get(summary)
             n_invalid += int(count)
             if worst is None or (not least >= worst[0] and not np.isnan(worst[0])):
                 worst = float(least), np.append(rows[:, row], columns[:, column]), int(pair)
             if wanted and count:
-                down, across = (at[:wanted] for at in np.nonzero(~(np.asarray(gaps)[:n_rows, :n_columns] >= 0)))
+                places = np.asarray(_first_invalid(gaps, n_rows, n_columns, min(rounded_up(first), gaps.size)))
+                down, across = np.divmod(places[: min(wanted, count)], width)
                 fresh = np.vstack([rows[:, down], columns[:, across]]).T
                 candidates = sorted([*candidates, *fresh], key=tuple)[:wanted]
             if gap_map is not None:
-                indices = [*rows[:, :, None], *columns[:, None]]
-                cells = indices[scanned.map_axes[0]] * gap_map.shape[1] + indices[scanned.map_axes[1]]
-                with np.errstate(invalid="ignore"):
-                    np.minimum.at(
-                        gap_map.ravel(), np.broadcast_to(cells, gaps.shape).ravel(), np.asarray(gaps, float).ravel()
-                    )
+                _lower_map(gap_map, scanned.map_axes, gaps, rows, columns)
             advance(n_rows * n_columns)
         found += candidates
     return n_invalid, found, worst, gap_map
 
 
-def function_kernel(function: Callable[[Array], Array]) -> Callable[..., Any]:
+def _lower_map(gap_map: np.ndarray, axes: tuple[int, ...], gaps: Array, rows: np.ndarray, columns: np.ndarray) -> None:
+    """Take a tile's gaps into the map. A point's cell is a sum of two parts: one from its row, one from its column."""
+    strides = np.zeros(len(rows) + len(columns), int)
+    strides[list(axes)] = gap_map.shape[1], 1
+    row_parts, row_codes = np.unique(strides[: len(rows)] @ rows, return_inverse=True)
+    column_parts, column_codes = np.unique(strides[len(rows) :] @ columns, return_inverse=True)
+    sizes = (2 ** (len(parts) - 1).bit_length() for parts in (row_parts, column_parts))
+    least = np.asarray(_least_by_codes(gaps, row_codes, column_codes, *sizes))[: len(row_parts), : len(column_parts)]
+    cells = row_parts[:, None] + column_parts
+    gap_map.flat[cells] = np.minimum(gap_map.flat[cells], least)
+
+
+@partial(compiled, static_argnums=(3, 4))
+def _least_by_codes(gaps: Array, row_codes: Array, column_codes: Array, height: int, width: int) -> Array:
+    return jax.ops.segment_min(jax.ops.segment_min(gaps, row_codes, height).T, column_codes, width).T
+
+
+@partial(compiled, static_argnums=3)
+def _first_invalid(gaps: Array, n_rows: Array, n_columns: Array, count: int) -> Array:
+    return jnp.flatnonzero(_is_invalid(gaps, n_rows, n_columns), size=count)
+
+
+def _is_invalid(gaps: Array, n_rows: Array, n_columns: Array) -> Array:
+    """Of a tile whose rows and columns beyond these counts are padding."""
+    real = (jnp.arange(gaps.shape[0]) < n_rows)[:, None] & (jnp.arange(gaps.shape[1]) < n_columns)[None]
+    return real & ~(gaps >= 0)
+
+
+def function_kernel(function: Callable[[Array], Array], scanned: PointSet) -> Kernel:
     """What a closure reads may have changed, so only a pytree's program is kept."""
+    cost = _bytes_in_point(partial(_gaps_of, function), scanned)
     if isinstance(function, jax.tree_util.Partial):
-        return partial(_function_tile, jax.device_put(function))
-    return jax.jit(partial(_tile, partial(_gaps_of, function)))
+        return Kernel(partial(_function_tile, jax.device_put(function)), cost)
+    return Kernel(jax.jit(partial(_tile, partial(_gaps_of, function))), cost)
+
+
+def affine_kernel(at_zero: np.ndarray, tilt: np.ndarray) -> Kernel:
+    return Kernel(partial(_affine_tile, at_zero, tilt), 16 * sum(tilt.shape))
+
+
+def _bytes_in_point(gaps_at: Callable[[Array], Array], scanned: PointSet) -> int:
+    """The size of every array that a further point makes a function compute, as if none were ever freed."""
+
+    def size(jaxpr: Any) -> int:
+        results = (
+            result.aval for equation in jaxpr.eqns for result in equation.outvars if hasattr(result.aval, "size")
+        )
+        inner = (own for equation in jaxpr.eqns for own in jaxprs_in_params(equation.params))
+        return sum(result.size * result.dtype.itemsize for result in results) + sum(map(size, inner))
+
+    points = (jax.ShapeDtypeStruct((count, scanned.width), scanned.dtype) for count in (2, 3))
+    two, three = (size(jax.make_jaxpr(jax.vmap(gaps_at))(some).jaxpr) for some in points)
+    return three - two + 2 * scanned.width * scanned.dtype.itemsize
 
 
 def _tile(
@@ -106,10 +162,9 @@ def _tile(
         return gaps_at(jnp.concatenate([head, tail])).min()
 
     gaps = jax.vmap(jax.vmap(smallest, (None, 0)), (0, None))(leading, trailing)
-    real = (jnp.arange(len(leading)) < n_rows)[:, None] & (jnp.arange(len(trailing)) < n_columns)[None]
     row, column = jnp.divmod(jnp.argmin(gaps), len(trailing))
     pair = jnp.argmin(gaps_at(jnp.concatenate([leading[row], trailing[column]])))
-    return gaps, ((real & ~(gaps >= 0)).sum(), gaps[row, column], row, column, pair)
+    return gaps, (_is_invalid(gaps, n_rows, n_columns).sum(), gaps[row, column], row, column, pair)
 
 
 def _gaps_of(function: Callable[[Array], Array], point: Array) -> Array:
@@ -125,5 +180,5 @@ def _function_tile(function: Callable[[Array], Array], *tile: Array) -> tuple[Ar
 
 
 @compiled
-def affine_tile(at_zero: Array, tilt: Array, *tile: Array) -> tuple[Array, tuple[Array, ...]]:
+def _affine_tile(at_zero: Array, tilt: Array, *tile: Array) -> tuple[Array, tuple[Array, ...]]:
     return _tile(lambda point: at_zero - matmul(point.astype(tilt.dtype), tilt), *tile)

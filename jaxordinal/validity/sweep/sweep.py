@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import jax
@@ -10,16 +9,16 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxordinal.errors import DataError, check_count
-from jaxordinal.runtime.compilation import compiled, trim
+from jaxordinal.runtime.compilation import compiled, explaining_exhaustion, trim
 from jaxordinal.runtime.devices import Devices, digest
 from jaxordinal.runtime.progress import progress_bar
 from jaxordinal.validity.certificates import gap_coefficients
 from jaxordinal.validity.domains import Grid, Points
 from jaxordinal.validity.sweep.counting import count_invalid, smallest_gaps
-from jaxordinal.validity.sweep.scanning import PointSet, affine_tile, function_kernel, scan_share
+from jaxordinal.validity.sweep.scanning import Kernel, PointSet, affine_kernel, function_kernel, scan_share
 from jaxordinal.validity.sweep.tiles import halves
 
-_SHORTEST_HALF = 32  # below this, bit sets cost more to build than they save
+_SHORTEST_HALF = 32  # Below this, bit sets cost more to build than they save.
 
 
 @dataclass(frozen=True)
@@ -83,12 +82,13 @@ def sweep(
     with (
         progress_bar("sweep", "points", progress, total=scanned.size // scanned.devices.n_hosts) as bar,
         jax.set_mesh(None),
+        explaining_exhaustion("Free other arrays on it, or spread the points over more devices with mesh=."),
     ):
         scanned.devices.agree(
             "sweeps", lambda: (first, scanned.map_axes, digest(given)), "Pass each the same arguments."
         )
         if function:
-            result = _scan(function_kernel(function), scanned, first, bar.update)
+            result = _scan(function_kernel(function, scanned), scanned, first, bar.update)
         else:
             result = _sweep_affine(thresholds, slopes, scanned, first, bar.update)
     values = tuple(scanned.axes[axis] for axis in scanned.map_axes)
@@ -103,7 +103,7 @@ def _sweep_affine(
         if len(tilt) != scanned.width:
             raise DataError(f"The model has {len(tilt)} slopes, but the points have {scanned.width} columns.")
         if min(half.size for half in halves(scanned.shape)) < _SHORTEST_HALF or not np.isfinite(at_zero).all():
-            result = _scan(partial(affine_tile, at_zero, tilt), scanned, first, advance)
+            result = _scan(affine_kernel(at_zero, tilt), scanned, first, advance)
             return replace(result, pair=result.pair - (len(thresholds) == 1))
 
     tables = [-np.outer(row, axis) for row, axis in zip(tilt, scanned.axes, strict=True)]
@@ -122,7 +122,7 @@ def _sweep_affine(
     return Sweep(float(gaps[pair]), worst, pair, scanned.size, sum(counts), scanned.earliest(found, first), gap_map)
 
 
-def _scan(kernel: Callable[..., Any], scanned: PointSet, first: int, advance: Callable[[int], object]) -> Sweep:
+def _scan(kernel: Kernel, scanned: PointSet, first: int, advance: Callable[[int], object]) -> Sweep:
     hosts = scanned.devices.share(lambda: scan_share(kernel, scanned, first, advance))
     counts, found, worsts, maps = zip(*hosts, strict=True)
     gap, place, pair = min(filter(None, worsts), key=lambda worst: np.nan_to_num(worst[0], nan=-np.inf))

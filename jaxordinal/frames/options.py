@@ -1,0 +1,51 @@
+"""The options of a fit, as one value."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from jaxordinal.frames.formula.adapter import Term
+from jaxordinal.kernels.families import resolve
+from jaxordinal.model.penalty import Ridge
+
+Quadrature = int | Literal["auto"]
+
+
+@dataclass(frozen=True)
+class ParsedTerms:
+    """Terms that a refit chose among the fit's own, where a user would write their text."""
+
+    terms: frozenset[Term]
+
+
+@dataclass(frozen=True)
+class Options:
+    """Every argument of `fit` but the data. Its docstring says what they mean, and `checked_options` checks them.
+
+    A finished fit keeps them without `optimizer` and `mesh`, which change only the path to it and cannot be pickled.
+    """
+
+    formula: str
+    levels: Sequence[Any] | None = None
+    family: str = "cumulative"
+    link: str = "logit"
+    nonparallel: bool | str | Sequence[str] | ParsedTerms = ()
+    scale: str | Sequence[str] = ()
+    thresholds: str = "flexible"
+    weights: str | None = None
+    offset: str | None = None
+    quadrature: Quadrature = "auto"
+    valid_on: Any = None
+    penalty: Ridge = Ridge()  # noqa: RUF009
+    cluster: str | None = None
+    robust: bool = False
+    missing: str = "raise"
+    optimizer: Any = None
+    max_steps: int = 500
+    progress: bool = True
+    mesh: Any = None
+
+    @property
+    def ordered(self) -> bool:
+        """False for a family that shares no slopes and needs no order."""
+        return resolve(self.family, self.link)[0].ordered
