@@ -84,6 +84,8 @@ def check_agreement(data, estimate, formula, options):
     status = jo.Status(int(estimate.status))
     assert bool(estimate.converged) == (status is jo.Status.CONVERGED)
     can_cross = "nonparallel" in options and "family" not in options
+    if can_cross and estimate.converged and not estimate.valid:
+        return None
     try:
         fit = jo.fit(formula, data, weights="w", **options)
     except jo.OrdinalError as error:

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from jaxordinal.errors import DataError
+from jaxordinal.kernels.arrays import matmul
 from jaxordinal.model.model import Model
 from jaxordinal.optim.information import Band, Evaluation, Information
 from jaxordinal.runtime.control import namespace, surely
@@ -23,16 +24,32 @@ class Penalty(Protocol):
 
 
 class Quadratic(NamedTuple):
-    """The `Penalty` params' matrix params / 2. The matrix leaves out any band of thresholds, which go unpenalised."""
+    """The `Penalty` (params' matrix params + the sum of weights * (contrasts @ params)^2) / 2.
+
+    Both leave out any band of thresholds, which go unpenalised. The contrasts stand apart because
+    a stiff one, multiplied out, would lose its small value in the rounding of large terms.
+    """
 
     matrix: Any
+    contrasts: Any
+    weights: Any
 
     def evaluate(self, params: Any) -> Evaluation:
         xp, band = namespace(params, self.matrix), len(params) - len(self.matrix)
-        gradient = xp.concatenate([xp.zeros(band, params.dtype), (self.matrix * params[None, band:]).sum(1)])
+        free = params[band:]
+        pull, differences = matmul(self.matrix, free), matmul(self.contrasts, free)
+        value = ((pull * free).sum() + (self.weights * differences**2).sum()) / 2
+        gradient = xp.concatenate(
+            [xp.zeros(band, params.dtype), pull + matmul(self.weights * differences, self.contrasts)]
+        )
+        hessian = (
+            self.matrix + matmul(self.contrasts.T * self.weights[None], self.contrasts)
+            if len(self.weights)
+            else self.matrix
+        )
         shapes = band, band - 1, (band, len(self.matrix))
         empty = Band(*(xp.zeros(shape, params.dtype) for shape in shapes)) if band else None
-        return Evaluation((gradient * params).sum() / 2, gradient, Information(self.matrix, empty))
+        return Evaluation(value, gradient, Information(hessian, empty))
 
 
 @jax.tree_util.register_dataclass
@@ -77,11 +94,11 @@ class Ridge:
         xp, q, variances = namespace(deviations), model.varying, deviations**2
         before, after = model.positions.cuts.stop - model.band_size, model.size - model.positions.shared.stop
         matrix = xp.diag(xp.pad(self.slopes * variances[q:], (before, after)))
-        if q:
-            basis = model.cut_basis.astype(deviations.dtype)
-            steps = np.diff(basis, axis=0)
-            means, differences = xp.asarray(basis.T @ basis / len(basis)), xp.asarray(steps.T @ steps)
-            across_cuts = self.slopes * means + self.differences * differences
-            by_column = xp.diag(xp.pad(variances[:q], (1, 0)))  # A row of the cuts starts with its threshold.
-            matrix += xp.pad(xp.kron(across_cuts, by_column), (0, len(matrix) - before))
-        return Quadratic(matrix)
+        if not q:
+            return Quadratic(matrix, matrix[:0], variances[:0])
+        # A row of the cuts holds a threshold, and then that cutpoint's slopes.
+        basis, slopes_of_row = model.cut_basis.astype(deviations.dtype), np.eye(q, 1 + q, 1, deviations.dtype)
+        mean_squares = xp.kron(basis.T @ basis / len(basis), xp.diag(xp.pad(self.slopes * variances[:q], (1, 0))))
+        contrasts = np.pad(np.kron(np.diff(basis, axis=0), slopes_of_row), ((0, 0), (0, len(matrix) - before)))
+        weights = xp.tile(self.differences * variances[:q], len(basis) - 1)
+        return Quadratic(matrix + xp.pad(mean_squares, (0, len(matrix) - before)), xp.asarray(contrasts), weights)
