@@ -1,6 +1,7 @@
 """A fit's numbers as labelled tables."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import combinations
 
 import numpy as np
@@ -45,5 +46,11 @@ def variance_components(record: Record, level: float) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=["group", "term", "estimate", "lower", "upper"])
 
 
+@lru_cache(maxsize=16)
+def _index(names: tuple[str, ...]) -> pd.Index:
+    """Making an index of text takes a twentieth of a small fit, and loops of fits repeat theirs."""
+    return pd.Index(names)
+
+
 def _named(record: Record, flat: np.ndarray, name: str) -> pd.Series:
-    return pd.Series(record.schema.as_reported(flat), record.schema.parameter_names, name=name)
+    return pd.Series(record.schema.as_reported(flat), _index(tuple(record.schema.parameter_names)).copy(), name=name)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -28,30 +28,46 @@ _MARGIN = 2e-14  # Of the terms of a gap: more than any order of summing them ca
 _LARGEST_WIDENING = 1e-4  # Of the latent scale. More would visibly change the fit.
 
 
+class _Scan(NamedTuple):
+    """Each pair's smallest gap, the cut design (pairs, 1 + q) of a row that has it, and each column's largest size."""
+
+    smallest: Any
+    design: Any
+    largest: Any
+
+
 def rows_oracle(model: Model, source: Source) -> Oracle:
-    """The gaps of the observed rows. The device scans them, and sends back only the worst row for each pair."""
-    pairs = model.cutpoints - 1
+    """The gaps of the observed rows. The device scans them, and sends back only the worst row for each pair.
+
+    No row's gap can have fallen since the last scan by more than the change of its coefficients
+    times the columns' largest sizes. Where that leaves every gap positive, the scan is spared.
+    """
+    pairs, width = model.cutpoints - 1, 1 + model.varying
+    empty = _Scan(np.full(pairs, np.inf), np.zeros((pairs, width)), np.zeros(width))
+    last: tuple[np.ndarray, _Scan] | None = None
 
     def oracle(params: np.ndarray) -> np.ndarray:
-        empty = np.full(pairs, np.inf), np.zeros((pairs, 1 + model.varying))
-        (_, design), _ = source.fold(_SMALLEST_GAPS, None, empty, model.unpack(params).cuts)
-        return _gap_rows(model, np.asarray(design)[:, None])
+        nonlocal last
+        cuts = model.unpack(params).cuts
+        if last is None or not (last[1].smallest > np.abs(np.diff(cuts - last[0], axis=0)) @ last[1].largest).all():
+            last = cuts, _Scan(*map(np.asarray, source.fold(_SMALLEST_GAPS, None, empty, cuts)[0]))
+        return _gap_rows(model, last[1].design[:, None])
 
     return oracle
 
 
-def _add_smallest_gaps(_: None, total: Any, cuts: Any, batch: Batch, state: Any) -> tuple[Any, Any]:
-    """The total holds each pair's smallest gap, and the cut design of a row that has it."""
+def _add_smallest_gaps(_: None, total: _Scan, cuts: Any, batch: Batch, state: Any) -> tuple[_Scan, Any]:
     found = jnp.where(batch.weights[None] > 0, gaps(cuts, batch), jnp.inf)
-    smallest = found.min(1)
+    smallest, design = found.min(1), batch.cut_design
     # On a CPU two plain reductions are several times as fast as one argmin.
     rows = jnp.where(found == smallest[:, None], jnp.arange(found.shape[1], dtype=jnp.int32)[None], 0).max(1)
-    return _smaller_gaps(total, (smallest, batch.cut_design[:, rows].T)), state
+    return _smaller_gaps(total, _Scan(smallest, design[:, rows].T, abs(design).max(1))), state
 
 
-def _smaller_gaps(first: Any, second: Any) -> Any:
-    xp, smaller = namespace(*first, *second), second[0] < first[0]
-    return xp.where(smaller, second[0], first[0]), xp.where(smaller[:, None], second[1], first[1])
+def _smaller_gaps(first: _Scan, second: _Scan) -> _Scan:
+    xp, smaller = namespace(*first, *second), second.smallest < first.smallest
+    design = xp.where(smaller[:, None], second.design, first.design)
+    return _Scan(xp.where(smaller, second.smallest, first.smallest), design, xp.maximum(first.largest, second.largest))
 
 
 _SMALLEST_GAPS = Pass(_add_smallest_gaps, _smaller_gaps)

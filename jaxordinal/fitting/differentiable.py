@@ -109,7 +109,7 @@ class Estimator:
     def _data(self, given: Observations, ridge: Ridge | None, found: _Found) -> _Data:
         """Where nothing is differentiated, the compiler drops all of this but the modes and the penalty."""
         model, rows = self.model, self._rows(given, keep_absent=True)
-        source, coefficients = replace(rows.stacked(model, found.scaling), lanes=1), model.unpack(found.params)
+        source, coefficients = rows.stacked(model, found.scaling), model.unpack(found.params)
 
         def possible(batch: Batch) -> Batch:
             """An absent row keeps its response, for the derivative in its weight, unless the curves cross there."""

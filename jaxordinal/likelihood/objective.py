@@ -1,7 +1,7 @@
 """The penalised negative log-likelihood of a source, as a pure function of the parameters and the modes."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import jax
@@ -31,11 +31,7 @@ class Objective:
     penalty: Penalty | None = None
 
     def __call__(self, params: Any, modes: Any = None) -> tuple[Evaluation, Any]:
-        size, band = self.padded_model.size, self.model.band_size
-        shapes = band, band - 1, (band, size - band)
-        zeros = [np.zeros(shape, params.dtype) for shape in ((), size, (size - band,) * 2, *(shapes if band else ()))]
-        empty = Evaluation(zeros[0], zeros[1], Information(zeros[2], Band(*zeros[3:]) if band else None))
-        return self._total(empty, params, modes)
+        return self._total(_no_evaluation(self.padded_model.size, self.model.band_size, params.dtype), params, modes)
 
     def value_and_gradient(self, params: Any, modes: Any = None) -> tuple[tuple[Any, Any], Any]:
         """Without the Hessian, which is most of the cost of a wide or a mixed model."""
@@ -63,7 +59,9 @@ class Objective:
         modes = self.source.zero_modes if modes is None else modes
         total, modes = self.source.fold(_EVALUATION, self.padded_model, empty, self.padded(params), modes)
         if self.padded_model is not self.model:
-            total = self._unpadded(total if is_traced(params) else jax.tree.map(np.asarray, total))
+            total = self._unpadded(
+                total if is_traced(params) or isinstance(total[1], np.ndarray) else jax.device_get(total)
+            )
         if self.penalty is not None:
             on_device = isinstance(total[1], jax.Array) and not is_traced(total[1])
             total = (_penalised_on_device if on_device else _penalised)(total, self.penalty, params)
@@ -75,7 +73,17 @@ class Objective:
             return value, gradient
         (dense, band), kept = total.information, self.real[self.model.band_size :] - self.model.band_size
         band = band and band._replace(border=band.border[:, kept])
-        return Evaluation(value, gradient, Information(dense[kept][:, kept], band))
+        return Evaluation(value, gradient, Information(dense.take(kept, 0).take(kept, 1), band))
+
+
+@lru_cache(maxsize=2)
+def _no_evaluation(size: int, band: int, dtype: Any) -> Evaluation:
+    """That of no rows."""
+    shapes = band, band - 1, (band, size - band)
+    empty = Band(*(np.zeros(shape, dtype) for shape in shapes)) if band else None
+    return Evaluation(
+        np.zeros((), dtype), np.zeros(size, dtype), Information(np.zeros((size - band,) * 2, dtype), empty)
+    )
 
 
 def _add_batch(model: Model, total: Any, params: Any, batch: Batch, modes: Modes | None) -> tuple[Any, Modes | None]:

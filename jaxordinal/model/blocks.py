@@ -6,12 +6,8 @@ way to hold columns, such as a factor's codes, is a new class here, which `sourc
 
 from typing import Any, NamedTuple, Protocol
 
-import jax.numpy as jnp
-
 from jaxordinal.kernels.arrays import matmul
 from jaxordinal.kernels.slots import sum_into
-
-_LARGE_GRAM = 128
 
 
 class Block(Protocol):
@@ -46,10 +42,6 @@ class Dense(NamedTuple):
         return matmul(self.columns, values) if values.ndim == 1 else matmul(values, self.columns.T)
 
     def gram(self, weights: Any, other: Block) -> Any:
-        if other is self and len(self.columns) >= _LARGE_GRAM:
-            top, bottom = map(Dense, jnp.split(self.columns, [len(self.columns) // 2]))
-            corner = top.gram(weights, bottom)
-            return jnp.block([[top.gram(weights, top), corner], [corner.T, bottom.gram(weights, bottom)]])
         return other.rmatvec(self.columns * weights[None])
 
     def rmatvec_by_slot(self, values: Any, slots: Any, count: int) -> Any:

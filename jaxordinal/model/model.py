@@ -210,7 +210,7 @@ class Model:
         xp, dtype = thresholds.__array_namespace__(), thresholds.dtype
         if self.thresholds != "flexible":
             thresholds = matmul(np.linalg.pinv(self.cut_basis).astype(dtype), thresholds)
-        cuts = xp.pad(thresholds[:, None], ((0, 0), (0, self.varying)))
+        cuts = xp.concatenate([thresholds[:, None], np.zeros((len(thresholds), self.varying), dtype)], axis=1)
         roots = [
             _START_DEVIATION * (basis @ np.eye(sum(sizes)).ravel()).astype(dtype)
             for basis, sizes in zip(self.root_bases, self.random, strict=True)

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxordinal.kernels.arrays import matmul
 from jaxordinal.model.model import Coefficients, Model
-from jaxordinal.runtime.control import is_traced, namespace
+from jaxordinal.runtime.control import is_traced, namespace, when
 
 _COMPLEX_STEP = 1e-30
 
@@ -79,7 +79,7 @@ class Basis(NamedTuple):
         if self.rotation is None:
             return scaled
         rotates = (self.rotation != jnp.eye(len(columns), dtype=columns.dtype)).any()
-        return jax.lax.cond(rotates, lambda: matmul(self.rotation.T, scaled), lambda: scaled)
+        return when(rotates, lambda: matmul(self.rotation.T, scaled), scaled)
 
     def slopes(self, internal: Any) -> Any:
         """The user's slopes from internal ones, along the last axis."""
@@ -149,7 +149,9 @@ class Scaling:
 
 
 def _padded(values: Any, before: int, after: int) -> Any:
-    return values.__array_namespace__().pad(values, [(0, 0)] * (values.ndim - 1) + [(before, after)])
+    """With zeros along the last axis. NumPy's own `pad` would take a twentieth of a small fit."""
+    left, right = (np.zeros((*values.shape[:-1], count), values.dtype) for count in (before, after))
+    return namespace(values).concatenate([left, values, right], -1)
 
 
 def directional_derivatives(function: Callable[[Any], Any], point: Any, directions: Any) -> Any:

@@ -1,6 +1,7 @@
 """`vmap` for an iterative solver, in a way that suits the device."""
 
 from collections.abc import Callable
+from functools import partial
 from itertools import compress
 from typing import Any
 
@@ -17,6 +18,7 @@ def in_small_batches(function: Callable[..., Any], size: int | None) -> Callable
     On a CPU a whole batch would overflow the cache at every step, and take as many steps as its slowest
     member. Each core gets a loop of its own, which XLA runs side by side.
     """
+    function = jax.jit(function)  # So that it is traced once, however often it is used below.
     mapped = jax.custom_batching.custom_vmap(function)
 
     @mapped.def_vmap
@@ -35,7 +37,7 @@ def in_small_batches(function: Callable[..., Any], size: int | None) -> Callable
         def joined(*parts: jax.Array) -> jax.Array:
             return jnp.concatenate(parts).reshape(members.size, *parts[0].shape[2:])[:count]
 
-        return _all_batched(jax.tree.map(joined, *(jax.lax.map(jax.vmap(one), lane) for lane in members)))
+        return _all_batched(jax.tree.map(joined, *map(jax.jit(partial(jax.lax.map, jax.vmap(one))), members)))
 
     return mapped
 

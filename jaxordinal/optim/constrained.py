@@ -62,7 +62,7 @@ class Cone:
         self._learn(violations)
         gradient, hessian = np.asarray(evaluation.gradient), np.asarray(evaluation.information.dense)
         information = self._stiffened(hessian) if state.damping > 0 else Information(hessian)
-        lower = np.asarray(damped_factor(information)[0].lower)
+        lower = damped_factor(information)[0].lower
         for _ in range(_MAX_ROUNDS):
             program = self._program(anchor)
             multipliers, target = _project(program, lower, anchor, gradient)

@@ -3,7 +3,7 @@
 The bordered form makes a model with thousands of thresholds cost their number, not its square.
 """
 
-from functools import partial
+from functools import cache
 from typing import Any, NamedTuple
 
 import jax
@@ -13,9 +13,11 @@ from jax import Array
 from jax.scipy.linalg import cho_solve
 
 from jaxordinal.runtime.compilation import compiled
+from jaxordinal.runtime.control import namespace, repeat
 
 LARGEST_SMALL_SIZE = 64
-"""With up to so many parameters, an evaluation is handled on the host, where that needs no compilation."""
+"""With up to so many parameters, an evaluation is handled in NumPy, which needs no compilation."""
+_FIRM = 100  # Rounding errors, that a pivot must exceed to be surely positive.
 _EXACT = jax.lax.Precision.HIGHEST
 
 
@@ -34,13 +36,13 @@ class Information(NamedTuple):
     band: Band | None = None
 
     def diagonal(self) -> Array:
-        dense = jnp.diagonal(self.dense)
+        dense = self.dense.diagonal()
         return dense if self.band is None else jnp.concatenate([self.band.diagonal, dense])
 
     def shifted(self, amounts: Array) -> "Information":
         """The matrix with `amounts` added to its diagonal."""
         split = len(amounts) - len(self.dense)
-        dense = self.dense + jnp.diag(amounts[split:])
+        dense = self.dense + namespace(amounts).diag(amounts[split:])
         if self.band is None:
             return Information(dense)
         return Information(dense, self.band._replace(diagonal=self.band.diagonal + amounts[:split]))
@@ -57,16 +59,6 @@ class Evaluation(NamedTuple):
     gradient: Any
     information: Information
 
-    def padded(self, count: int) -> "Evaluation":
-        """On the host, with `count` more parameters at the end, which rest at 0."""
-        if not count:
-            return self
-        (dense, band), size = self.information, len(self.information.dense)
-        wider, gradient = np.eye(size + count, dtype=dense.dtype), np.zeros(len(self.gradient) + count, dense.dtype)
-        wider[:size, :size], gradient[:-count] = dense, self.gradient
-        band = band and band._replace(border=np.pad(band.border, ((0, 0), (0, count))))
-        return Evaluation(np.asarray(self.value), gradient, Information(wider, band))
-
 
 class Factor(NamedTuple):
     """An information matrix, ready to be solved against.
@@ -78,11 +70,13 @@ class Factor(NamedTuple):
             unless the matrix is positive definite.
     """
 
-    lower: Array
+    lower: Any
     band: Band | None
-    firmness: Array
+    firmness: Any
 
-    def solve(self, vector: Array) -> Array:
+    def solve(self, vector: Any) -> Any:
+        if isinstance(self.lower, np.ndarray):
+            return _lapack().dpotrs(self.lower, vector, lower=True)[0]
         if self.band is None:
             return cho_solve((self.lower, True), vector)
         head, tail = jnp.split(vector, [len(self.band.diagonal)])
@@ -94,43 +88,55 @@ class Factor(NamedTuple):
 def factorize(information: Information) -> Factor:
     dense, band = information
     if band is None:
-        lower = jnp.linalg.cholesky(dense)
-        pivots = jnp.diagonal(lower) ** 2
+        lower = _cholesky(dense)
+        pivots = lower.diagonal() ** 2
     else:
         solved = _solve_band(band, band.border) if dense.size else band.border
         lower = jnp.linalg.cholesky(dense - jnp.matmul(band.border.T, solved, precision=_EXACT))
         pivots = jnp.concatenate([_pivots(band.diagonal, band.off_diagonal), jnp.diagonal(lower) ** 2])
         band = band._replace(border=solved)
-    shares = pivots / jnp.abs(information.diagonal())
-    return Factor(lower, band, jnp.where(jnp.isnan(shares), -1, shares).min())
+    xp, shares = namespace(pivots), pivots / abs(information.diagonal())
+    return Factor(lower, band, xp.where(xp.isnan(shares), -1, shares).min())
 
 
-@partial(compiled, quick=False)
-def damped_factor(information: Information) -> tuple[Factor, Array]:
+def damped_factor(information: Information) -> tuple[Factor, Any]:
     """The factor of the information, with its diagonal raised if need be, and the share it rose by.
 
     This is Marquardt's damping, H + damping * diag(H). It starts at 0, and grows tenfold from the root of
-    the machine's precision until every pivot is a hundred times its rounding error.
+    the machine's precision until every pivot is firm.
     """
+    xp, limits = namespace(information.dense), np.finfo(information.dense.dtype)
+    eps, least = float(limits.eps), float(limits.eps) ** 0.5
+    if xp is np and (factor := factorize(information)).firmness > _FIRM * eps:
+        return factor, limits.dtype.type(0)
     # An entry near 0 is raised as if it were a thousandth of the mean, or damping could never lift it.
-    sizes = jnp.abs(information.diagonal())
-    limits = jnp.finfo(sizes.dtype)
-    sizes = jnp.maximum(sizes, 1e-3 * sizes.mean() + limits.tiny**0.5)
-    least = limits.eps**0.5
+    sizes = abs(information.diagonal())
+    sizes = xp.maximum(sizes, 1e-3 * sizes.mean() + float(limits.tiny) ** 0.5)
 
-    def attempt(carry: tuple[Factor, Array, Array, Array]) -> tuple[Factor, Array, Array, Array]:
-        _, damping, was_firm, _ = carry
+    def attempt(carry: tuple[Any, Any]) -> tuple[tuple[Any, Any], tuple[Factor, Any], Any]:
+        damping, was_firm = carry
         factor = factorize(information.shifted(damping * sizes))
-        firm = factor.firmness > 100 * limits.eps
+        firm = factor.firmness > _FIRM * eps
         # Barely enough damping leaves a pivot near 0 and a huge step, so a success is doubled once.
         done = (firm & (was_firm | (damping <= least))) | ~(damping < 1 / least)
-        following = jnp.where(firm, 2 * damping, jnp.maximum(10 * damping, least))
-        return factor, jnp.where(done, damping, following), firm, done
+        return (xp.where(firm, 2 * damping, xp.maximum(10 * damping, least)), firm), (factor, damping), ~done
 
-    zero, no = jnp.zeros((), sizes.dtype), jnp.zeros((), bool)
-    start = Factor(information.dense, information.band, zero), zero, no, no
-    factor, damping, _, _ = jax.lax.while_loop(lambda carry: ~carry[3], attempt, start)
-    return factor, damping
+    return repeat(attempt, (np.zeros((), sizes.dtype), np.False_), traced=xp is not np)[1]
+
+
+def _cholesky(matrix: Any) -> Any:
+    """The lower factor, or NaN unless the matrix is positive definite."""
+    if not isinstance(matrix, np.ndarray):
+        return jnp.linalg.cholesky(matrix)
+    lower, failure = _lapack().dpotrf(matrix, lower=True)
+    return lower * np.nan if failure else lower
+
+
+@cache
+def _lapack() -> Any:
+    from scipy.linalg import lapack  # Slow to import, and array users never need it.
+
+    return lapack
 
 
 @compiled

@@ -5,15 +5,14 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-import optax
 from jax import Array
 
-from jaxordinal.optim.information import LARGEST_SMALL_SIZE, Evaluation
+from jaxordinal.optim.information import LARGEST_SMALL_SIZE, Evaluation, Information
 from jaxordinal.optim.newton import Hessian, NewtonState, NewtonStatus, newton
 from jaxordinal.runtime.compilation import compiled
 from jaxordinal.runtime.control import is_traced, namespace, repeat
 
-Point = tuple[Array, Array, Hessian]  # A value, its gradient and its Hessian.
+Point = tuple[Any, Any, Hessian]  # A value, its gradient and its Hessian.
 Evaluate = Callable[[Any, Any], tuple[Evaluation, Any]]
 """From parameters and a warm state to an evaluation and the next warm state, such as a mixed model's modes."""
 Constrain = Callable[[NewtonState, Evaluation], Evaluation | None]
@@ -56,39 +55,29 @@ def minimize(
             evaluation of the Lagrangian, and the step is taken again from that.
         give_up: sees the last accepted point and the number of steps, and may end the search.
     """
-    size, traced = len(start), is_traced(start)
-    # Small problems are padded to a few sizes, so that they share the compiled step.
-    spare = 0 if traced or size > LARGEST_SMALL_SIZE else max(2 ** (size - 1).bit_length(), 16) - size
-    take_step = _step if traced else _compiled_step
-
-    def real(vector: Any) -> Any:
-        return np.asarray(vector)[:size] if spare else vector
-
-    def real_state(state: NewtonState) -> NewtonState:
-        state = state if traced else NewtonState._make(map(np.asarray, state))
-        return state._replace(anchor=real(state.anchor), direction=real(state.direction))
+    traced = is_traced(start)
 
     def advance(carry: Any) -> tuple[Any, Evaluation, Any]:
         params, state, warm, steps = carry
-        evaluation, warm = evaluate(real(params), warm)
-        proposal = take_step(params, state, evaluation.padded(spare), None)
+        evaluation, warm = evaluate(params, warm)
+        proposal = _step(params, state, evaluation, None) if traced else _step_from_python(params, state, evaluation)
         if constrain:
-            found = real_state(proposal[1])
+            found = jax.tree.map(np.asarray, proposal[1])
             if found.value == float(evaluation.value) and (lagrangian := constrain(found, evaluation)):
-                proposal = take_step(params, state, lagrangian.padded(spare), None)
+                proposal = _step_from_python(params, state, lagrangian)
         (params, state), steps = proposal, steps + 1
-        status = state.status if traced else int(state.status)
+        status = state.status if traced else int(state.status)  # All that a large step sends to the host.
         running = (status == NewtonStatus.RUNNING) & (steps < max_steps)
         if give_up and running:
-            running = not give_up(real(state.anchor), int(steps))
+            running = not give_up(np.asarray(state.anchor), int(steps))
         return (params, state, warm, steps), evaluation, running
 
-    first = np.concatenate([start, np.zeros(spare, start.dtype)]) if spare else start
-    carry = first, newton().init(first), warm, np.int32(0)
-    (params, state, warm, steps), evaluation = repeat(advance, carry, traced=traced)
-    state, xp = real_state(state), namespace(start) if traced else np
-    end = xp.where(state.status == NewtonStatus.CONVERGED, real(params), state.anchor)
-    return Minimum(end, state, evaluation if traced else jax.tree.map(np.asarray, evaluation), warm, steps)
+    first = start, newton().init(start), warm, np.int32(0)
+    (params, state, warm, steps), evaluation = repeat(advance, first, traced=traced)
+    if not traced:
+        params, state, evaluation = jax.tree.map(np.asarray, (params, state, evaluation))
+    end = namespace(params).where(state.status == NewtonStatus.CONVERGED, params, state.anchor)
+    return Minimum(end, state, evaluation, warm, steps)
 
 
 def minimize_structured(
@@ -111,7 +100,15 @@ def _step(params: Any, state: NewtonState, point: Point, tolerance: float | None
     """The next point to evaluate."""
     value, gradient, information = point
     updates, state = newton(tolerance).update(gradient, state, params, value=value, information=information)
-    return optax.apply_updates(params, updates), state
+    return params + updates, state
+
+
+def _step_from_python(params: Any, state: NewtonState, evaluation: Evaluation) -> tuple[Any, NewtonState]:
+    value, gradient, (dense, band) = evaluation
+    if len(params) > LARGEST_SMALL_SIZE or band is not None:
+        return _compiled_step(params, state, evaluation, None)
+    with np.errstate(all="ignore"):  # A trial may be out of bounds.
+        return _step(params, state, (np.asarray(value), np.asarray(gradient), Information(np.asarray(dense))), None)
 
 
 _compiled_step = compiled(_step, static_argnames="tolerance")

@@ -1,7 +1,8 @@
 """Damped Newton's method with backtracking, as an Optax transformation.
 
 Each update consumes one evaluation and proposes the next point. The line search lives in the
-state, so the transformation never calls the objective and any loop can drive it.
+state, so the transformation never calls the objective and any loop can drive it. It works
+on NumPy arrays too, for problems so small that a call of compiled code would cost more than the step.
 
 From a point with value f, gradient g and Hessian H, the direction is d = -H^-1 g, and the decrement
 is g'H^-1 g. A trial at a share t of d is accepted by Armijo's rule,
@@ -12,13 +13,15 @@ and otherwise t shrinks (Boyd and Vandenberghe, Convex Optimization, 2004, secti
 """
 
 from enum import IntEnum
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
+
+from jaxordinal.runtime.control import namespace, surely
 
 _SUFFICIENT_DECREASE = 1e-4  # Armijo's c, at its customary value.
 _LONGEST_STEP = 10.0  # Times the size of the parameters. A flat tail would otherwise ask for 1e17.
@@ -79,12 +82,15 @@ def newton(tolerance: float | None = None) -> optax.GradientTransformationExtraA
     def update(
         gradient: Array, state: NewtonState, params: Array, *, value: Array, information: Hessian, **_: Any
     ) -> tuple[Array, NewtonState]:
+        xp = namespace(gradient)
         # A sum of many terms of one sign is right to a few units in its last place.
-        noise = 16 * jnp.finfo(params.dtype).eps * jnp.abs(value)
+        noise = 16 * float(np.finfo(params.dtype).eps) * abs(value)
         onward = _from_point(state, params, value, gradient, information, noise, tolerance)
         wanted = state.value - _SUFFICIENT_DECREASE * state.rate * state.decrement
-        accepted = jnp.isfinite(value + onward.decrement) & (value <= wanted + 4 * noise)
-        state = jax.tree.map(lambda a, b: jnp.where(accepted, a, b), onward, _backtracked(state, value))
+        accepted = xp.isfinite(value + onward.decrement) & (value <= wanted + 4 * noise)
+        if not surely(accepted):
+            onward = jax.tree.map(partial(xp.where, accepted), onward, _backtracked(state, value))
+        state = onward
         return state.anchor + state.rate * state.direction - params, state
 
     return optax.GradientTransformationExtraArgs(init, update)
@@ -99,34 +105,35 @@ def _from_point(
     noise: Array,
     tolerance: float | None,
 ) -> NewtonState:
+    xp = namespace(gradient)
     direction, damping = information.damped_solve(-gradient)
     decrement = -(gradient * direction).sum()
     length = _relative_length(direction, params)
     negligible = decrement <= noise
-    if tolerance is None:
-        # The step is still taken. It squares the error, which leaves that near rounding.
-        converged = negligible & (length <= jnp.finfo(params.dtype).eps ** 0.4)
-    else:
-        converged = length <= tolerance
-    flat = jnp.where(negligible, state.flat + 1, 0)
+    # The last step is still taken. It squares the error, which leaves that near rounding.
+    short = length <= (tolerance or float(np.finfo(params.dtype).eps) ** 0.4)
+    converged = short if tolerance else short & negligible
+    flat = xp.where(negligible, state.flat + 1, 0)
     stalled = flat >= _FLAT_STEPS
-    status = jnp.where(
-        converged, NewtonStatus.CONVERGED, jnp.where(stalled, NewtonStatus.STALLED, NewtonStatus.RUNNING)
+    status = xp.where(
+        converged,
+        NewtonStatus.CONVERGED.value,
+        xp.where(stalled, NewtonStatus.STALLED.value, NewtonStatus.RUNNING.value),
     )
-    rate = jnp.minimum(1, _LONGEST_STEP / length)
-    return NewtonState(params, value, direction, decrement, rate, damping, flat, status.astype(jnp.int32))
+    rate = xp.minimum(1, _LONGEST_STEP / length)
+    return NewtonState(params, value, direction, decrement, rate, damping, flat, status.astype(np.int32))
 
 
 def _backtracked(state: NewtonState, value: Array) -> NewtonState:
     """Retreat to the minimum of the parabola through the anchor and the failed trial."""
-    expected = state.rate * state.decrement
+    xp, expected = namespace(value), state.rate * state.decrement
     shrink = expected / (2 * (value - state.value + expected))
-    rate = state.rate * jnp.where(jnp.isfinite(value), jnp.clip(jnp.nan_to_num(shrink), 0.1, 0.5), 0.5)
-    exhausted = rate * _relative_length(state.direction, state.anchor) < jnp.finfo(rate.dtype).eps ** 0.75
-    status = jnp.where(exhausted, NewtonStatus.STALLED, NewtonStatus.RUNNING)
-    status = jnp.where(jnp.isfinite(state.value), status, NewtonStatus.NOT_FINITE)
-    return state._replace(rate=rate, status=status.astype(jnp.int32))
+    rate = state.rate * xp.where(xp.isfinite(value), xp.clip(xp.nan_to_num(shrink), 0.1, 0.5), 0.5)
+    exhausted = rate * _relative_length(state.direction, state.anchor) < float(np.finfo(rate.dtype).eps) ** 0.75
+    status = xp.where(exhausted, NewtonStatus.STALLED.value, NewtonStatus.RUNNING.value)
+    status = xp.where(xp.isfinite(state.value), status, NewtonStatus.NOT_FINITE.value)
+    return state._replace(rate=rate, status=status.astype(np.int32))
 
 
 def _relative_length(direction: Array, params: Array) -> Array:
-    return (jnp.abs(direction) / (1 + jnp.abs(params))).max()
+    return (abs(direction) / (1 + abs(params))).max()

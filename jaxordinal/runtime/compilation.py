@@ -7,6 +7,7 @@ from functools import wraps
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxordinal.errors import OrdinalError
 from jaxordinal.runtime.control import is_traced
@@ -53,7 +54,7 @@ def small_program(function: Callable[..., Any], **options: Any) -> Callable[...,
     def call(*arguments: Any) -> Any:
         if any(map(is_traced, jax.tree.leaves(arguments))):
             return function(*arguments)
-        return jax.device_get(program(*arguments))
+        return jax.tree.map(np.asarray, program(*arguments))
 
     return call
 

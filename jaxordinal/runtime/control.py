@@ -1,4 +1,4 @@
-"""Control flow that is Python's on concrete values, and `lax.while_loop` on traced ones.
+"""Control flow that is Python's on concrete values, and `jax.lax`'s on traced ones.
 
 The engine is written once, with these functions and with array code that NumPy and JAX share.
 `jo.fit` runs it from Python, where nothing but the passes over rows is compiled. `jo.estimate`
@@ -6,6 +6,7 @@ traces all of it into one program.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import jax
@@ -31,13 +32,27 @@ def surely(condition: Any) -> bool:
 
 
 def when(condition: Any, compute: Callable[[], T], otherwise: T) -> T:
-    """`compute()` if the condition holds. A traced result cannot be differentiated.
+    """`compute()` if the condition holds.
 
-    Under `vmap`, `lax.cond` would always compute. A loop of at most one round does so only if some member needs it.
+    Under `vmap`, a plain `lax.cond` would always compute. This one does so only if some member needs it.
     """
     if not is_traced(condition):
         return compute() if condition else otherwise
-    return jax.lax.while_loop(lambda now: now[0], lambda _: (np.False_, compute()), (condition, otherwise))[1]
+
+    def chosen() -> T:
+        return jax.tree.map(partial(jnp.where, condition), compute(), otherwise)
+
+    return jax.lax.cond(_in_any_member(condition), chosen, lambda: otherwise)
+
+
+@jax.custom_batching.custom_vmap
+def _in_any_member(condition: Any) -> Any:
+    return condition
+
+
+@_in_any_member.def_vmap
+def _over_members(count: int, batched: Any, conditions: Any) -> tuple[Any, bool]:
+    return _in_any_member(conditions.any()), False
 
 
 def repeat(step: Callable[[Carry], tuple[Carry, T, Any]], carry: Carry, *, traced: bool) -> tuple[Carry, T]:

@@ -24,7 +24,7 @@ def across_cores(work: Callable[[Iterable[int]], T], count: int, *, threads: boo
     XLA spreads a small program over cores poorly, while separate calls run side by side. After an
     error or Ctrl-C, no thread starts another job.
     """
-    workers = min(core_count(), count, _MOST_WORKERS) if threads else 1
+    workers = min(core_count(), count, _MOST_WORKERS) if threads and count > 1 else 1
     if workers <= 1:
         return [work(range(count))]
     device, stop = jax.default_device.value, threading.Event()

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial, reduce
 from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxordinal.errors import DataError, check_count
@@ -19,8 +21,8 @@ from jaxordinal.runtime.devices import core_count
 from jaxordinal.runtime.tuning import Tuning
 from jaxordinal.sources.problem import SAMPLE_SHARE, Design, Grouping, Problem
 from jaxordinal.sources.sizes import SMALL_DATA, most_rows
-from jaxordinal.sources.source import add_trees
-from jaxordinal.sources.stacked import Stacked, across_devices
+from jaxordinal.sources.source import Pass, add_trees
+from jaxordinal.sources.stacked import Stacked, across_devices, scan_batches
 
 T = TypeVar("T")
 _SAMPLED_ROWS = 2**18  # From here, a start from a sample saves more than it takes to compile.
@@ -106,6 +108,11 @@ def as_batch(problem: Problem, scaling: Scaling | None = None) -> Batch:
     return Batch(x[:q], Dense(x[q:]), Dense(x[:0]), offset, problem.y, problem.weights, None, groups)
 
 
+def _cut_off(rows: Array) -> Array:
+    """Some rows of an array, behind a barrier. XLA would otherwise transpose the whole array, and so copy it."""
+    return jax.lax.optimization_barrier(rows.ravel()).reshape(rows.shape)
+
+
 @dataclass(frozen=True)
 class Arrays:
     """What a `Problem` offers a fit, for traced arrays.
@@ -115,6 +122,7 @@ class Arrays:
 
     Attributes:
         axes: those of a `shard_map` in which `given` is one device's share of the rows.
+        keep_absent: as in `as_problem`, for the rows that are differentiated.
     """
 
     given: Observations
@@ -152,14 +160,14 @@ class Arrays:
 
     def counts(self) -> Any:
         """As they were before any change."""
-        unchanged = replace(self, changes=())
-        return unchanged.reduce(lambda part: sum_into(part.weights, part.y, part.n_categories), add_trees)  # type: ignore[arg-type]
+        problem: Any = replace(self, changes=()).problem
+        return across_devices(sum_into(problem.weights, problem.y, problem.n_categories), add_trees, self.axes)
 
     def sample(self, batch_rows: int) -> "Arrays":
         if self.n_rows < _SAMPLED_ROWS:
             return self
         # The stride is odd, because tables tend to repeat with an even period.
-        return replace(self, given=jax.tree.map(lambda array: array[:: SAMPLE_SHARE + 1], self.given))
+        return replace(self, given=jax.tree.map(lambda array: _cut_off(array[:: SAMPLE_SHARE + 1]), self.given))
 
     def is_shown_by(self, sample: Any) -> bool:
         return True  # That cannot be known here. A sample that lacks a level has no fit, and is then ignored.
@@ -168,17 +176,46 @@ class Arrays:
         return replace(self, changes=(*self.changes, change))
 
     def reduce(self, measure: Callable[[Problem], T], combine: Callable[[T, T], T]) -> T:
-        return across_devices(measure(self.problem), combine, self.axes)
+        """Part by part, so that no temporary is as large as the design, unless the result is to be differentiated."""
+        count = 1 if self.keep_absent else self.n_batches(self.model)
+        if count == 1:
+            return across_devices(measure(self.problem), combine, self.axes)
+        measured = jax.jit(lambda number: measure(self.part(number, count)))
+
+        def advance(total: T, number: Array) -> tuple[T, None]:
+            result = measured(number)
+            return jax.tree.map(partial(jnp.where, number == 0), result, combine(total, result)), None
+
+        numbers = jnp.arange(count)
+        blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(measured, numbers[0]))
+        return across_devices(jax.lax.scan(advance, blank, numbers)[0], combine, self.axes)
+
+    def part(self, number: Array, count: int) -> Problem:
+        """One of `count` equal slices. The last is moved back to fit, and the rows that it repeats are absent."""
+        length = -(-self.n_rows // count)
+        start = jnp.minimum(number * length, self.n_rows - length)
+        given = jax.tree.map(lambda array: _cut_off(jax.lax.dynamic_slice_in_dim(array, start, length)), self.given)
+        part = replace(self, given=given).problem
+        fresh = start + jnp.arange(length, dtype=start.dtype) >= number * length
+        weights: Any = jnp.where(fresh, part.frequencies, 0)
+        return replace(part, weights=weights)
+
+    def n_batches(self, model: Model) -> int:
+        """Groups may have their rows anywhere, so a mixed model is one batch."""
+        return 1 if model.random else -(-self.n_rows // most_rows(model, self.tuning, max(self.n_rows, 2 * SMALL_DATA)))
+
+    def source(self, model: Model, scaling: Scaling) -> "Stacked | Sliced":
+        count = self.n_batches(model)
+        return self.stacked(model, scaling) if count == 1 else Sliced(self, scaling, count)
 
     def stacked(self, model: Model, scaling: Scaling) -> Stacked:
-        """Groups may have their rows anywhere, so a mixed model is one batch."""
-        batch, zeros = as_batch(self.problem, scaling), None
+        """A copy in internal units, which can be differentiated at the cost of one more pass."""
+        batch, zeros, count = as_batch(self.problem, scaling), None, self.n_batches(model)
         if model.random:
-            count, effects = 1, sum(model.random[0])
+            effects = sum(model.random[0])
             shapes = (1, effects, self.num_groups), (1, effects, effects, self.num_groups)
             zeros = Modes(*((jnp.zeros(shape, batch.weights.dtype),) for shape in shapes))
         else:
-            count = -(-self.n_rows // most_rows(model, self.tuning, max(self.n_rows, 2 * SMALL_DATA)))
             batch = batch._replace(groups=None)
         length = -(-self.n_rows // count)
 
@@ -186,5 +223,33 @@ class Arrays:
             padded = jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, count * length - self.n_rows)])
             return jnp.moveaxis(padded.reshape(*array.shape[:-1], count, length), -2, 0)
 
-        lanes = min(core_count(), _MOST_LANES, count // _BATCHES_IN_LANE) if self.tuning.threads else 1
-        return Stacked(jax.tree.map(split, batch), zeros, self.axes, max(lanes, 1))
+        return Stacked(jax.tree.map(split, batch), zeros, self.axes)
+
+
+@dataclass(frozen=True)
+class Sliced:
+    """A `Source` that cuts each batch from the user's arrays when it is needed, and so never copies the design."""
+
+    rows: Arrays
+    scaling: Scaling
+    n_batches: int
+    zero_modes = None
+
+    @property
+    def batch_rows(self) -> int:
+        return -(-self.rows.n_rows // self.n_batches)
+
+    @property
+    def n_location(self) -> int:
+        return int(self.rows.given.x.shape[1])
+
+    def fold(self, work: Pass, model: Any, empty: Any, constants: Any, states: Any = None) -> tuple[Any, Any]:
+        # XLA runs separate loops side by side, so on a CPU each core gets a lane of the batches.
+        lanes = min(core_count(), _MOST_LANES, self.n_batches // _BATCHES_IN_LANE) if self.rows.tuning.threads else 1
+        lanes = max(lanes, 1)
+        numbers = np.arange(-(-self.n_batches // lanes) * lanes).reshape(lanes, -1)
+        lane = jax.jit(lambda some: scan_batches(work, model, empty, constants, self._batch, some)[0])
+        return across_devices(reduce(work.merge, map(lane, numbers)), work.merge, self.rows.axes), None
+
+    def _batch(self, number: Array) -> tuple[Batch, None]:
+        return as_batch(self.rows.part(number, self.n_batches), self.scaling)._replace(groups=None), None

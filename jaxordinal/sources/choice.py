@@ -28,7 +28,7 @@ _latest: dict[str, Any] = {}
 def source_of(model: Model, rows: Rows, scaling: Scaling, devices: Devices, n_rows: int | None = None) -> Source:
     """`n_rows` is that of the table from which the rows were sampled, whose compiled programs they then share."""
     if isinstance(rows, Arrays):
-        return rows.stacked(model, scaling)
+        return rows.source(model, scaling)
     if isinstance(rows, Stream):
         return Streamed(model, rows, scaling, devices)
     return Resident.of(model, rows, scaling, devices, n_rows or rows.n_rows)

@@ -84,14 +84,16 @@ class Resident:
             for number in numbers:
                 earlier = total
                 total, states[number] = advance(work, model, total, constants, self.rounds[number], states[number])
-                jax.block_until_ready(total if work.in_place else earlier)  # A long queue would outlast Ctrl-C.
+                if len(self.rounds) > 1:  # A long queue would outlast Ctrl-C.
+                    jax.block_until_ready(total if work.in_place else earlier)
             return total
 
         # The parts of a stream must not race to start a sum across devices, and hosts trade NumPy arrays.
-        on_host = self.of_stream or devices.n_hosts > 1 or sum(map(np.size, jax.tree.leaves(empty))) <= _SMALL_TOTAL
+        numbers = sum(leaf.size for leaf in jax.tree.leaves(empty))
+        on_host = self.of_stream or devices.n_hosts > 1 or numbers <= _SMALL_TOTAL
 
         def fold_host() -> Any:
-            threads = devices.tuning.threads and devices.local is None and not self.of_stream
+            threads = len(self.rounds) > 1 and devices.local is None and not self.of_stream and devices.tuning.threads
             totals = across_cores(fold_share, len(self.rounds), threads=threads)
             if on_host:
                 return _merged(work, devices.local, jax.tree.map(np.asarray, totals))

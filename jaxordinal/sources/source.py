@@ -28,7 +28,7 @@ class Pass(NamedTuple):
 
 
 class Source(Protocol):
-    """Rows in internal units, as batches of one shape: `Resident`, `Streamed` or `Stacked`. It never changes."""
+    """Rows in internal units, as batches of one shape: `Resident`, `Streamed`, `Stacked` or `Sliced`."""
 
     @property
     def batch_rows(self) -> int:

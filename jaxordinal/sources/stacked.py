@@ -1,12 +1,12 @@
 """The source of a compiled loop: batches that are stacked along a leading axis, and scanned."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import reduce
 from operator import itemgetter
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from jaxordinal.model.batch import Batch
 from jaxordinal.sources.source import Pass, add_trees
@@ -19,13 +19,11 @@ class Stacked:
 
     Attributes:
         axes: those of the mesh over whose devices the rows are split, inside a `shard_map`.
-        lanes: loops that share the batches, which XLA runs side by side. Several are slow to differentiate.
     """
 
     batches: Batch
     zero_modes: Any = None
     axes: tuple[Any, ...] = field(default=(), metadata={"static": True})
-    lanes: int = field(default=1, metadata={"static": True})
 
     @property
     def n_batches(self) -> int:
@@ -40,30 +38,29 @@ class Stacked:
         return self.batches.varying.shape[1] + self.batches.shared.columns.shape[1]
 
     def fold(self, work: Pass, model: Any, empty: Any, constants: Any, states: Any = None) -> tuple[Any, Any]:
-        def advance(carry: tuple[Any, Any], item: tuple[Batch, Any]) -> tuple[tuple[Any, Any], Any]:
-            total, lost = carry
-            if work.merge is not add_trees:
-                total, state = work.step(model, total, constants, *item)
-                return (total, lost), state
-            # Kahan's sum. Over thousands of batches, float32 would round the gradient away.
-            term, state = work.step(model, lost, constants, *item)
-            grown = add_trees(total, term)
-            return (grown, jax.tree.map(lambda new, old, added: added - (new - old), grown, total, term)), state
-
-        def lane(numbers: Any) -> Any:
-            def advance_at(carry: Any, number: Any) -> Any:
-                return advance(carry, (jax.tree.map(itemgetter(number), self.batches), None))
-
-            return jax.lax.scan(advance_at, (empty, empty), numbers)[0][0]
-
         if self.n_batches == 1:
             total, state = work.step(model, empty, constants, *jax.tree.map(itemgetter(0), (self.batches, states)))
             states = jax.tree.map(itemgetter(None), state)
-        elif self.lanes > 1 and states is None:
-            total = reduce(work.merge, map(lane, jnp.array_split(jnp.arange(self.n_batches), self.lanes)))
         else:
-            (total, _), states = jax.lax.scan(advance, (empty, empty), (self.batches, states))
+            total, states = scan_batches(work, model, empty, constants, lambda item: item, (self.batches, states))
         return across_devices(total, work.merge, self.axes), states
+
+
+def scan_batches(work: Pass, model: Any, empty: Any, constants: Any, read: Callable[[Any], Any], items: Any) -> Any:
+    """The total and the stacked states of a pass. `read` gives a batch and its state from each of the `items`."""
+
+    def advance(carry: tuple[Any, Any], item: Any) -> tuple[tuple[Any, Any], Any]:
+        total, lost = carry
+        if work.merge is not add_trees:
+            total, state = work.step(model, total, constants, *read(item))
+            return (total, lost), state
+        # Kahan's sum. Over thousands of batches, float32 would round the gradient away.
+        term, state = work.step(model, lost, constants, *read(item))
+        grown = add_trees(total, term)
+        return (grown, jax.tree.map(lambda new, old, added: added - (new - old), grown, total, term)), state
+
+    (total, _), states = jax.lax.scan(advance, (empty, empty), items)
+    return total, states
 
 
 def across_devices(total: Any, merge: Any, axes: tuple[Any, ...]) -> Any:
