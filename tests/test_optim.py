@@ -8,12 +8,12 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import optimize
 
-from jaxordinal.optim.batching import in_small_batches
 from jaxordinal.optim.constrained import Cone
 from jaxordinal.optim.first_order import descend
 from jaxordinal.optim.implicit import AlongSolution, implicit_solution
 from jaxordinal.optim.information import Band, Evaluation, Information, band_inverse_diagonal, damped_factor, factorize
 from jaxordinal.optim.loops import minimize
+from jaxordinal.optim.mapping import mapped_few_at_a_time
 from jaxordinal.optim.newton import NewtonStatus
 from jaxordinal.optim.secant import Secant, with_secant_updates
 from jaxordinal.runtime.control import repeat, when
@@ -152,4 +152,4 @@ def test_mapped_control_flow_is_each_members_own(size):
 
     expected = [1, 7, 2, 5, 8, 16, 3, 19, 6, 14, 9]  # Of 2 to 12.
     assert [collatz_steps(start) for start in range(2, 13)] == expected
-    assert jax.vmap(in_small_batches(collatz_steps, size))(jnp.arange(2, 13)).tolist() == expected
+    assert jax.vmap(mapped_few_at_a_time(collatz_steps, size))(jnp.arange(2, 13)).tolist() == expected

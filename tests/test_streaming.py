@@ -21,7 +21,7 @@ from jaxordinal.frames.parquet import pieces, streaming
 
 @pytest.fixture(autouse=True)
 def small_batches(monkeypatch):
-    monkeypatch.setattr(streaming, "_BATCH_NUMBERS", 1)
+    monkeypatch.setattr(streaming, "_PART_NUMBERS", 1)
     monkeypatch.setattr(streaming, "_SAMPLE_NUMBERS", 3000)
     monkeypatch.setattr(streaming, "_LEARNING_ROWS", 100)
     monkeypatch.setattr(pieces, "_PIECE_ROWS", 1500)

@@ -25,9 +25,9 @@ from jaxordinal.model.model import Model
 from jaxordinal.model.penalty import Penalty, Ridge
 from jaxordinal.model.predictors import ordered_rows, touched_predictors
 from jaxordinal.model.scaling import Parameters, Scaling
-from jaxordinal.optim.batching import in_small_batches
 from jaxordinal.optim.implicit import implicit_solution
 from jaxordinal.optim.information import Information, factorize
+from jaxordinal.optim.mapping import mapped_few_at_a_time
 from jaxordinal.runtime.tuning import Tuning
 from jaxordinal.sources.arrays import Arrays, Observations, as_batch
 from jaxordinal.sources.source import add_trees
@@ -76,11 +76,11 @@ class Estimator:
 
     def fit(self, given: Observations, ridge: Ridge | None) -> TracedFit:
         model, mapped_rows = self.model, self.tuning.mapped_rows
-        search = in_small_batches(self._search, mapped_rows and max(mapped_rows // len(given.x), 1))
+        search = mapped_few_at_a_time(self._search, mapped_rows and max(mapped_rows // len(given.x), 1))
         found: _Found = search(*jax.lax.stop_gradient((given, ridge)))
         converged, scaling = found.status == Status.CONVERGED.value, found.scaling
 
-        # A failed fit has no derivative. Its NaN must not reach what it shares with the rest of a batch.
+        # A failed fit has no derivative. Its NaN must not reach what it shares with the other fits of a `vmap`.
         data = self._data(_moving_if(converged, given), _moving_if(converged, ridge), found)
         params = implicit_solution(self._gradient, self._newton_step, found.params, data)
         loss, effects = self._loss(params, data)

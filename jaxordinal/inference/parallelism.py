@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
-from scipy import linalg, sparse, special
+from scipy import linalg, special
 
 from jaxordinal.errors import DataError
 from jaxordinal.fitting.remote import Fences
@@ -12,7 +12,7 @@ from jaxordinal.fitting.search import Search
 from jaxordinal.fitting.task import Task, model_of
 from jaxordinal.inference import wald
 from jaxordinal.inference.optimum import Optimum, maximize
-from jaxordinal.inference.sandwich import meat
+from jaxordinal.inference.sandwich import meat, sums_by_label
 from jaxordinal.kernels.families import in_expectation
 from jaxordinal.model.model import Model
 from jaxordinal.sources.problem import Design, Problem, stacked
@@ -166,7 +166,7 @@ def brant_tests(task: Task, clusters: float | None, contrasts: Sequence[np.ndarr
         if problem.clusters is None:
             sums = scores * np.sqrt(weights)[:, None]
         else:
-            sums = sparse.csr_array((weights, (problem.clusters, np.arange(n_rows)))) @ scores
+            sums = sums_by_label(problem.clusters, weights[:, None] * scores)[1]
         filling = sums.T @ sums
     else:
         filling = np.block([[block(j, k) for k in range(n_cuts)] for j in range(n_cuts)])

@@ -24,7 +24,7 @@ _MOST_NODES = {1: 321, 2: 31, 3: 10}  # By the number of effects in a group.
 
 
 class Coefficients(NamedTuple):
-    """The parameters as the objective uses them, with any leading batch axes.
+    """The parameters as the objective uses them, with any leading axes.
 
     Attributes:
         cuts: (K - 1, 1 + q). Row j holds alpha_j, then the cutpoint-specific slopes beta_j.
@@ -194,15 +194,15 @@ class Model:
 
     def unpack(self, params: Any) -> Coefficients:
         """Split flat parameters (..., size), of NumPy or JAX."""
-        batch = params.shape[:-1]
+        leading = params.shape[:-1]
         cuts, shared, scale, entries = (params[..., block] for block in self.positions)
-        cuts = cuts.reshape(*batch, self.free_cuts, 1 + self.varying)
+        cuts = cuts.reshape(*leading, self.free_cuts, 1 + self.varying)
         if self.thresholds != "flexible":
             cuts = matmul(self.cut_basis.astype(params.dtype), cuts)
         roots = []
         for basis in self.root_bases:
             free, entries, effects = entries[..., : len(basis)], entries[..., len(basis) :], math.isqrt(basis.shape[1])
-            roots.append(matmul(free, basis.astype(params.dtype)).reshape(*batch, effects, effects))
+            roots.append(matmul(free, basis.astype(params.dtype)).reshape(*leading, effects, effects))
         return Coefficients(cuts, shared, scale, tuple(roots))
 
     def start(self, thresholds: Any) -> Any:

@@ -17,7 +17,7 @@ _COMPLEX_STEP = 1e-30
 
 
 class Parameters(NamedTuple):
-    """Estimates in the user's units, with any leading batch axes.
+    """Estimates in the user's units, with any leading axes.
 
     Attributes:
         thresholds: (K - 1,).
@@ -34,9 +34,9 @@ class Parameters(NamedTuple):
     random: tuple[Any, ...]
 
     def flat(self) -> Any:
-        batch = self.thresholds.shape[:-1]
+        leading = self.thresholds.shape[:-1]
         parts = self.thresholds, self.varying, self.shared, self.scale, *self.random
-        rows = [part.reshape(*batch, math.prod(part.shape[len(batch) :])) for part in parts]
+        rows = [part.reshape(*leading, math.prod(part.shape[len(leading) :])) for part in parts]
         return namespace(*rows).concatenate(rows, -1)
 
     def coefficients(self) -> Coefficients:

@@ -1,4 +1,4 @@
-"""Keeping every core busy with chunks, and idle BLAS threads out of their way."""
+"""Keeping every core busy with batches, and idle BLAS threads out of their way."""
 
 import threading
 from collections.abc import Callable, Iterable, Iterator

@@ -24,7 +24,7 @@ def names_files(data: Any) -> bool:
 
 
 @dataclass(frozen=True)
-class ArrowBatch:
+class Part:
     """Some consecutive rows, as an Arrow table. `first` is the first one's position in its file."""
 
     arrow: Any
@@ -106,10 +106,10 @@ class Files:
         self,
         columns: Iterable[str],
         height: int,
-        measure: Callable[[ArrowBatch], T | None],
+        measure: Callable[[Part], T | None],
         combine: Callable[[T, T], T],
     ) -> T | None:
-        """`measure` of every batch of about `height` rows, combined in the files' order. None counts for nothing."""
+        """`measure` of every part of about `height` rows, combined in the files' order. None counts for nothing."""
         import pyarrow as pa
 
         from jaxordinal.frames.parquet.pieces import naming
@@ -129,7 +129,7 @@ class Files:
             for piece in (pieces[number] for number in numbers):
                 with naming(piece.name):
                     for first, arrow in piece.batches(schema, height):
-                        yield measure(ArrowBatch(arrow, first))
+                        yield measure(Part(arrow, first))
                         advance(len(arrow))
 
         def on_host() -> T | None:

@@ -19,7 +19,7 @@ from jaxordinal.frames.design_matrix import check_level_count, learn, learn_vari
 from jaxordinal.frames.formula.adapter import Values, expression
 from jaxordinal.frames.formula.encoding import Environment
 from jaxordinal.frames.formula.variables import Variable
-from jaxordinal.frames.parquet.files import ArrowBatch, Files
+from jaxordinal.frames.parquet.files import Files, Part
 from jaxordinal.frames.parquet.transform_state import settle_transforms
 from jaxordinal.frames.plan import Plan
 from jaxordinal.frames.tables.columns import Labels, Numbers
@@ -32,7 +32,7 @@ from jaxordinal.sources.stream import Stream
 
 T = TypeVar("T")
 MAX_STREAMED_LEVELS = 100_000
-_BATCH_NUMBERS, _SAMPLE_NUMBERS = 2**21, 2**22
+_PART_NUMBERS, _SAMPLE_NUMBERS = 2**21, 2**22
 _LEARNING_ROWS = 2048
 
 
@@ -116,8 +116,8 @@ class _Reading:
     floats: dict[str, pd.Series]
 
     def reduce(self, plan: Plan, width: int, measure: Callable[[Selection], T], combine: Callable[[T, T], T]) -> T:
-        def counted(batch: ArrowBatch) -> tuple[int, T] | None:
-            selection = plan.select(batch.table)
+        def counted(part: Part) -> tuple[int, T] | None:
+            selection = plan.select(part.table)
             return (selection.tally.used, measure(selection)) if selection.tally.used else None
 
         found = self.files.reduce(
@@ -149,7 +149,7 @@ class _Reading:
 
 @dataclass(frozen=True)
 class _Parts:
-    """Each batch as a problem of its own.
+    """Each part as a problem of its own.
 
     Attributes:
         clusters, responses: the code of every label. A response has them only if it holds floats.
@@ -238,19 +238,19 @@ def _columns(plan: Plan) -> list[str]:
 
 
 def _height(width: int) -> int:
-    """The number of rows in a batch. It is a power of two, so that a batch fills whole chunks."""
-    return min(2 ** max(_BATCH_NUMBERS // width, 1024).bit_length() // 2, 2**17)
+    """The number of rows in a part. It is a power of two, so that a part fills whole batches."""
+    return min(2 ** max(_PART_NUMBERS // width, 1024).bit_length() // 2, 2**17)
 
 
-def _survey(plan: Plan, share: float, batch: ArrowBatch) -> _Survey:
-    selection = plan.select(batch.table)
-    kept = selection.table.index.to_numpy() - batch.first
-    drawn = kept[np.random.default_rng(batch.first).random(len(kept)) < share]
+def _survey(plan: Plan, share: float, part: Part) -> _Survey:
+    selection = plan.select(part.table)
+    kept = selection.table.index.to_numpy() - part.first
+    drawn = kept[np.random.default_rng(part.first).random(len(kept)) < share]
     response = selection.labels("response")[plan.response].without_unseen()
     counts = pd.Series(np.bincount(response.codes, selection.weights, len(response.levels)), response.levels, float)
     clusters = [labels.without_unseen().levels.to_numpy() for labels in selection.labels("cluster").values()]
-    witnesses = batch.arrow.take(kept[_witnesses(selection)])
-    return _Survey(witnesses, [batch.arrow.take(drawn)], selection.tally, counts, clusters)
+    witnesses = part.arrow.take(kept[_witnesses(selection)])
+    return _Survey(witnesses, [part.arrow.take(drawn)], selection.tally, counts, clusters)
 
 
 def _joined(plan: Plan, first: _Survey, second: _Survey) -> _Survey:
@@ -288,7 +288,7 @@ def _witnesses(selection: Selection) -> np.ndarray:
 
 
 def _cluster_codes(plan: Plan, survey: _Survey) -> pd.Series | None:
-    """The cluster of each label that any batch has."""
+    """The cluster of each label that any part has."""
     if plan.options.cluster is None:
         return None
     found = np.sort(pd.unique(np.concatenate(survey.clusters)))

@@ -12,11 +12,11 @@ from jax.sharding import PartitionSpec
 from jaxordinal.runtime.devices import core_count
 
 
-def in_small_batches(function: Callable[..., Any], size: int | None) -> Callable[..., Any]:
+def mapped_few_at_a_time(function: Callable[..., Any], size: int | None) -> Callable[..., Any]:
     """`function`, which `vmap` then maps `size` members at a time, or all for None. It must not be differentiated.
 
-    On a CPU a whole batch would overflow the cache at every step, and take as many steps as its slowest
-    member. Each core gets a loop of its own, which XLA runs side by side.
+    On a CPU all the members together would overflow the cache at every step, and take as many steps as the slowest
+    one. Each core gets a loop of its own, which XLA runs side by side.
     """
     function = jax.jit(function)  # So that it is traced once, however often it is used below.
     mapped = jax.custom_batching.custom_vmap(function)
