@@ -36,8 +36,8 @@ def residuals(fit: Fit, kind: str = "probability", *, random: str = "average", s
     values = row.below - row.above
     if kind == "surrogate":
         link, share = LINKS[record.schema.options.link], seeded(seed).uniform(size=len(values))
-        lower, upper = row.below + share * row.own, row.above + (1 - share) * row.own
-        with in_float64():  # from the smaller tail, which rounding spares
+        lower, upper = row.below + share * row.at_response, row.above + (1 - share) * row.at_response
+        with in_float64():  # The quantile is taken from the smaller tail, which rounding spares.
             values = np.where(lower < upper, link.quantile(lower), -LINKS[link.mirror].quantile(upper))
     return pd.Series(values, record.rows.index, name=f"{kind} residual")
 
@@ -124,7 +124,7 @@ def scores(fit: Fit, data: Any = None, *, random: str = "average") -> pd.Series:
         raise DataError(f"The fit cannot predict {table.describe(unknown)}, as it had no rows like them. Drop them.")
     row, counted = assessment.row_fit(latent, y), weights > 0
     with np.errstate(divide="ignore"):
-        log_score = -np.average(np.log(row.own[counted]), weights=weights[counted])
+        log_score = -np.average(np.log(row.at_response[counted]), weights=weights[counted])
     ranked, concordance = np.average(row.ranked, weights=weights), assessment.concordance(row.mean, y, weights)
     return pd.Series({"ranked_probability": ranked, "log": log_score, "concordance": concordance})
 

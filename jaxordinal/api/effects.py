@@ -25,8 +25,8 @@ from jaxordinal.inference.prediction import Latent
 from jaxordinal.sources.problem import Design
 
 Changes = dict[str, np.ndarray]
-DesignAt = Callable[[np.ndarray], Design]  # from one variable's values
-Subgroup = tuple[dict[str, Any], Any, np.ndarray]  # its label, its rows (None for all), and their shares of it
+DesignAt = Callable[[np.ndarray], Design]  # The design at some values of one variable.
+Subgroup = tuple[dict[str, Any], Any, np.ndarray]  # Its label, its rows (None for all), and their shares of it.
 _RESULT_COLUMNS = ("variable", "contrast", "level", "estimate", "se", "lower", "upper", "p_value")
 
 
@@ -122,9 +122,9 @@ def _subgroups(record: Record, table: Table, by: Sequence[str]) -> list[Subgroup
     counted, subgroups = np.flatnonzero(weights > 0), []
     codes = pd.DataFrame({name: labels.codes[counted] for name, labels in columns.items()})
     for _, members in codes.groupby(list(by)):
-        own = counted[members.index]
-        levels = {name: labels.levels[labels.codes[own[0]]] for name, labels in columns.items()}
-        subgroups.append((levels, own, weights[own] / weights[own].sum()))
+        chosen = counted[members.index]
+        levels = {name: labels.levels[labels.codes[chosen[0]]] for name, labels in columns.items()}
+        subgroups.append((levels, chosen, weights[chosen] / weights[chosen].sum()))
     return subgroups
 
 
@@ -137,7 +137,10 @@ def _held_values(record: Record, rows: NewRows, at: Mapping[str, Any]) -> Iterat
         options.append(column.array)
     for values in product(*options):
         pairs = list(zip(variables, values, strict=True))
-        yield {v.name: v.display(own) for v, own in pairs}, {v.name: np.full(len(rows.rows), own) for v, own in pairs}
+        yield (
+            {v.name: v.display(value) for v, value in pairs},
+            {v.name: np.full(len(rows.rows), value) for v, value in pairs},
+        )
 
 
 def _design_at(rows: NewRows, held: Changes, base: Design, name: str, values: np.ndarray) -> Design:
@@ -147,8 +150,8 @@ def _design_at(rows: NewRows, held: Changes, base: Design, name: str, values: np
 def _averages(latent: Latent, subgroups: list[Subgroup], scale: np.ndarray) -> np.ndarray:
     """(subgroups, K, 1 + parameters): each mean of `scale` times the probabilities, then its Jacobian."""
     parts = (
-        (latent, shares * scale) if own is None else (latent.take(own), shares * scale[own])
-        for _, own, shares in subgroups
+        (latent, shares * scale) if group_rows is None else (latent.take(group_rows), shares * scale[group_rows])
+        for _, group_rows, shares in subgroups
     )
     return np.array([delta.weighted_sum(*part) for part in parts])
 
@@ -178,7 +181,7 @@ def _derivatives(
     sound_rows(record.schema, record.latent(base), table, "raise")
     centred = record.optimum.at_mean_scale().parameters
     encodings = record.schema.blueprint.encodings
-    smooth = all(degree_in(term, variable.name, own.context) for own in encodings for term in own.names)
+    smooth = all(degree_in(term, variable.name, encoding.context) for encoding in encodings for term in encoding.names)
     step = central_step(variable.name, values, variable.bounds, base, design_at, centred, smooth=smooth)
     up, down = (_averages(record.latent(design), subgroups, 1 / step.length) for design in (step.after, step.before))
     yield "derivative", up - down

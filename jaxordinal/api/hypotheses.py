@@ -31,7 +31,11 @@ def term_tests(fit: Fit, method: str = "wald") -> pd.DataFrame:
     schema, whole = record.schema, record.schema.complete
     places, size = whole.term_positions, len(whole.flat_names)
     blocks = {"": whole.blueprint.terms, "scale:": whole.blueprint.scale.names}
-    parts = {f"{prefix}{term}": {(prefix, f) for f in term.factors} for prefix, own in blocks.items() for term in own}
+    parts = {
+        f"{prefix}{term}": {(prefix, f) for f in term.factors}
+        for prefix, block_terms in blocks.items()
+        for term in block_terms
+    }
 
     def zeros(terms: list[str]) -> np.ndarray:
         positions = np.array([at for term in terms for at in places[term]], int)

@@ -12,7 +12,7 @@ from jaxordinal.frames.domains.extents import describe_point
 from jaxordinal.kernels.families import FAMILIES
 from jaxordinal.kernels.links import LINKS
 
-_SPARSE = 5  # observations in a level
+_SPARSE = 5  # A level with fewer observations gets a note.
 _MOST_CELLS = 6
 
 

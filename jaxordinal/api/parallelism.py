@@ -137,7 +137,7 @@ def _without_refit(
     if method == "score":
         if null.optimum.active:
             raise DataError("The fit lies on a validity constraint, so its score is not 0. Use method='lr'.")
-        spans = [aliases.span(own)[n_varying : n_varying + n_shared] for own in columns]
+        spans = [aliases.span(tested)[n_varying : n_varying + n_shared] for tested in columns]
         return score_tests(null.task(), null.optimum, spans, stretches)
     if schema.blueprint.factors:
         raise DataError("Brant's test would treat the rows of a group as independent. Use method='score'.")
@@ -147,7 +147,7 @@ def _without_refit(
         raise DataError("Brant's test is for the plain cumulative logit model. Use method='score'.")
     try:
         contrasts = [
-            aliases.testable_part(np.eye(len(aliases.dropped))[own])[:, : n_varying + n_shared] for own in columns
+            aliases.testable_part(np.eye(len(aliases.dropped))[tested])[:, : n_varying + n_shared] for tested in columns
         ]
         return brant_tests(null.task(), null.optimum.clusters, contrasts)
     except FitFailure as failure:

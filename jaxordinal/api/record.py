@@ -91,7 +91,9 @@ class Schema:
     @cached_property
     def reported(self) -> np.ndarray:
         """The flat positions of the thresholds and slopes, in the order of `Fit.params`."""
-        return np.array([*range(len(self.cutpoints)), *(at for own in self.term_positions.values() for at in own)])
+        return np.array(
+            [*range(len(self.cutpoints)), *(at for positions in self.term_positions.values() for at in positions)]
+        )
 
     @property
     def complete(self) -> "Schema":

@@ -74,10 +74,14 @@ def bootstrap(
         drawn = (draw(generator) for _ in range(replicates))
         outcomes = resampling.refit_all(replace(record.task(), rows=problem), record.optimum, drawn, bar.update)
 
-    flat = np.array([np.full(len(schema.flat_names), np.nan) if isinstance(own, str) else own for own in outcomes])
+    flat = np.array(
+        [np.full(len(schema.flat_names), np.nan) if isinstance(outcome, str) else outcome for outcome in outcomes]
+    )
     columns = dict(zip(schema.parameter_names, schema.as_reported(flat).T, strict=True))
     columns |= {name: np.sqrt(flat[:, at]) for name, at in schema.deviation_positions.items()}
-    failures = pd.Series({number: own for number, own in enumerate(outcomes) if isinstance(own, str)}, dtype=object)
+    failures = pd.Series(
+        {number: outcome for number, outcome in enumerate(outcomes) if isinstance(outcome, str)}, dtype=object
+    )
     result = Bootstrap(method, pd.DataFrame(columns), failures)
     if result.n_failed:
         warn(f"Of {_tally(result)} Errors and intervals use the others.")

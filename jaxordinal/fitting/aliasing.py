@@ -58,9 +58,11 @@ class Aliases:
     def span(self, positions: Sequence[int]) -> np.ndarray:
         """Columns over the kept coefficients that span every move that the ones at these positions can make."""
         chosen = np.isin(np.arange(len(self.dropped)), positions)
-        own = chosen[~self.dropped]
-        units = 1.0 * (np.arange(len(own))[:, None] == np.flatnonzero(own))
-        return np.hstack([units, orth(_unit_columns(self.recipes[:, chosen[self.dropped]] * ~own[:, None]), _SLACK)])
+        is_chosen = chosen[~self.dropped]
+        units = 1.0 * (np.arange(len(is_chosen))[:, None] == np.flatnonzero(is_chosen))
+        return np.hstack(
+            [units, orth(_unit_columns(self.recipes[:, chosen[self.dropped]] * ~is_chosen[:, None]), _SLACK)]
+        )
 
     def _misses(self, contrasts: np.ndarray) -> np.ndarray:
         kept, dropped = contrasts[:, ~self.dropped], contrasts[:, self.dropped]

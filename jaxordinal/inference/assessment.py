@@ -13,7 +13,7 @@ class RowFit(NamedTuple):
     """For each row: the probabilities below, at and above its response, its mean code, and its ranked score."""
 
     below: np.ndarray
-    own: np.ndarray
+    at_response: np.ndarray
     above: np.ndarray
     mean: np.ndarray
     ranked: np.ndarray

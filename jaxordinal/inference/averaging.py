@@ -59,7 +59,7 @@ def cost_classes(spread: np.ndarray) -> Iterator[np.ndarray]:
     if classes.min() == classes.max():
         yield np.arange(len(spread))
     else:
-        yield from (np.flatnonzero(classes == own) for own in np.unique(classes))
+        yield from (np.flatnonzero(classes == cost) for cost in np.unique(classes))
 
 
 def choose_rule(lowest: np.ndarray, highest: np.ndarray, spread: np.ndarray, family: str, link: str) -> Rule | None:

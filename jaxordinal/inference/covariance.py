@@ -61,8 +61,8 @@ def _with_band(root: np.ndarray, band: Band | None) -> np.ndarray:
     if band is None:
         return root
     upper = cholesky_banded([np.pad(band.off_diagonal, (1, 0)), band.diagonal])
-    own = solve_banded((0, 1), upper, np.eye(len(band.diagonal)))
-    return np.hstack([root, np.pad(own, ((0, len(root) - len(own)), (0, 0)))])
+    of_band = solve_banded((0, 1), upper, np.eye(len(band.diagonal)))
+    return np.hstack([root, np.pad(of_band, ((0, len(root) - len(of_band)), (0, 0)))])
 
 
 def model_covariance(model: Model, solution: Solution) -> Covariance:

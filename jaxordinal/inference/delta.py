@@ -33,8 +33,8 @@ def weighted_sum(latent: Latent, weights: np.ndarray) -> np.ndarray:
 
     def work(rows: slice, slab: Slab) -> np.ndarray:
         total: Any = 0
-        for own, part, rule in latent.by_cost(rows, slab):
-            padded = np.pad(weights[rows][own], (0, part.height - len(own)))
+        for positions, part, rule in latent.by_cost(rows, slab):
+            padded = np.pad(weights[rows][positions], (0, part.height - len(positions)))
             total += np.asarray(
                 _weighted_sum(latent.parameters, part, padded, rule, family=latent.family, link=latent.link)
             )
@@ -48,10 +48,10 @@ def probability_changes(latent: Latent, root: np.ndarray, summarize: Callable[[n
 
     def work(rows: slice, slab: Slab) -> T:
         probs, changes = [], []
-        for own, part, rule in latent.by_cost(rows, slab):
+        for positions, part, rule in latent.by_cost(rows, slab):
             found = _changes(latent.parameters, part, root, rule, family=latent.family, link=latent.link)
-            probs.append((own, found[0]))
-            changes.append((own, found[1]))
+            probs.append((positions, found[0]))
+            changes.append((positions, found[1]))
         return summarize(in_row_order(probs), in_row_order(changes))
 
     return latent.by_slab(work, (len(latent.parameters.thresholds) + 1) * root.shape[1])

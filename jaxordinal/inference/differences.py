@@ -66,7 +66,7 @@ def central_step(
         step, finer = step_of(sizes), step_of(sizes / _SHRINKAGE)
         steepness, error, moved = np.zeros(len(values)), np.zeros(len(values)), False
         columns = (design.columns for design in (base, *step[:2], *finer[:2]))
-        for weight, (own, after, before, finer_after, finer_before) in zip(
+        for weight, (centre, after, before, finer_after, finer_before) in zip(
             weights, zip(*columns, strict=True), strict=False
         ):
             if after is before:
@@ -76,7 +76,7 @@ def central_step(
                 np.subtract(finer_after, finer_before, dtype=float) / finer.length,
             )
             # A column is known only to its own rounding, and that of the variable.
-            rounding = 8 * np.finfo(float).eps * (np.abs(own) + np.abs(values * slope)) / finer.length
+            rounding = 8 * np.finfo(float).eps * (np.abs(centre) + np.abs(values * slope)) / finer.length
             steepness += weight * np.abs(slope)
             error += weight * np.maximum(np.abs(slope - finer_slope) - np.minimum(rounding, np.abs(slope) / 10), 0)
             moved |= bool(slope.any())

@@ -69,9 +69,9 @@ def _standardized(optimum: Optimum, rows: np.ndarray, target: np.ndarray | float
     if not len(rows):
         return rows, np.zeros(0)
     used, target = np.flatnonzero(rows.any(0)), np.zeros(len(rows)) + target
-    own, covariance = rows[:, used], optimum.model_covariance.between(used)
-    among = own @ covariance @ own.T
-    mix = wald.independent_rows(among, np.abs(own) @ np.sqrt(np.diag(covariance)))
+    involved, covariance = rows[:, used], optimum.model_covariance.between(used)
+    among = involved @ covariance @ involved.T
+    mix = wald.independent_rows(among, np.abs(involved) @ np.sqrt(np.diag(covariance)))
     # Redundant rows drop out, so what the kept ones imply for them must be what was asked.
     miss = rows @ optimum.parameters.flat() - target
     if not np.allclose(among @ mix.T @ (mix @ miss), miss, rtol=1e-4, atol=1e-4 * np.sqrt(np.abs(among).max())):

@@ -7,7 +7,7 @@ from jaxordinal.fitting.task import Task
 from jaxordinal.sources.problem import Columns, Grouping, stacked
 
 _SAMPLE = 4096
-_STRUCTURES = ("equidistant", "symmetric", "flexible")  # each a special case of the next
+_STRUCTURES = ("equidistant", "symmetric", "flexible")  # Each is a special case of the next.
 
 
 def is_nested(small: Task, large: Task) -> bool:
@@ -45,7 +45,7 @@ def spans(columns: Columns, others: Columns, *, constant: bool = True) -> bool:
     others = [other for other in others if other.any() and not any(_equal(other, column) for column in columns)]
     if not others:
         return True
-    if len(others[0]) > 2 * _SAMPLE:  # a combination of all rows is one of any few, so a few can refute it
+    if len(others[0]) > 2 * _SAMPLE:  # What holds in all rows holds in any few, so a few can refute it.
         rows = np.linspace(0, len(others[0]) - 1, _SAMPLE).astype(int)
         if not spans([column[rows] for column in columns], [other[rows] for other in others], constant=constant):
             return False

@@ -114,8 +114,8 @@ def _embedding(null: Model, wider: Model) -> tuple[np.ndarray, np.ndarray]:
     """The matrix that puts the fit's parameters in the wider model, and the free cuts of a constant."""
     constant = np.linalg.lstsq(null.cut_basis, np.ones(null.cutpoints))[0]
     slots = np.eye(1 + wider.varying)
-    own = np.kron(np.eye(null.free_cuts), slots[:, : 1 + null.varying])
-    cuts = np.hstack([own, np.kron(constant[:, None], slots[:, 1 + null.varying :])])
+    of_varying = np.kron(np.eye(null.free_cuts), slots[:, : 1 + null.varying])
+    cuts = np.hstack([of_varying, np.kron(constant[:, None], slots[:, 1 + null.varying :])])
     rest = np.eye(null.size - null.positions.shared.stop)
     return linalg.block_diag(cuts, np.zeros((wider.shared, 0)), rest), constant
 

@@ -163,10 +163,12 @@ class Latent:
 
 def in_row_order(parts: Sequence[tuple[np.ndarray, Any]]) -> np.ndarray:
     """Results (..., rows, K) for the parts of `by_cost`, each with its rows' positions, as one array."""
-    arrays = [np.asarray(result)[..., : len(own), :] for own, result in parts]
+    arrays = [np.asarray(result)[..., : len(positions), :] for positions, result in parts]
     if len(parts) == 1:
         return arrays[0]
-    return np.concatenate(arrays, -2)[..., np.argsort(np.concatenate([own for own, _ in parts]), kind="stable"), :]
+    return np.concatenate(arrays, -2)[
+        ..., np.argsort(np.concatenate([positions for positions, _ in parts]), kind="stable"), :
+    ]
 
 
 def _height(n_rows: int, most: int, *, even: bool) -> int:

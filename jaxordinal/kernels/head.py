@@ -14,7 +14,7 @@ from jaxordinal.kernels.families import Predictors, resolve
 from jaxordinal.kernels.probabilities import category_probs, log_prob, weighted_total
 from jaxordinal.kernels.tails import log1mexp, log_sigmoid
 
-_LOG_SLIVER = -36.0  # below this a gap's mass is proportional to it, and softplus is exp, to 16 digits
+_LOG_SLIVER = -36.0  # Below this a gap's mass is proportional to it, and softplus is exp, to 16 digits.
 
 
 @jax.tree_util.register_dataclass

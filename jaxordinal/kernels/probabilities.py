@@ -112,9 +112,9 @@ def log_prob(
         cuts = jnp.unstack(pairs, axis=-1) if shared else jnp.moveaxis(pairs, -1, 0)
     if not shared:
         # Only the departures from one of the row's locations meet the thresholds, which keeps the gap exact.
-        own = jnp.take_along_axis(jnp.moveaxis(location, -1, 0), chosen.touched(y, n_categories), axis=0)
-        location = jax.lax.stop_gradient(own[0]) if chosen.can_cross else jnp.zeros_like(own[0])
-        cuts -= own - location[None]
+        touched = jnp.take_along_axis(jnp.moveaxis(location, -1, 0), chosen.touched(y, n_categories), axis=0)
+        location = jax.lax.stop_gradient(touched[0]) if chosen.can_cross else jnp.zeros_like(touched[0])
+        cuts -= touched - location[None]
     log_probs = chosen.log_prob(latent, Predictors(cuts, location), y, n_categories)
     return jnp.where(defined, log_probs, jnp.nan).astype(dtype)
 

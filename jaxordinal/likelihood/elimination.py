@@ -83,9 +83,11 @@ class Elimination:
     def solve(self, vector: Sequence[Array]) -> tuple[Array, ...]:
         """H^-1 vector. With crossed factors it cannot be differentiated."""
         heads, passed = [], None
-        for own, parent, steps in zip(vector[: self._nested], self._parents, self.steps, strict=False):
-            total = jnp.pad(own, ((0, len(steps[-1][1])), (0, 0)))
-            head, passed = _forward(steps, total if passed is None else total + sum_by(passed, parent, own.shape[1]))
+        for entries, parent, steps in zip(vector[: self._nested], self._parents, self.steps, strict=False):
+            total = jnp.pad(entries, ((0, len(steps[-1][1])), (0, 0)))
+            head, passed = _forward(
+                steps, total if passed is None else total + sum_by(passed, parent, entries.shape[1])
+            )
             heads.append(head)
         solution, below = self._solve_crossed(vector[self._nested :], passed) if self._cross else ([], None)
         for level in reversed(range(self._nested)):
@@ -95,19 +97,19 @@ class Elimination:
         return tuple(solution)
 
     def _solve_crossed(self, vector: Sequence[Array], passed: Array | None) -> tuple[list[Array], Array]:
-        cross, steps, (own, *others) = self._cross, self.steps[-1], vector
+        cross, steps, (largest, *others) = self._cross, self.steps[-1], vector
         assert cross is not None
         dense, split = ravel_pytree(others)
         if passed is not None:
-            own = own + sum_by(passed[: len(own)], self._parents[-1], own.shape[1])
-            dense = dense.at[cross.columns].add(passed[len(own) :])
-        head, _ = _forward(steps, own)
+            largest = largest + sum_by(passed[: len(largest)], self._parents[-1], largest.shape[1])
+            dense = dense.at[cross.columns].add(passed[len(largest) :])
+        head, _ = _forward(steps, largest)
         ratios = pick(head / jnp.stack([pivot for pivot, _ in steps]), cross.cell_group)
         dense -= sum_by((self._coupling * ratios).sum(0), cross.cell_column, len(dense))
         dense = cho_solve((self._lower, True), dense)
-        head -= sum_by(self._coupling * pick(dense, cross.cell_column)[None], cross.cell_group, own.shape[1])
-        own = backward(steps, head, None)
-        return [own, *split(dense)], jnp.concatenate([pick(own, self._parents[-1]), dense[cross.columns]])
+        head -= sum_by(self._coupling * pick(dense, cross.cell_column)[None], cross.cell_group, largest.shape[1])
+        largest = backward(steps, head, None)
+        return [largest, *split(dense)], jnp.concatenate([pick(largest, self._parents[-1]), dense[cross.columns]])
 
     def damped_solve(self, gradient: Array) -> tuple[Array, Array]:
         """`solve` for a flat vector. A log-concave likelihood needs no damping."""

@@ -93,8 +93,8 @@ def _neighbour_blocks(model: Model, batch: Batch, second: Any) -> tuple[Array, A
     """The blocks (j, j) and (j, j + 1), which are all there is when a row touches two cutpoints."""
     design = Dense(batch.cut_design) if model.varying else None
     low, high = second
-    own, joint = (low.cuts[0], high.cuts[1]), (low.cuts[1], jnp.zeros_like(batch.weights))
-    return _sum_by_cut(model, batch, own, design), _sum_by_cut(model, batch, joint, design)[:-1]
+    diagonal, joint = (low.cuts[0], high.cuts[1]), (low.cuts[1], jnp.zeros_like(batch.weights))
+    return _sum_by_cut(model, batch, diagonal, design), _sum_by_cut(model, batch, joint, design)[:-1]
 
 
 def _cut_information(model: Model, batch: Batch, second: Any) -> Array:

@@ -173,7 +173,7 @@ def evaluate_marginal(
 
 def marginal_sensitivities(model: Model, inputs: Inputs, batch: Batch, start: Effects) -> Inputs:
     """The gradient of the negative marginal log-likelihood in each row's inputs."""
-    return _at_modes(model, lambda own: own, inputs, batch, start, stored=False)[0].gradient
+    return _at_modes(model, lambda same: same, inputs, batch, start, stored=False)[0].gradient
 
 
 def find_modes(model: Model, inputs: Inputs, batch: Batch, start: Effects) -> Effects:

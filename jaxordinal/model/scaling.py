@@ -122,8 +122,8 @@ class Scaling:
         shared, shift = with_shift(_padded(internal.shared[..., None, :p], q, 0))
         thresholds, varying = cuts[..., 0] + shift, cuts[..., 1:]
         if q:
-            own, shift = with_shift(_padded(varying, 0, p))
-            thresholds, varying = thresholds + shift, own[..., :q] + shared[..., :q]
+            of_cutpoints, shift = with_shift(_padded(varying, 0, p))
+            thresholds, varying = thresholds + shift, of_cutpoints[..., :q] + shared[..., :q]
         random = tuple(matmul(root, root.mT) for root in self.roots(internal))
         scale = self.scale.slopes(internal.scale)
         offset = self.offset

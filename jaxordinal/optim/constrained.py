@@ -32,7 +32,7 @@ class _Program(NamedTuple):
 
     rows: np.ndarray
     links: np.ndarray
-    bounds: np.ndarray  # t at the current parameters
+    bounds: np.ndarray  # The values of t at the current parameters.
     owners: list[tuple[int, int]]  # (oracle, condition) of each row
 
 
@@ -130,7 +130,7 @@ def _project(
     Where the Hessian is the identity, the step ends at the projection of Newton's target on the
     cone, and by Moreau's decomposition the multipliers solve a non-negative least-squares problem.
     """
-    from scipy.optimize import nnls  # slow to import, and seldom needed
+    from scipy.optimize import nnls  # Slow to import, and seldom needed.
 
     normals = solve_triangular(lower, program.rows.T, lower=True)
     lengths = np.linalg.norm(normals, axis=0)

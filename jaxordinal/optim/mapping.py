@@ -32,7 +32,9 @@ def mapped_few_at_a_time(function: Callable[..., Any], size: int | None) -> Call
         members = jnp.minimum(jnp.arange(lanes * rounds * width), count - 1).reshape(lanes, rounds, width)
 
         def one(member: jax.Array) -> Any:
-            return function(*jax.tree.map(lambda own, leaf: leaf[member] if own else leaf, tuple(batched), arguments))
+            return function(
+                *jax.tree.map(lambda is_mapped, leaf: leaf[member] if is_mapped else leaf, tuple(batched), arguments)
+            )
 
         def joined(*parts: jax.Array) -> jax.Array:
             return jnp.concatenate(parts).reshape(members.size, *parts[0].shape[2:])[:count]
@@ -44,13 +46,13 @@ def mapped_few_at_a_time(function: Callable[..., Any], size: int | None) -> Call
 
 def _in_place(function: Callable[..., Any], batched: Any, arguments: Any) -> Any:
     """Plain `vmap`. JAX cannot batch a loop along an explicitly sharded axis, so there each device maps its own."""
-    mapped = jax.vmap(function, jax.tree.map(lambda own: 0 if own else None, batched))
+    mapped = jax.vmap(function, jax.tree.map(lambda found: 0 if found else None, batched))
     leaves = compress(jax.tree.leaves(arguments), jax.tree.leaves(batched))
-    sharding = next((own for leaf in leaves if (own := jax.typeof(leaf).sharding).spec[0]), None)
+    sharding = next((found for leaf in leaves if (found := jax.typeof(leaf).sharding).spec[0]), None)
     if sharding is None:
         return mapped(*arguments)
     split = PartitionSpec(sharding.spec[0])
-    specs = jax.tree.map(lambda own: split if own else PartitionSpec(), batched)
+    specs = jax.tree.map(lambda found: split if found else PartitionSpec(), batched)
     with jax.sharding.use_abstract_mesh(sharding.mesh):
         return jax.shard_map(mapped, in_specs=specs, out_specs=split, check_vma=False)(*jax.reshard(arguments, specs))
 

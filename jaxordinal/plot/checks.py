@@ -61,11 +61,11 @@ def residuals(
     colours = shades(record.schema.n_categories)[record.problem.y[drawn]]
     ax.scatter(spread[drawn], values.iloc[drawn], s=10, c=colours, alpha=0.6, lw=0)
 
-    x, weights, own = x[known], weights[known], values.to_numpy()[known]
+    x, weights, bin_values = x[known], weights[known], values.to_numpy()[known]
     bins = equal_bins(x, weights, 12) if len(np.unique(x)) > 12 else np.unique(x, return_inverse=True)[1]
-    ax.axhline(np.average(own, weights=weights), color=GUIDE, lw=1)
+    ax.axhline(np.average(bin_values, weights=weights), color=GUIDE, lw=1)
     ax.plot(
-        *(np.bincount(bins, weights * part) / np.bincount(bins, weights) for part in (x, own)),
+        *(np.bincount(bins, weights * part) / np.bincount(bins, weights) for part in (x, bin_values)),
         "o-",
         color="black",
         ms=4,

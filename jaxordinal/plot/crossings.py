@@ -40,12 +40,12 @@ def cumulative(fit: Fit, variable: str, domain: Mapping[str, Any] | None = None,
         raise DataError(f"{variable!r} is a group or the offset; plot against a predictor.")
     if not isinstance(domain, Mapping | None):
         raise DataError("A plot needs its domain as a mapping from variables to intervals or levels.")
-    report, own = check_validity(fit, domain), blueprint.variables[variable]
+    report, known_variable = check_validity(fit, domain), blueprint.variables[variable]
     extent = (report._extents or {})[variable]
     if not np.isfinite(extent).all():
         raise DataError(f"A plot needs finite bounds, but {variable!r} has {extent}.")
-    if own.two_valued and variable not in (domain or {}):
-        extent = own.all_values()
+    if known_variable.two_valued and variable not in (domain or {}):
+        extent = known_variable.all_values()
     continuous = isinstance(extent, tuple)
     values = np.linspace(*extent, _POINTS) if isinstance(extent, tuple) else extent
     held = {
@@ -53,7 +53,9 @@ def cumulative(fit: Fit, variable: str, domain: Mapping[str, Any] | None = None,
         for v in blueprint.variables_of(blueprint.varying, blueprint.shared, blueprint.scale)
     }
     held.pop(variable, None)
-    rows = pd.DataFrame({variable: own.decode(values), **held, **({blueprint.offset: 0.0} if blueprint.offset else {})})
+    rows = pd.DataFrame(
+        {variable: known_variable.decode(values), **held, **({blueprint.offset: 0.0} if blueprint.offset else {})}
+    )
     latent = record.latent(read_rows(record, Table(rows), "zero").design())
     curves = np.concatenate(latent.summaries(lambda _, probs: probs.cumsum(1)[:, :-1]))
 
@@ -70,10 +72,16 @@ def cumulative(fit: Fit, variable: str, domain: Mapping[str, Any] | None = None,
         ax.axvspan(x[start] - half_step, x[end - 1] + half_step, color=_CROSSING_COLOUR, alpha=0.15, lw=0, label=name)
     if continuous:
         ax.plot(
-            own.bounds, [-0.025] * 2, color="0.3", lw=4, solid_capstyle="butt", label="observed range", scalex=False
+            known_variable.bounds,
+            [-0.025] * 2,
+            color="0.3",
+            lw=4,
+            solid_capstyle="butt",
+            label="observed range",
+            scalex=False,
         )
     else:
-        ax.set_xticks(x, [text(label(own.display(code))) for code in values])
+        ax.set_xticks(x, [text(label(known_variable.display(code))) for code in values])
     ax.set(xlabel=text(variable), ylabel="cumulative probability", ylim=(-0.05, 1.02))
     ax.set_title(text(f"at {describe_point(held)}") if held else "", fontsize="medium", wrap=True)
     ax.legend(frameon=False)

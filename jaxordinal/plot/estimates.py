@@ -52,9 +52,9 @@ def probabilities(
     if blueprint.offset:
         held[blueprint.offset] = _median(read_numbers(record.rows, blueprint.offset).values, weights)
     held = {name: value for name, value in {**held, **(at or {})}.items() if name != variable}
-    own = blueprint.variables[variable]
-    separate = [own.display(value) for value in own.all_values()]
-    values = np.array(separate, object) if separate else np.linspace(*own.bounds, _POINTS)
+    known_variable = blueprint.variables[variable]
+    separate = [known_variable.display(value) for value in known_variable.all_values()]
+    values = np.array(separate, object) if separate else np.linspace(*known_variable.bounds, _POINTS)
     bands = fit.predict(pd.DataFrame({variable: values, **held}), random, interval=level, on_crossing="nan")
 
     ax = axes(ax)

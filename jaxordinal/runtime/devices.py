@@ -54,8 +54,8 @@ def container_limit(root: Path = Path("/")) -> float:
         # Version 1 of control groups names its controllers, and version 2 does not.
         mount = root / "sys/fs/cgroup" / ("memory" if controllers else "")
         name = "memory.limit_in_bytes" if controllers else "memory.max"
-        own = Path(group.lstrip("/"))
-        for folder in (own, *own.parents):
+        innermost = Path(group.lstrip("/"))
+        for folder in (innermost, *innermost.parents):
             with suppress(OSError, ValueError):  # The file is absent, or says "max".
                 limits.append(int((mount / folder / name).read_text()))
     return min(limits)
@@ -162,4 +162,4 @@ def _gather(message: bytes) -> list[bytes]:
         lengths = multihost_utils.process_allgather(np.int32(len(message)))
         padded = message.ljust(2 ** int(lengths.max()).bit_length())  # So that few shapes are compiled.
         messages = multihost_utils.process_allgather(np.frombuffer(padded, np.uint8))
-    return [own[:length].tobytes() for own, length in zip(messages, lengths, strict=True)]
+    return [padded_message[:length].tobytes() for padded_message, length in zip(messages, lengths, strict=True)]

@@ -150,7 +150,7 @@ def check_cells(cells: int) -> None:
 
 def _aligned(scope: tuple[int, ...], table: np.ndarray, wanted: tuple[int, ...]) -> np.ndarray:
     """The table with its variables in the wanted order, and unit axes for those it lacks."""
-    extra = table.ndim - len(scope) - 1  # a curve's second axis
+    extra = table.ndim - len(scope) - 1  # A curve has a second axis.
     order = [scope.index(variable) + extra for variable in wanted if variable in scope]
     table = table.transpose(*range(extra), *order, -1)
     return np.expand_dims(table, [at + extra for at, variable in enumerate(wanted) if variable not in scope])

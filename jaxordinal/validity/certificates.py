@@ -55,7 +55,7 @@ def certify(
         raise DataError(f"certify takes a Box, Points or Polytope, not {type(domain).__name__}. A Grid is for sweep.")
     kernel: Any = {Box: _certify_box, Points: _certify_points, Polytope: _certify_polytope}[type(domain)]
     inputs = thresholds, slopes, *vars(domain).values()
-    if isinstance(domain, Box) and not _is_traced(domain):  # under a trace the kernel answers NaN instead
+    if isinstance(domain, Box) and not _is_traced(domain):  # Under a trace the kernel answers NaN instead.
         _check_bounds(domain)
     if _is_traced(inputs):
         return kernel(*inputs, link)
@@ -138,6 +138,6 @@ def _certify_polytope(thresholds: ArrayLike, slopes: ArrayLike, a: Any, b: Any, 
 
 @partial(jax.jit, static_argnames="link")
 def _certificate(thresholds: Array, slopes: Array, gaps: Array, points: Array, link: str) -> Certificate:
-    pair = jnp.argmin(gaps)  # a NaN wins
+    pair = jnp.argmin(gaps)  # A NaN counts as the smallest.
     probabilities = category_probs(cumulative_logits(thresholds, slopes, points[pair]), link=link)
     return Certificate(gaps[pair] >= 0, gaps[pair], points[pair], pair - int(len(thresholds) == 1), probabilities)

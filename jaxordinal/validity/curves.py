@@ -8,7 +8,7 @@ from numpy.polynomial import polynomial
 
 _NOISE = 3e-14
 _FAR_DOWN = 1e4
-_LEVEL = 1e-11  # a tail whose terms are below this, in logits over the observed range, is flat
+_LEVEL = 1e-11  # A tail is flat if its terms are below this, in logits over the observed range.
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ class Curve:
 
 
 def _minimize(coefficients: np.ndarray, limits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    size = 1 + np.abs(coefficients[1:]).max(0)  # the constant may be huge, and cancel against the thresholds
+    size = 1 + np.abs(coefficients[1:]).max(0)  # The constant may be huge, and cancel against the thresholds.
     if np.isinf(limits).any():
         higher = np.maximum.accumulate(np.abs(coefficients[::-1]), axis=0)[::-1]
         coefficients = np.where(higher < _LEVEL * size, 0, coefficients)

@@ -99,7 +99,7 @@ def _multipliers(solution: Any, c: np.ndarray, a: np.ndarray) -> np.ndarray:
 def _upper_bound(c: np.ndarray, a: np.ndarray, b: np.ndarray, y: np.ndarray, n_residuals: int) -> Fraction | None:
     """A proven bound b'y + max e'x on c'x, or None. `c` may hold fractions."""
     tight = y > 0
-    residual = np.array([Fraction(own) - _dot(column, y[tight]) for own, column in zip(c, a[tight].T, strict=True)])
+    residual = np.array([Fraction(cost) - _dot(column, y[tight]) for cost, column in zip(c, a[tight].T, strict=True)])
     if not residual.any():
         return _dot(b, y)
     if (correction := _absorbed(residual, a[tight], b[tight], y[tight])) is not None:

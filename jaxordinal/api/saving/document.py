@@ -256,7 +256,7 @@ def _optimum(saved: dict[str, Any], schema: Schema) -> Optimum:
         covariance=covariance if sandwich is None else _covariance(sandwich, schema),
         model_covariance=covariance,
         clusters=None if sandwich is None else float(sandwich["clusters"]),
-        scaling=Scaling(unused, unused),  # only tools that have the rows use these two
+        scaling=Scaling(unused, unused),  # Only tools that have the rows use these two.
         internal=np.zeros(0),
         scale_means=_shaped(saved["scale_means"], r),
         effects=tuple(effects),

@@ -74,9 +74,9 @@ def dataset_key_type(kind: Any, recorded: Any, guessed: bool) -> Any:
 
     A type that the user declared says how to read the values. It does not say that a categorical was in sorted order.
     """
-    categoricals = [own for own in (kind, recorded) if isinstance(own, Unlisted | pa.DictionaryType)]
+    categoricals = [candidate for candidate in (kind, recorded) if isinstance(candidate, Unlisted | pa.DictionaryType)]
     if categoricals:
-        return Unlisted(None if guessed else _values_of(kind), any(own.ordered for own in categoricals))
+        return Unlisted(None if guessed else _values_of(kind), any(candidate.ordered for candidate in categoricals))
     return recorded if guessed else kind
 
 
@@ -130,14 +130,14 @@ def _categoricals(fragment: Any) -> dict[str, bool]:
         schema = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(stored)))
         return {field.name: field.type.ordered for field in schema if pa.types.is_dictionary(field.type)}
     columns = _pandas_columns(fragment)
-    return {name: _is_ordered(own) for name, own in columns.items() if own.get("pandas_type") == "categorical"}
+    return {name: _is_ordered(column) for name, column in columns.items() if column.get("pandas_type") == "categorical"}
 
 
 def _pandas_columns(fragment: Any) -> dict[str, dict[str, Any]]:
     """What pandas recorded of each column. fastparquet lists the partition keys apart from the others."""
     record = _pandas_record(fragment.physical_schema.metadata)
     columns = [*record.get("columns", ()), *record.get("partition_columns", ())]
-    return {str(own.get("field_name", own.get("name"))): own for own in columns if isinstance(own, dict)}
+    return {str(column.get("field_name", column.get("name"))): column for column in columns if isinstance(column, dict)}
 
 
 def _pandas_record(metadata: Any) -> dict[str, Any]:

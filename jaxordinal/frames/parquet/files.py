@@ -73,7 +73,7 @@ class Files:
         self._types = parquet.joint_types(columns)
         self._metadata = index_metadata(columns[0].metadata)
         self.header = Table(pa.table({name: [] for name in self._types}, metadata=self._metadata))
-        rows = {key: count for own in listings for key, count in own.items()}
+        rows = {key: count for listing_of_host in listings for key, count in listing_of_host.items()}
         mine = _dealt(rows, listings, devices.host)
         self._listed: list[parquet.Piece] | None = pieces
         self._mine = [position for position, key in enumerate(listings[devices.host]) if key in mine]
@@ -134,7 +134,7 @@ class Files:
 
         def on_host() -> T | None:
             with progress_bar("reading", "rows", self._progress, sum(piece.n_rows for piece in self._pieces)) as bar:
-                return combined(across_cores(lambda own: combined(measured(own, bar.update)), len(self._pieces)))
+                return combined(across_cores(lambda share: combined(measured(share, bar.update)), len(self._pieces)))
 
         return combined(self.devices.share(on_host))
 

@@ -27,11 +27,11 @@ def named_folder(path: str) -> str:
 
 def check_no_log(fragments: Sequence[Any], folder: str) -> None:
     """Refuse the files of a table that keeps a log, however they were named."""
-    on_disk = [own for own in fragments if getattr(own, "filesystem", None) is not None]
-    for system, group in groupby(on_disk, lambda own: own.filesystem):
+    on_disk = [fragment for fragment in fragments if getattr(fragment, "filesystem", None) is not None]
+    for system, group in groupby(on_disk, lambda fragment: fragment.filesystem):
         if type(getattr(system, "handler", None)).__module__.startswith("deltalake"):
             continue  # The table's own library has read the log, and lists only the live files.
-        holders = {PurePosixPath(full_path(own)).parent for own in group}
+        holders = {PurePosixPath(full_path(fragment)).parent for fragment in group}
         logs = [str(place / log) for place in _possible_roots(holders, folder) for log in _TABLE_LOGS]
         if found := [entry.path for entry in system.get_file_info(logs) if entry.type != fs.FileType.NotFound]:
             raise DataError(

@@ -49,14 +49,14 @@ class PickledPieces:
             raise DataError("The rows of this fit were a dataset in memory, which a pickle does not hold. Fit it anew.")
         paths: dict[bytes, str] = {}
         pieces = []
-        for own in self.hidden:
-            with naming(repr(own.root)):
-                if own.digest not in paths:
-                    paths |= {_digest(path): path for path in _paths_at(own.filesystem, own.root)}
-                if (path := paths.get(own.digest)) is None:
+        for hidden in self.hidden:
+            with naming(repr(hidden.root)):
+                if hidden.digest not in paths:
+                    paths |= {_digest(path): path for path in _paths_at(hidden.filesystem, hidden.root)}
+                if (path := paths.get(hidden.digest)) is None:
                     raise DataError("a file that the fit read has since been moved or removed.")
-            fragment, keys = own.format.make_fragment(path, own.filesystem), folder_keys(path) | own.piece.keys
-            pieces.append(replace(own.piece, name=repr(path), fragment=fragment, keys=keys))
+            fragment, keys = hidden.format.make_fragment(path, hidden.filesystem), folder_keys(path) | hidden.piece.keys
+            pieces.append(replace(hidden.piece, name=repr(path), fragment=fragment, keys=keys))
         return pieces
 
 

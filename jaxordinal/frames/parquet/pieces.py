@@ -131,12 +131,12 @@ def discover(data: Any) -> tuple[list[Piece], Columns]:
         with naming(name := repr(fragment.path) if hasattr(fragment, "path") else "the dataset"):
             stored = {column: kind for column, kind in stored_types(fragment) if not given or column in types}
             if given:
-                own, texts, kinds = _dataset_keys(fragment, source.schema, getattr(source, "partitioning", None))
+                file_keys, texts, kinds = _dataset_keys(fragment, source.schema, getattr(source, "partitioning", None))
             else:
-                own = texts = folder_keys(fragment.path)
-                kinds = key_types(fragment) if own else {}
-            pieces += _split(Piece(name, fragment, own, fragment.count_rows()))
-        for column, kind in ({key: kinds[key] for key in own if kinds.get(key) is not None} | stored).items():
+                file_keys = texts = folder_keys(fragment.path)
+                kinds = key_types(fragment) if file_keys else {}
+            pieces += _split(Piece(name, fragment, file_keys, fragment.count_rows()))
+        for column, kind in ({key: kinds[key] for key in file_keys if kinds.get(key) is not None} | stored).items():
             types.setdefault(column, set()).add(kind)
         for key in (key for key in texts if key not in stored):
             keys.setdefault(key, set()).add(texts[key])
@@ -194,13 +194,13 @@ def _guessed_keys(fragment: Any, keys: dict[str, Any], schema: Any, partitioning
 
 def joint_types(hosts: Sequence[Columns]) -> dict[str, list[Any]]:
     """The types that each column has among the files of all hosts."""
-    names = dict.fromkeys(name for own in hosts for name in own.types if name not in own.keys)
-    names |= dict.fromkeys(name for own in hosts for name in own.keys)
+    names = dict.fromkeys(name for host in hosts for name in host.types if name not in host.keys)
+    names |= dict.fromkeys(name for host in hosts for name in host.keys)
     types = {}
     for name in names:
-        kinds = [kind for own in hosts for kind in own.types.get(name, ())]
-        if values := {value for own in hosts for value in own.keys.get(name, ())}:
-            if len(values) == 1 and not kinds and all(name in own.enclosing for own in hosts):
+        kinds = [kind for host in hosts for kind in host.types.get(name, ())]
+        if values := {value for host in hosts for value in host.keys.get(name, ())}:
+            if len(values) == 1 and not kinds and all(name in host.enclosing for host in hosts):
                 continue
             judged = type_of_keys(values)
             kinds = [kind._replace(value_type=judged) if isinstance(kind, Unlisted) else kind for kind in kinds]

@@ -137,7 +137,7 @@ class _Reading:
         }
 
     def values(self, selection: Selection) -> Values:
-        return {name: self.variables[name].decode(own) for name, own in self.codes(selection).items()}
+        return {name: self.variables[name].decode(codes) for name, codes in self.codes(selection).items()}
 
     def reduce_values(self, names: Iterable[str], measure: Callable[[Values], T], combine: Callable[[T, T], T]) -> T:
         """A pass that reads only these variables, unless the others decide which rows count."""
@@ -166,7 +166,9 @@ class _Parts:
         return max(len(self.blueprint.column_names), len(self.reading.plan.readers))
 
     def reduce(self, measure: Callable[[Problem], T], combine: Callable[[T, T], T]) -> T:
-        return self.reading.reduce(self.reading.plan, self.width, lambda own: measure(self.problem(own)), combine)
+        return self.reading.reduce(
+            self.reading.plan, self.width, lambda selection: measure(self.problem(selection)), combine
+        )
 
     def problem(self, selection: Selection) -> Problem:
         response, clusters = self.blueprint.response, None
@@ -216,7 +218,9 @@ def _names_whose_order_matters(node: ast.AST) -> Iterator[str]:
         case ast.Name(name):
             yield name
         case ast.Call(ast.Name("C"), [ast.Name() as column, *contrasts], keywords):
-            options = {own.arg: own.value for own in keywords} | dict(zip(["contrasts"], contrasts, strict=False))
+            options = {keyword.arg: keyword.value for keyword in keywords} | dict(
+                zip(["contrasts"], contrasts, strict=False)
+            )
             lists_levels = "levels" in options and ast.unparse(options["levels"]) != "None"
             if lists_levels or _names_reference(options.get("contrasts")):
                 parts.remove(column)
@@ -258,7 +262,7 @@ def _joined(plan: Plan, first: _Survey, second: _Survey) -> _Survey:
 
     both, tally = pa.concat_tables([first.witnesses, second.witnesses]), first.tally + second.tally
     counts = pd.concat([first.counts, second.counts]) if tally.used > first.tally.used else first.counts
-    clusters = [own for own in (*first.clusters, *second.clusters) if len(own)]
+    clusters = [labels for labels in (*first.clusters, *second.clusters) if len(labels)]
     if sum(map(len, clusters[1:])) > sum(map(len, clusters[:1])):  # Waiting so long keeps the cost linear.
         clusters = [pd.unique(np.concatenate(clusters))]
     witnesses = both.take(_witnesses(plan.select(Table(both))))

@@ -11,7 +11,7 @@ from jaxordinal.frames.tables.columns import Labels, Numbers, read_numbers
 from jaxordinal.frames.tables.table import Table
 
 Column = Numbers | Labels
-Key = tuple[str, str]  # a column's role and name
+Key = tuple[str, str]  # A column's role and name.
 
 
 @dataclass(frozen=True)

@@ -65,7 +65,7 @@ class Table:
         positions = [at for at in positions if self.names[at] == name] or positions
         if not positions:
             hint = suggestion(name, self.names) or f" It has {listing(self.names, 12)}."
-            if dotted := [own for own in self.names if str(own).startswith(f"{name}.")]:
+            if dotted := [header for header in self.names if str(header).startswith(f"{name}.")]:
                 hint = f" Put a name with a dot between backticks, as in `{dotted[0]}`."
             if len(self.names) == 1 and str(name) in str(self.names[0]):
                 hint = f" Its only column is {self.names[0]!r}: read the file with the right sep=."
@@ -144,10 +144,10 @@ def _from_dictionary(name: Any, column: Any) -> pd.Series:
     """Each chunk of an Arrow column has its own levels, which are joined as they first appear."""
     joined = column.to_pandas()
     for chunk in column.chunks if column.type.ordered else ():
-        own = chunk.dictionary.to_pylist()
-        if own and own != list(joined.cat.categories):
+        dictionary = chunk.dictionary.to_pylist()
+        if dictionary and dictionary != list(joined.cat.categories):
             raise DataError(
-                f"Column {name!r} is ordered, but its parts list different levels, such as {listing(own)} of "
+                f"Column {name!r} is ordered, but its parts list different levels, such as {listing(dictionary)} of "
                 f"{listing(joined.cat.categories)}. Give every part the same categories, or store it as text."
             )
     return joined

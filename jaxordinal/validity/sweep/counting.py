@@ -38,9 +38,12 @@ def count_invalid(
 
     total, found = 0, list[np.ndarray]()
     for rows, n_rows in outer.tiles(height, devices):
-        own = _shares(leading, rows, n_rows)
+        row_shares = _shares(leading, rows, n_rows)
         with jax.enable_x64(True):
-            on_device, counts = devices.put(own, PartitionSpec(None, AXIS)), devices.put(np.zeros(height, np.int64))
+            on_device, counts = (
+                devices.put(row_shares, PartitionSpec(None, AXIS)),
+                devices.put(np.zeros(height, np.int64)),
+            )
             for columns, n_columns in inner.tiles(width):
                 counts = _count_tile(counts, on_device, _shares(trailing, columns, n_columns))
                 advance(n_rows * n_columns)
@@ -50,7 +53,7 @@ def count_invalid(
             for columns, n_columns in inner.tiles(inner.tile_length(2**16)):
                 if len(found) >= first:
                     break
-                invalid = (own[:, row, None] + _shares(trailing, columns, n_columns) < 0).any(0)
+                invalid = (row_shares[:, row, None] + _shares(trailing, columns, n_columns) < 0).any(0)
                 found += [np.append(rows[:, row], column) for column in columns.T[invalid][: first - len(found)]]
     return total, found
 
@@ -64,7 +67,7 @@ def smallest_gaps(tables: Sequence[np.ndarray]) -> np.ndarray:
 
 def _shares(tables: Sequence[np.ndarray], indices: np.ndarray, count: int) -> np.ndarray:
     shares = functools.reduce(np.add, (table.take(at, axis=1) for table, at in zip(tables, indices, strict=True)))
-    shares[:, count:] = np.inf  # padding is never invalid
+    shares[:, count:] = np.inf  # Padding is never invalid.
     return shares
 
 

@@ -145,7 +145,7 @@ def _bytes_in_point(gaps_at: Callable[[Array], Array], scanned: PointSet) -> int
         results = (
             result.aval for equation in jaxpr.eqns for result in equation.outvars if hasattr(result.aval, "size")
         )
-        inner = (own for equation in jaxpr.eqns for own in jaxprs_in_params(equation.params))
+        inner = (sub_jaxpr for equation in jaxpr.eqns for sub_jaxpr in jaxprs_in_params(equation.params))
         return sum(result.size * result.dtype.itemsize for result in results) + sum(map(size, inner))
 
     points = (jax.ShapeDtypeStruct((count, scanned.width), scanned.dtype) for count in (2, 3))
