@@ -54,7 +54,7 @@ def described(name, node, level=3):
     )
     yield from markdown(ast.get_docstring(node))
     for own in members:
-        if not own.name.startswith("_"):
+        if not own.name.startswith("_") and ast.get_docstring(own):
             yield from described(f"{name}.{own.name}", own, level + 1)
 
 

@@ -247,3 +247,40 @@ def test_every_matrix_product_states_its_precision(options):
     products = [line for line in lines if "dot_general" in line]
     assert products
     assert [line for line in products if "HIGHEST" not in line] == []
+
+
+@pytest.mark.parametrize("nonparallel", [(), (0,)])
+def test_the_derivative_in_a_penalty_of_zero_on_columns_that_are_nearly_collinear(nonparallel):
+    data = simulated(3, n=500)
+    year = 300 + 5 * data.x.to_numpy()
+    x, y = np.column_stack([year, year**2]), data.y.to_numpy()
+
+    def slopes(strength):
+        return jo.estimate(x, y, 4, nonparallel=nonparallel, penalty=jo.Ridge(strength)).slopes
+
+    # Any positive strength is fitted in other internal columns, so its derivative is an independent one.
+    derivative = jax.jit(jax.jacfwd(slopes))
+    assert_allclose(derivative(0.0), derivative(1e-9), rtol=1e-3)
+
+
+def test_large_arrays_do_not_rest_on_their_sample():
+    rng, n = np.random.default_rng(0), 300_000
+    x, offset = rng.normal(size=(n, 2)).astype("float32"), 50 + rng.normal(size=n).astype("float32")
+    y = np.searchsorted([-1, 0, 1], x @ [1, -0.5] + offset - 50 + rng.logistic(size=n))
+    contrary = np.where(np.arange(n)[:, None] == 1, np.float32([1e9, 0]), x), np.where(np.arange(n) == 1, 0, y)
+    few = (np.arange(n) % 16 != np.arange(n) // 16 * 0x9E3779B9 % 2**32 // 2**28) & (np.arange(n) < 400)
+    for columns, codes, weights in ((*contrary, np.ones(n)), (x, y, few), (x, y, np.arange(n) % 34 == 3)):
+        table = {"a": columns[:, 0], "b": columns[:, 1], "y": codes, "o": offset, "w": 1.0 * weights}
+        expected = jo.fit("y ~ a + b", table, weights="w", offset="o")
+        fit = jo.estimate(columns, codes, 4, weights.astype("float32"), offset=offset)
+        assert fit.converged
+        assert_allclose(fit.slopes, expected.params[3:], atol=1e-3)
+
+
+def test_nothing_needs_compiling():
+    x, y, k, w = arrays(A)
+    data = simulated(1, n=60)
+    expected = jo.fit("y ~ x", data, cluster="g")
+    with jax.disable_jit(), jax.numpy_dtype_promotion("standard"):
+        assert_allclose(jax.vmap(lambda w: jo.estimate(x, y, k, w).slopes)(np.array([w, 2 * w])), LN3)
+        assert_allclose(jo.fit("y ~ x", data, cluster="g").se, expected.se)

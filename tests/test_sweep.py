@@ -99,3 +99,14 @@ def test_a_long_scan_shows_its_progress(capsys, monkeypatch):
 def test_bad_input(call, message):
     with pytest.raises(jo.DataError, match=message):
         call()
+
+
+@pytest.mark.parametrize("length", [5, 300, 3000])
+def test_nan_is_invalid_in_a_tile_of_any_size(length):
+    first = np.linspace(-1, 1, 41)
+    grid, undefined = jo.Grid(first, np.linspace(0, 1, length)), first < -0.01
+    found = jo.sweep(lambda x: jnp.arange(4.0) * (1 + jnp.sqrt(x[0] + 0.01)), grid, map_axes=(0, 1), first=3)
+    assert found.n_invalid == undefined.sum() * length
+    assert np.isnan(found.min_gap)
+    assert (np.isnan(found.gap_map) == undefined[:, None]).all()
+    assert not jo.certify([0.0, 1], [[0.0, 0]], jo.Points(np.append(np.zeros(41 * length), np.nan)[:, None])).valid

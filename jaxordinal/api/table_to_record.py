@@ -177,7 +177,7 @@ def _solve(
     except FitFailure as error:
         failure = error
     if failure.status is Status.COLLINEAR and schema.blueprint.dependence is None:
-        dependence = find_dependence(rows, in_location=not schema.options.penalty.slopes)
+        dependence = find_dependence(rows, in_location=not schema.options.penalty.bounds_slopes)
         if culprits := avoidable_columns(schema.blueprint, dependence):
             failure = FitFailure(Status.COLLINEAR, culprits)
         elif dependence.dropped.any():

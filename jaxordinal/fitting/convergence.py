@@ -43,4 +43,4 @@ def _only_thresholds_drift(model: Model, minimum: Minimum) -> Any:
     state = minimum.state
     steps = namespace(state.anchor).where(model.threshold_mask, 0, abs(state.direction) / (1 + abs(state.anchor)))
     still = steps.max() < float(np.finfo(steps.dtype).eps) ** _SETTLED_POWER
-    return (state.status == NewtonStatus.STALLED) & (state.flat > 1) & still
+    return (state.status == NewtonStatus.STALLED) & (state.idle_steps > 1) & still

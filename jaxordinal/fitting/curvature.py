@@ -1,6 +1,7 @@
 """The information at an optimum, taken apart into its firm and its flat directions.
 
-Tolerances are powers of the machine's precision, and are quoted for float64.
+Tolerances are powers of the machine's precision, and are quoted for float64. In float32
+each is about the square root of that.
 """
 
 from typing import Any, NamedTuple
@@ -19,7 +20,11 @@ _FLAT_POWER = 0.7  # 1e-11. A sum over many rows can leave an eigenvalue of 0 at
 _SADDLE_POWER = 0.38  # 1e-6. At the last step's distance from a flat ridge, curvature is about that far from 0.
 _MOVE_POWER = 0.25  # 1e-4. A flat eigenvector is known far better than this, so a smaller move is its error.
 _SOFTEST = 1e-6  # Of the largest diagonal entry. A smaller one is not scaled up, so it can show as flat.
-_RESIDUAL_MARGIN = 100
+_RESIDUAL_MARGIN = 100  # How far a curvature must exceed the gradient that is left, to be more than its effect.
+_GENERIC_DIRECTIONS = 16
+# A variance of 0 is moved by no direction at first order.
+# Its usual move is then below 1e-9, and one below 1e-12 is rounding.
+_AT_REST_POWER, _ROUNDING_POWER = 0.57, 0.77
 
 _factorize = small_program(factorize)
 
@@ -83,10 +88,10 @@ class Curvature(NamedTuple):
 def moved_by(model: Model, scaling: Scaling, params: Any, directions: Any, share: float | None = None) -> Any:
     """Which of `Parameters.flat()` change along any of some unit directions, by a `share` of what is usual for them."""
     eps = float(np.finfo(params.dtype).eps)
-    generic = np.random.default_rng(0).normal(size=(model.size, 16)).astype(params.dtype)
+    # What is usual is the mean move along a few random directions, which makes the test free of units.
+    generic = np.random.default_rng(0).normal(size=(model.size, _GENERIC_DIRECTIONS)).astype(params.dtype)
     with np.errstate(over="ignore", invalid="ignore"):  # Estimates that overflow are refused later.
         moves = abs(scaling.jacobian(model, params, namespace(directions).concatenate([generic, directions], axis=1)))
-    usual, largest = moves[:, :16].mean(1), moves[:, 16:].max(1, initial=0)
-    # A variance of 0 is moved by no direction at first order, and rounding must not count as a move of it.
-    at_rest = (usual < eps**0.57) & (largest < eps**0.77)
+    usual, largest = moves[:, :_GENERIC_DIRECTIONS].mean(1), moves[:, _GENERIC_DIRECTIONS:].max(1, initial=0)
+    at_rest = (usual < eps**_AT_REST_POWER) & (largest < eps**_ROUNDING_POWER)
     return (largest > (share or eps**_MOVE_POWER) * usual) & ~at_rest

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxordinal.fitting.maximize import find_maximum
-from jaxordinal.fitting.standardizing import penalised_deviations
+from jaxordinal.fitting.standardizing import internal_penalty
 from jaxordinal.fitting.status import Status
 from jaxordinal.fitting.task import Task
 from jaxordinal.kernels.arrays import matmul
@@ -118,7 +118,7 @@ class Estimator:
 
         if given.weights is not None:
             source = replace(source, batches=jax.vmap(possible)(source.batches))
-        penalty = None if ridge is None else ridge.internal(model, penalised_deviations(rows, found.scaling, ridge))
+        penalty = None if ridge is None else internal_penalty(ridge, model, rows, found.scaling)
         modes = found.modes
         if model.random:  # Those that were found are from before the last step.
             batch = _only_batch(source)

@@ -29,12 +29,12 @@ class _Stage(IntEnum):
     FALLBACK = 3  # As PLAIN, because the near rows have no fit by themselves.
 
 
-class _Round(NamedTuple):
+class _Progress(NamedTuple):
     """The state between two solves.
 
     Attributes:
         admitted: a mask of the columns whose remote rows are fitted in the `NEAR` stage too.
-        start: NaN, except for the `FINAL` stage.
+        start: for the `FINAL` stage, the fit of the near rows. Otherwise NaN, which asks for the plan of starts.
         plain_converged: whether the `PLAIN` stage has a fit to fall back on.
     """
 
@@ -46,47 +46,65 @@ class _Round(NamedTuple):
 
 
 def find_maximum(task: Task) -> Outcome:
-    """The rounds are one loop, so that a traced fit compiles its solver only once."""
-    model, rows, counts = task.model, task.rows, task.rows.counts()
-    xp, width = namespace(counts), model.varying + model.shared
+    """Solve in stages, which are one loop so that a traced fit compiles its solver only once.
 
-    def advance(now: _Round) -> tuple[_Round, Outcome, Any]:
-        plain, near, final = (now.stage == stage for stage in (_Stage.PLAIN, _Stage.NEAR, _Stage.FINAL))
-        set_aside = now.fences.remote_columns & (near | final)
-        fitted = now.fences.without(rows, set_aside & near & ~now.admitted)
-        solution, search = _solved(
-            replace(task, rows=fitted, valid_at=None if fitted is rows else rows),
-            counts,
-            now.start,
-            scaled_by=now.fences.without(rows, set_aside),
-            stretch=lambda scaling: now.fences.stretched(scaling, set_aside & now.admitted),
-        )
-        converged = solution.status == Status.CONVERGED
-        # A remote row can also stop Newton's method early, with curvature that it would go on to lose.
-        suspect = np.True_ if surely(~converged) else ~converged | (solution.curvature.condition > DOUBTFUL_CONDITION)
-        fences = when(plain & suspect, lambda: Fences.of(rows), now.fences)
-        goes_near, goes_on = plain & fences.remote_columns.any(), near & converged
-        falls_back = (near | final) & ~converged & now.plain_converged
+        PLAIN -> NEAR       if it failed or is doubtful, and some row is remote
+        NEAR  -> NEAR       if a remote row contradicts the fit, which admits the remote rows of its column
+        NEAR  -> FINAL      if none does
+        NEAR or FINAL -> FALLBACK     if it failed, and PLAIN had converged
 
-        def contradictions() -> Any:
-            return fences.contradicted(model, solution.scaling, solution.minimum.params, rows) & ~now.admitted
+    Any other outcome is the result.
+    """
+    model, counts = task.model, task.rows.counts()
+    width, unplanned = model.varying + model.shared, np.full(model.size, np.nan, counts.dtype)
 
-        contradicted = when(goes_on, contradictions, np.zeros(width, bool)) if width else now.admitted
-        ends = goes_on & ~contradicted.any()
-        stage = xp.where(falls_back, _Stage.FALLBACK.value, xp.where(ends, _Stage.FINAL.value, _Stage.NEAR.value))
-        start = when(ends, lambda: solution.minimum.params, first.start)
-        following = _Round(
-            stage.astype(np.int32),
-            fences,
-            now.admitted | contradicted,
-            start,
-            now.plain_converged | (plain & converged),
-        )
-        return following, (solution, None if task.traced else search), goes_near | goes_on | falls_back
+    def advance(now: _Progress) -> tuple[_Progress, Outcome, Any]:
+        solution, search = _solved_in_stage(task, counts, now)
+        following, again = _after(task, now._replace(start=unplanned), solution)
+        return following, (solution, None if task.traced else search), again
 
-    nowhere = np.full(model.size, np.nan, counts.dtype)
-    first = _Round(np.int32(_Stage.PLAIN), Fences.none(width, counts.dtype), np.zeros(width, bool), nowhere, np.False_)
-    return repeat(advance, first, traced=task.traced)[1]
+    fences, nothing = Fences.none(width, counts.dtype), np.zeros(width, bool)
+    return repeat(
+        advance, _Progress(np.int32(_Stage.PLAIN), fences, nothing, unplanned, np.False_), traced=task.traced
+    )[1]
+
+
+def _solved_in_stage(task: Task, counts: Any, now: _Progress) -> Outcome:
+    rows, fences = task.rows, now.fences
+    remote = fences.remote_columns & ((now.stage == _Stage.NEAR) | (now.stage == _Stage.FINAL))
+    left_out = remote & ~now.admitted & (now.stage == _Stage.NEAR)
+    fitted = fences.without(rows, left_out)
+    return _solved(
+        replace(task, rows=fitted, valid_at=None if fitted is rows else rows),
+        counts,
+        now.start,
+        scaled_by=fences.without(rows, remote),
+        stretch=lambda scaling: fences.stretched(scaling, remote & now.admitted),
+    )
+
+
+def _after(task: Task, now: _Progress, solution: Solution) -> tuple[_Progress, Any]:
+    """The next stage, and whether there is one."""
+    plain, near, final = (now.stage == stage for stage in (_Stage.PLAIN, _Stage.NEAR, _Stage.FINAL))
+    xp, converged = namespace(now.stage), solution.status == Status.CONVERGED
+    # A remote row can also stop Newton's method early, with curvature that it would go on to lose.
+    doubtful = np.True_ if surely(~converged) else ~converged | (solution.curvature.condition > DOUBTFUL_CONDITION)
+    fences = when(plain & doubtful, lambda: Fences.of(task.rows), now.fences)
+
+    def contradictions() -> Any:
+        return fences.contradicted(task.model, solution.scaling, solution.minimum.params, task.rows) & ~now.admitted
+
+    nothing = np.zeros(len(now.admitted), bool)
+    contradicted = when(near & converged, contradictions, nothing) if len(nothing) else nothing
+    to_near = (plain & fences.remote_columns.any()) | contradicted.any()
+    to_final = near & converged & ~to_near
+    to_fallback = (near | final) & ~converged & now.plain_converged
+
+    stage = xp.where(to_near, _Stage.NEAR.value, xp.where(to_final, _Stage.FINAL.value, _Stage.FALLBACK.value))
+    start = when(to_final, lambda: solution.minimum.params, now.start)
+    plain_converged = now.plain_converged | (plain & converged)
+    following = _Progress(stage.astype(np.int32), fences, now.admitted | contradicted, start, plain_converged)
+    return following, to_near | to_final | to_fallback
 
 
 def _solved(task: Task, counts: Any, start: Any, *, scaled_by: Rows, stretch: Any) -> Outcome:

@@ -28,6 +28,7 @@ _LEAST_FALL = 0.05  # One standard error from a true maximum, a quadratic log-li
 # A rule beyond its sharpness is believed only if the deviation is known to this share, or a finer one agrees.
 _LOOSE, _SAME_LOGLIK = 0.2, 1e-3
 _START_SHARPNESS = 3.0  # Up to here every rule leads towards the true maximum.
+_UNCHECKED_SHARPNESS = 2.0  # On pairs whose variance has no finite estimate, Laplace's can stop at 2.7.
 _STEPS_BETWEEN_LOOKS = 12
 
 
@@ -66,7 +67,7 @@ def _without_ladder(search: Search, solution: Solution) -> Solution:
         return solution
     model, problem = search.model, search.task.problem
     for factor, grouping in enumerate(problem.design.groupings):
-        if _sharpness(model, solution.minimum.params, factor) > _START_SHARPNESS:
+        if _sharpness(model, solution.minimum.params, factor) > _UNCHECKED_SHARPNESS:
             uniform, total = uniform_groups(problem, grouping)
             if 2 * uniform > total:
                 cause = "Laplace's approximation cannot be trusted, and quadrature cannot replace it"

@@ -56,7 +56,10 @@ class Fences(NamedTuple):
 
     @property
     def distances(self) -> Any:
-        """From which a row is remote: 1e4 typical ones in float64. A nearer row leaves the others half their digits."""
+        """From which a row is remote: 1e4 typical ones, or 58 in float32.
+
+        A nearer row leaves the others half the digits of the variance. Rows are set aside only after a doubtful fit.
+        """
         return float(np.finfo(self.typical.dtype).eps) ** -0.255 * self.typical
 
     @property

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from jaxordinal.fitting.constraints import Region, as_oracle, observed_region, rows_oracle, rows_region
-from jaxordinal.fitting.standardizing import penalised_deviations
+from jaxordinal.fitting.standardizing import internal_penalty
 from jaxordinal.fitting.task import Task
 from jaxordinal.likelihood.objective import Objective
 from jaxordinal.model.model import Model
+from jaxordinal.model.penalty import Leading, Scaled
 from jaxordinal.model.scaling import Scaling
 from jaxordinal.optim.constrained import Cone
 from jaxordinal.optim.loops import Evaluate, Minimum, minimize
@@ -25,7 +26,6 @@ class Search:
     """A task's objective under one scaling, with its constraints.
 
     Attributes:
-        deviations: what the penalty measures slopes by, if there is one.
         cone: the parameters that keep curves from crossing, if any could cross. Only Python's loop imposes it.
         counts, sample: the weight of each level and some of the rows, for the plan of starts.
         give_up: may end a descent early, as in `minimize`.
@@ -34,7 +34,6 @@ class Search:
     task: Task
     scaling: Scaling
     objective: Objective
-    deviations: Any
     cone: Cone | None
     counts: Any
     sample: Rows
@@ -43,12 +42,10 @@ class Search:
     @classmethod
     def of(cls, task: Task, scaling: Scaling, counts: Any = None, sample: Rows | None = None) -> "Search":
         """An earlier fit's `scaling` keeps its parameters meaningful, and lets its packed rows serve again."""
-        model, ridge = task.model, task.penalty
-        source = kept_source_of(model, task.rows, scaling, task.devices)
-        deviations = None if ridge.is_zero else penalised_deviations(task.rows, scaling, ridge)
-        objective = Objective(model, source, None if deviations is None else ridge.internal(model, deviations))
+        source = kept_source_of(task.model, task.rows, scaling, task.devices)
+        objective = Objective(task.model, source, internal_penalty(task.penalty, task.model, task.rows, scaling))
         counts = task.rows.counts() if counts is None else counts
-        return cls(task, scaling, objective, deviations, _cone(task, scaling, source), counts, sample or task.rows)
+        return cls(task, scaling, objective, _cone(task, scaling, source), counts, sample or task.rows)
 
     @property
     def model(self) -> Model:
@@ -66,7 +63,15 @@ class Search:
         valid_on = [] if self.task.valid_on is None else [self.task.valid_on]
         return [] if self.cone is None else [rows_region(self.task.rows), *valid_on]
 
-    def descend(self, start: Any, warm: Any = None, evaluate: Evaluate | None = None, max_steps: int = 0) -> Minimum:
+    def descend(
+        self,
+        start: Any,
+        warm: Any = None,
+        ceiling: Any = np.inf,
+        *,
+        evaluate: Evaluate | None = None,
+        max_steps: int = 0,
+    ) -> Minimum:
         """Minimise the objective, or a stand-in for it that also passes over all rows."""
 
         def counted(params: Any, warm: Any) -> Any:
@@ -75,7 +80,7 @@ class Search:
 
         warm = self.objective.source.zero_modes if warm is None else warm
         max_steps = max_steps or self.task.max_steps
-        minimum = minimize(counted, start, max_steps, warm, constrain=self.cone, give_up=self.give_up)
+        minimum = minimize(counted, start, max_steps, warm, ceiling, constrain=self.cone, give_up=self.give_up)
         return minimum._replace(active=tuple(sorted(self.cone.active))) if self.cone else minimum
 
     def with_model(self, model: Model, *, keep: bool = True) -> "Search":
@@ -94,7 +99,9 @@ class Search:
         model = replace(self.model, random=(), nodes=1)
         task = replace(self.task, model=model, rows=rows, on_passes=lambda count: None)
         source = source_of(model, rows, self.scaling, task.devices, self.task.rows.n_rows)
-        penalty = None if self.deviations is None else task.penalty.internal(model, self.deviations)
+        penalty = self.objective.penalty
+        if penalty is not None and self.model.random:
+            penalty = Leading(penalty, self.model.size - model.size, model.band_size)
         cone = self.cone
         if isinstance(self.objective.source, Streamed):  # Its own rows would cost a pass at every step.
             cone = _cone(task, self.scaling, source)
@@ -104,9 +111,8 @@ class Search:
 
     def thinned(self, step: int) -> "Search":
         """The groups of every `step`-th batch, under that share of the penalty."""
-        task, penalty = replace(self.task, on_passes=lambda count: None), None
-        if self.deviations is not None:
-            penalty = task.penalty.internal(self.model, self.deviations / step**0.5)
+        task, penalty = replace(self.task, on_passes=lambda count: None), self.objective.penalty
+        penalty = None if penalty is None else Scaled(penalty, 1 / step)
         return replace(self, task=task, objective=Objective(self.model, self.resident.thinned(step), penalty))
 
 

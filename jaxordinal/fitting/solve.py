@@ -1,5 +1,6 @@
 """From a start to a judged minimum. Every fit and refit comes through here, from Python or traced."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -51,55 +52,77 @@ def solve(search: Search, start: Any = None, modes: Any = None) -> Solution:
     else:
         start = when(namespace(start).isnan(start[0]), lambda: planned_start(search, null), start)
     modes = search.objective.source.zero_modes if modes is None else modes
-    solution = settle(search.descend, search.model, search.scaling, start, modes, fallback=null)
+    # Twice the loss of equal probabilities. A start from a sample is worse only if some other row ruins it.
+    ceiling = 2 * search.counts.sum() * math.log(search.model.cutpoints + 1)
+    solution = settle(search.descend, search.model, search.scaling, start, modes, fallback=null, ceiling=ceiling)
     return solution if search.task.traced else _diagnosed(search, solution)
 
 
-def settle(
-    descend: Callable[[Any, Any], Minimum], model: Model, scaling: Scaling, start: Any, modes: Any, *, fallback: Any
-) -> Solution:
-    """Descend, and again for as long as there is a reason to doubt the end. A traced descent is compiled once.
+class _Attempt(NamedTuple):
+    """A descent that is about to be made, how many came before it with how many steps, and whether it is the last."""
 
-    - If the likelihood is not finite at `start`, begin at `fallback`.
+    start: Any
+    modes: Any
+    number: Any
+    earlier_steps: Any
+    last: Any
+
+
+def settle(
+    descend: Callable[[Any, Any, Any], Minimum],
+    model: Model,
+    scaling: Scaling,
+    start: Any,
+    modes: Any,
+    *,
+    fallback: Any,
+    ceiling: Any = np.inf,
+) -> Solution:
+    """`descend(start, modes, ceiling)`, and again while there is reason to doubt the end. Traced, it is compiled once.
+
+    - If the objective at `start` is not finite, or is above `ceiling`, begin at `fallback`.
     - From a saddle, step down its steepest side. By symmetry a variance of 0 is always stationary,
       even where the likelihood rises from it.
-    - If the information is badly conditioned, go on once more: a singular one shows only at the very optimum.
+    - If the information is badly conditioned, go on one last time: a singular one shows only at the very optimum.
     """
     traced = is_traced(start)
     xp = namespace(start) if traced else np
 
-    def attempt(carry: Any) -> tuple[Any, Any, Any]:
-        start, modes, restarts, polishing, steps = carry
-        minimum = descend(start, modes)
-        minimum = minimum._replace(steps=steps + minimum.steps)
+    def make(attempt: _Attempt) -> tuple[_Attempt, Any, Any]:
+        minimum = descend(attempt.start, attempt.modes, xp.where(attempt.number == 0, ceiling, xp.inf))
+        minimum = minimum._replace(steps=attempt.earlier_steps + minimum.steps)
         residual = 0
         if (model.scale or model.random) and not minimum.active:  # Only these models have curved ridges.
-            residual = xp.where(polishing & minimum.converged, abs(minimum.evaluation.gradient).max(), 0)
+            residual = xp.where(attempt.last & minimum.converged, abs(minimum.evaluation.gradient).max(), 0)
         curvature = Curvature.of(minimum.evaluation.information, residual)
 
-        may_restart = ~polishing & (restarts < _MOST_RESTARTS)
-        falls_back = may_restart & (minimum.state.status == NewtonStatus.NOT_FINITE) & (restarts == 0)
-        escapes = may_restart & minimum.converged & curvature.saddle & ~is_pinned(minimum)
-        polishes = ~polishing & ~escapes & minimum.converged & (curvature.condition > DOUBTFUL_CONDITION)
+        may_go_on = minimum.converged & ~attempt.last
+        falls_back = (minimum.state.status == NewtonStatus.NOT_FINITE) & (attempt.number == 0)
+        escapes = may_go_on & curvature.saddle & ~is_pinned(minimum) & (attempt.number < _MOST_RESTARTS)
+        polishes = may_go_on & ~escapes & (curvature.condition > DOUBTFUL_CONDITION)
 
         def escaped() -> Any:
             in_cuts = np.arange(model.size) < model.positions.cuts.stop  # These stay, so that no curves cross.
-            return minimum.params + _ESCAPE_LENGTH * xp.where(in_cuts, 0, curvature.flat[:, :1].sum(1))
+            return minimum.params + _ESCAPE_LENGTH * xp.where(in_cuts, 0, curvature.flat[:, 0])
 
-        following = xp.where(falls_back, fallback, when(escapes, escaped, minimum.params))
-        carry = following, minimum.warm, restarts + 1, polishes, minimum.steps
-        return carry, (minimum, curvature), falls_back | escapes | polishes
+        following = minimum.params if model.size == model.band_size else when(escapes, escaped, minimum.params)
+        attempt = _Attempt(
+            xp.where(falls_back, fallback, following), minimum.warm, attempt.number + 1, minimum.steps, polishes
+        )
+        return attempt, (minimum, curvature), falls_back | escapes | polishes
 
-    _, (minimum, curvature) = repeat(attempt, (start, modes, np.int32(0), np.False_, np.int32(0)), traced=traced)
+    _, (minimum, curvature) = repeat(make, _Attempt(start, modes, np.int32(0), np.int32(0), np.False_), traced=traced)
     return Solution(verdict(model, scaling, minimum, curvature), scaling, minimum, curvature)
 
 
 def _diagnosed(search: Search, solution: Solution) -> Solution:
     """With the cause of its failure, which takes a linear programme that only Python can run."""
-    model, scaling, ridge = search.model, search.scaling, search.task.penalty
+    model, scaling, penalty = search.model, search.scaling, search.task.penalty
     status, minimum, curvature = Status(int(solution.status)), solution.minimum, solution.curvature
-    if (not minimum.converged or curvature.condition > _SEPARATED_CONDITION) and not ridge.slopes:
-        columns = separating_columns(model, search.task.rows, scaling, search.regions, parallel=bool(ridge.differences))
+    if (not minimum.converged or curvature.condition > _SEPARATED_CONDITION) and not penalty.bounds_slopes:
+        columns = separating_columns(
+            model, search.task.rows, scaling, search.regions, parallel=bool(penalty.bounds_differences)
+        )
         if columns:
             return solution.failed(FitFailure(Status.SEPARATED, columns))
     if status is Status.CONVERGED:

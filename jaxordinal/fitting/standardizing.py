@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 
 from jaxordinal.kernels.arrays import matmul
+from jaxordinal.model.model import Model
 from jaxordinal.model.moments import Moments
-from jaxordinal.model.penalty import Ridge
+from jaxordinal.model.penalty import Penalty, StatedPenalty
 from jaxordinal.model.scaling import Basis, Scaling
 from jaxordinal.runtime.control import is_traced, namespace, surely, when
 from jaxordinal.sources.choice import Rows
@@ -24,30 +25,26 @@ Select = Callable[[Problem], Columns]
 LOCATION: Select = attrgetter("design.location")
 SCALE: Select = attrgetter("design.scale")
 
-_ROUNDINGS = 45  # Last places of its mean by which a constant column can seem to vary: 1e-14 in float64.
 _LEAST_SHARE = 1e-5  # Of a dependent column, that another must make up to be named as its partner.
 
 
 def dependent_share(dtype: Any) -> float:
-    """A column is dependent if others leave less than this of its length: 1e-7 in float64, as in R's `qr`."""
-    return float(_ROUNDINGS * np.finfo(dtype).eps) ** 0.5
+    """A column is dependent if others leave less than this of its length.
+
+    That is 1e-7, as in R's `qr`; or in float32 1e-4, below which what is left has fewer than three digits.
+    """
+    return max(1e-7, 1000 * float(np.finfo(dtype).eps))
 
 
-def choose_scaling(rows: Rows, sample: Rows, ridge: Ridge, total_weight: Any) -> tuple[Scaling, Any]:
+def choose_scaling(rows: Rows, sample: Rows, penalty: StatedPenalty, total_weight: Any) -> tuple[Scaling, Any]:
     """Bases from a sample wherever that is enough to show full rank, and a mask of `Design.columns`.
 
-    The mask marks the first column that depends on others, and those others. A ridge on the slopes needs no rank.
+    The mask marks the first column that depends on others, and those others. A penalty may make rank needless.
     """
     outline, xp, dtype = sample.outline, namespace(total_weight), total_weight.dtype
     design = outline.design
-    location, in_location = _basis(rows, sample, LOCATION, dtype, needs_rank=xp.equal(ridge.slopes, 0))
-    if not ridge.is_zero and location.rotation is not None:
-        # The penalty on differences is stated for the user's own cutpoint-specific columns.
-        varying = np.arange(len(location.centre)) < len(design.varying)
-        kept = xp.not_equal(ridge.differences, 0) & (varying[:, None] & varying[None])
-        location = location._replace(rotation=xp.where(kept, np.eye(len(varying), dtype=dtype), location.rotation))
-    if not ridge.standardize:  # In a column's own units, a tiny spread would make its penalty dwarf all else.
-        location = location._replace(spread=xp.hypot(location.spread, xp.sqrt(ridge.slopes / total_weight)))
+    location, in_location = _basis(rows, sample, LOCATION, dtype, needs_rank=~penalty.bounds_slopes)
+    location = penalty.suited(location, len(design.varying), total_weight)
 
     scale, in_scale = _basis(rows, sample, SCALE, dtype, needs_rank=np.True_)
     if design.scale:
@@ -63,20 +60,20 @@ def choose_scaling(rows: Rows, sample: Rows, ridge: Ridge, total_weight: Any) ->
             masks.append(mask)
         random.append(Basis(xp.zeros(count, dtype), xp.ones(count, dtype), rotation))
 
-    offset = xp.zeros((), dtype) if design.offset is None else median(design.offset, outline.presence)
+    offset = xp.zeros((), dtype)
+    if design.offset is not None:
+        offset = median(design.offset, outline.presence)
+        offset = when(
+            xp.isinf(offset), lambda: _moments(rows, _offset).mean[0], offset
+        )  # The sample may be all absent.
     first = [mask & ~xp.concatenate([np.zeros(0, bool), *masks[:at]]).any() for at, mask in enumerate(masks)]
     return Scaling(location, scale, tuple(random), offset), xp.concatenate(first)
 
 
-def penalised_deviations(rows: Rows, scaling: Scaling, ridge: Ridge) -> Any:
-    """What turns the slope of each internal location column into the b that a ridge penalises."""
-    spread = scaling.location.spread
-    if not (ridge.standardize and len(spread)):
-        return 1 / spread
-    moments = _weighted_moments(rows, LOCATION)
-    # A constant column counts as having a unit of spread, so that its slope is held at 0.
-    xp, constant = namespace(spread), _is_constant(moments)
-    return xp.sqrt(xp.where(constant, spread**2, moments.variance)) / spread
+def internal_penalty(penalty: StatedPenalty, model: Model, rows: Rows, scaling: Scaling) -> Penalty | None:
+    if penalty.is_zero or not model.varying + model.shared:
+        return None
+    return penalty.internal(model, scaling.location, _weighted_moments(rows, LOCATION) if penalty.standardize else None)
 
 
 def standardized_triangle(rows: Rows, select: Select) -> tuple[Basis, Any]:
@@ -104,10 +101,10 @@ def _basis(rows: Rows, sample: Rows, select: Select, dtype: Any, *, needs_rank: 
 
     def screened(some: Rows) -> tuple[Basis, Any]:
         moments = _moments(some, select)
-        basis, clear = _standardizing(moments), ~_is_constant(moments).any()
+        basis, clear = _standardizing(moments), ~moments.constant.any()
         if not surely(~needs_rank):
             gram = some.reduce(lambda part: reduce(add, (matmul(s, s.T) for s in _slabs(part, select, basis))), add)
-            # Above 1e-5 in float64, the Hessian keeps two thirds of its digits without a rotation.
+            # Above 1e-5, or 0.006 in float32, the Hessian keeps two thirds of its digits without a rotation.
             least = namespace(gram).linalg.eigvalsh(gram / moments.weight)[0]
             clear &= ~needs_rank | (least > float(np.finfo(dtype).eps) ** 0.32)
         return basis, clear
@@ -136,6 +133,10 @@ def _whitening(rows: Rows, select: Select) -> tuple[Any, Any]:
     return rotation / spread[:, None], dependent
 
 
+def _offset(part: Problem) -> Any:
+    return part.design.offset[None]  # type: ignore[index]
+
+
 def _random_block(factor: int, block: int, part: Problem) -> Columns:
     return part.design.groupings[factor].blocks[block]
 
@@ -149,15 +150,10 @@ def _weighted_moments(rows: Rows, select: Select) -> Moments:
     return rows.reduce(lambda part: Moments.of(select(part), part.weights), Moments.joined)
 
 
-def _is_constant(moments: Moments) -> Any:
-    rounding = _ROUNDINGS * float(np.finfo(moments.mean.dtype).eps) * abs(moments.mean)
-    return moments.variance <= rounding**2
-
-
 def _standardizing(moments: Moments) -> Basis:
     """A constant column keeps a rounding error of its mean, which must not be blown up."""
     xp = namespace(moments.mean)
-    return Basis(moments.mean, xp.where(_is_constant(moments), 1 + abs(moments.mean), xp.sqrt(moments.variance)))
+    return Basis(moments.mean, xp.where(moments.constant, 1 + abs(moments.mean), xp.sqrt(moments.variance)))
 
 
 def _slabs(part: Problem, select: Select, basis: Basis) -> Any:

@@ -56,7 +56,9 @@ def planned_start(search: Search, null: Any) -> Any:
 def by_reused_hessian(search: Search, start: Any, information: Information, modes: Any = None) -> tuple[Any, Any]:
     """Close in on the optimum by gradients alone, so that one exact Hessian is enough to finish. Also the modes."""
     evaluate = with_secant_updates(search.objective.value_and_gradient)
-    minimum = search.descend(start, Secant.first(modes, information, start), evaluate, 2 * _ROUGH_STEPS)
+    minimum = search.descend(
+        start, Secant.first(modes, information, start), evaluate=evaluate, max_steps=2 * _ROUGH_STEPS
+    )
     return minimum.params, minimum.warm.warm
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxordinal.fitting.constraints import Region
 from jaxordinal.model.model import Model
-from jaxordinal.model.penalty import Ridge
+from jaxordinal.model.penalty import Ridge, StatedPenalty
 from jaxordinal.runtime.compilation import in_float64
 from jaxordinal.runtime.devices import Devices
 from jaxordinal.runtime.threads import serial_blas
@@ -38,7 +38,7 @@ class Task:
 
     model: Model
     rows: Rows
-    penalty: Ridge = field(default_factory=Ridge)
+    penalty: StatedPenalty = field(default_factory=Ridge)
     max_steps: int = 500
     refines: bool = False
     valid_at: Rows | None = None

@@ -141,7 +141,7 @@ def _fit_mapped(
     def fit(y: Array, weights: Array) -> tuple[Array, Array]:
         objective = Objective(model, Stacked(source.batches._replace(y=y, weights=weights)), penalty)
         solution = settle(
-            lambda at, _: minimize(objective, at, _MAPPED_STEPS), model, scaling, start, None, fallback=start
+            lambda at, *_: minimize(objective, at, _MAPPED_STEPS), model, scaling, start, None, fallback=start
         )
         return solution.minimum.params, solution.status == Status.CONVERGED.value
 

@@ -168,9 +168,9 @@ class Restricted:
             gradient = gradient + stiffness * self._directions @ (miss @ slope)
             return Evaluation(value + stiffness * miss @ miss / 2, gradient, information._replace(dense=dense)), modes
 
-        minimum = search.descend(start, self._modes, evaluate)
+        minimum = search.descend(start, self._modes, evaluate=evaluate)
         self._modes = minimum.warm
-        if not (minimum.converged or minimum.state.flat > 1):
+        if not (minimum.converged or minimum.state.idle_steps > 1):
             raise ConvergenceError("A restricted fit did not converge, so the profile is unknown. Use method='wald'.")
         value = float(minimum.state.value) - stiffness * np.square(measure(minimum.params) - aim).sum() / 2
         return minimum.params, max(2 * (value + self._optimum.loglik), 0.0)

@@ -65,7 +65,9 @@ def _add_row_meat(model: Model, total: Array, params: Array, batch: Batch, state
 
 def _add_cluster_scores(model: Model, total: Array, params: Array, batch: Batch, state: Any) -> tuple[Array, None]:
     clusters, modes = state
-    return total.at[clusters].add(_weighted_scores(model, params, batch, modes).T, mode="promise_in_bounds"), None
+    return jnp.asarray(total).at[clusters].add(
+        _weighted_scores(model, params, batch, modes).T, mode="promise_in_bounds"
+    ), None
 
 
 def _weighted_scores(model: Model, params: Array, batch: Batch, modes: Modes | None) -> Array:

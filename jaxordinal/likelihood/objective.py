@@ -31,6 +31,7 @@ class Objective:
     penalty: Penalty | None = None
 
     def __call__(self, params: Any, modes: Any = None) -> tuple[Evaluation, Any]:
+        """The value, the gradient and the Hessian."""
         return self._total(_no_evaluation(self.padded_model.size, self.model.band_size, params.dtype), params, modes)
 
     def value_and_gradient(self, params: Any, modes: Any = None) -> tuple[tuple[Any, Any], Any]:
@@ -56,6 +57,7 @@ class Objective:
         return namespace(params).concatenate([params[:end], idle, params[end:]])
 
     def _total(self, empty: Any, params: Any, modes: Any) -> tuple[Any, Any]:
+        """A total of the form of `empty`. It is traced, or small and on the host, or large and on the device."""
         modes = self.source.zero_modes if modes is None else modes
         total, modes = self.source.fold(_EVALUATION, self.padded_model, empty, self.padded(params), modes)
         if self.padded_model is not self.model:

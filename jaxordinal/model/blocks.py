@@ -2,6 +2,8 @@
 
 The likelihood meets the shared and the scale columns only through the methods of `Block`. So a new
 way to hold columns, such as a factor's codes, is a new class here, which `sources/packing.py` builds.
+It also needs its own form in `Design`, its own part of `Basis` and of the rank check, and its size in
+`bytes_in_row`: all of those take each column to be an array of numbers.
 """
 
 from typing import Any, NamedTuple, Protocol

@@ -2,7 +2,11 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from jaxordinal.runtime.control import by_column, namespace
+
+_ROUNDINGS = 45  # Last places by which a sum of equal numbers can miss.
 
 
 class Moments(NamedTuple):
@@ -22,6 +26,11 @@ class Moments(NamedTuple):
 
         means = by_column(average, columns)
         return cls(total, means, by_column(lambda column, mean: average((column - mean) ** 2), columns, means))
+
+    @property
+    def constant(self) -> Any:
+        """A mask of the columns that vary by no more than the rounding of their mean: 1e-14 of it in float64."""
+        return self.variance <= (_ROUNDINGS * float(np.finfo(self.mean.dtype).eps) * self.mean) ** 2
 
     def joined(self, other: "Moments") -> "Moments":
         """By the law of total variance."""

@@ -1,6 +1,7 @@
-"""Penalties. Each has two forms: what the user states, and a `Penalty` on the internal parameters.
+"""Penalties. Each has two forms: a `StatedPenalty` as the user writes it, and a `Penalty` on the internal parameters.
 
-A new one needs a class of each form here. `Search.of` asks the first for the second, and the objective adds that.
+The engine knows only those two protocols. A new penalty is a class of each form here, which `api/options.py`
+and `fitting/estimate.py` must admit, and `api/saving/document.py` must save. Newton's method needs it to be smooth.
 """
 
 from dataclasses import dataclass, field
@@ -12,6 +13,8 @@ import numpy as np
 from jaxordinal.errors import DataError
 from jaxordinal.kernels.arrays import matmul
 from jaxordinal.model.model import Model
+from jaxordinal.model.moments import Moments
+from jaxordinal.model.scaling import Basis
 from jaxordinal.optim.information import Band, Evaluation, Information
 from jaxordinal.runtime.control import namespace, surely
 
@@ -21,6 +24,61 @@ class Penalty(Protocol):
 
     def evaluate(self, params: Any) -> Evaluation:
         """Its value, gradient and Hessian at the flat internal parameters."""
+
+
+class StatedPenalty(Protocol):
+    """A penalty in the user's units. It must be a pytree, whose strengths may be traced."""
+
+    @property
+    def is_zero(self) -> bool:
+        """Whether it is known to do nothing."""
+
+    @property
+    def bounds_slopes(self) -> Any:
+        """Whether it keeps every slope finite and unique, so that rank and separation do not matter."""
+
+    @property
+    def bounds_differences(self) -> Any:
+        """Whether it keeps the differences of cutpoint-specific slopes finite."""
+
+    @property
+    def standardize(self) -> bool:
+        """Whether `internal` needs the columns' moments, which cost a pass."""
+
+    def suited(self, location: Basis, n_varying: int, total_weight: Any) -> Basis:
+        """Internal columns like these, in which the penalised information is well conditioned."""
+
+    def internal(self, model: Model, location: Basis, moments: Moments | None) -> Penalty:
+        """From the basis of the location columns, and their weighted moments in the user's units."""
+
+
+class Scaled(NamedTuple):
+    """A `Penalty` times a number, for a fit of that share of the rows."""
+
+    penalty: Penalty
+    factor: float
+
+    def evaluate(self, params: Any) -> Evaluation:
+        return jax.tree.map(lambda part: self.factor * part, self.penalty.evaluate(params))
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Leading:
+    """A `Penalty` for a fit without the last `omitted` parameters, the random effects' roots, which it takes as 0.
+
+    Without them a model of many levels has a `band` of thresholds.
+    """
+
+    penalty: Penalty
+    omitted: int = field(metadata={"static": True})
+    band: int = field(metadata={"static": True})
+
+    def evaluate(self, params: Any) -> Evaluation:
+        whole = namespace(params).concatenate([params, np.zeros(self.omitted, params.dtype)])
+        value, gradient, (dense, _) = self.penalty.evaluate(whole)
+        kept, band = slice(self.band, len(params)), _empty_band(self.band, len(params) - self.band, params)
+        return Evaluation(value, gradient[: len(params)], Information(dense[kept, kept], band))
 
 
 class Quadratic(NamedTuple):
@@ -47,9 +105,12 @@ class Quadratic(NamedTuple):
             if len(self.weights)
             else self.matrix
         )
-        shapes = band, band - 1, (band, len(self.matrix))
-        empty = Band(*(xp.zeros(shape, params.dtype) for shape in shapes)) if band else None
-        return Evaluation(value, gradient, Information(hessian, empty))
+        return Evaluation(value, gradient, Information(hessian, _empty_band(band, len(free), params)))
+
+
+def _empty_band(size: int, others: int, params: Any) -> Band | None:
+    shapes = size, size - 1, (size, others)
+    return Band(*(namespace(params).zeros(shape, params.dtype) for shape in shapes)) if size else None
 
 
 @jax.tree_util.register_dataclass
@@ -75,13 +136,7 @@ class Ridge:
     differences: Any = 0.0
     standardize: bool = field(default=True, metadata={"static": True})
 
-    @property
-    def is_zero(self) -> bool:
-        """Whether it is known to do nothing."""
-        return surely(self.slopes == 0) and surely(self.differences == 0)
-
     def checked(self) -> "Ridge":
-        """The penalty as plain numbers."""
         for name, strength in {"slopes": self.slopes, "differences": self.differences}.items():
             if not (isinstance(strength, int | float | np.number | jax.Array) and 0 <= strength < np.inf):
                 raise DataError(f"Ridge({name}={strength!r}) must be a finite number that is 0 or more.")
@@ -89,16 +144,62 @@ class Ridge:
             raise DataError(f"Ridge(standardize={self.standardize!r}) must be True or False.")
         return Ridge(float(self.slopes), float(self.differences), bool(self.standardize))
 
-    def internal(self, model: Model, deviations: Any) -> Quadratic:
-        """`deviations` is the b of a unit slope of each internal column, cutpoint-specific ones first."""
-        xp, q, variances = namespace(deviations), model.varying, deviations**2
+    @property
+    def is_zero(self) -> bool:
+        return surely(self.slopes == 0) and surely(self.differences == 0)
+
+    @property
+    def bounds_slopes(self) -> Any:
+        return namespace(self.slopes).not_equal(self.slopes, 0)
+
+    @property
+    def bounds_differences(self) -> Any:
+        return namespace(self.differences).not_equal(self.differences, 0)
+
+    def suited(self, location: Basis, n_varying: int, total_weight: Any) -> Basis:
+        xp = namespace(total_weight)
+        if location.rotation is not None:
+            # Mixing the cutpoint-specific columns would make the penalty on their differences very stiff.
+            varying = np.arange(len(location.centre)) < n_varying
+            unmixed, identity = (
+                self.bounds_differences & np.outer(varying, varying),
+                np.eye(len(varying), dtype=total_weight.dtype),
+            )
+            location = location._replace(rotation=xp.where(unmixed, identity, location.rotation))
+        if not self.standardize:  # In a column's own units, a tiny spread would make its penalty dwarf all else.
+            location = location._replace(spread=xp.hypot(location.spread, xp.sqrt(self.slopes / total_weight)))
+        return location
+
+    def internal(self, model: Model, location: Basis, moments: Moments | None) -> Quadratic:
+        xp, q, dtype = namespace(location.spread), model.varying, location.spread.dtype
+        # The squared b of a unit slope of each scaled column. A constant column's is 1, which holds its slope at 0.
+        squares = 1 / location.spread**2
+        squares = squares if moments is None else xp.where(moments.constant, 1, moments.variance * squares)
         before, after = model.positions.cuts.stop - model.band_size, model.size - model.positions.shared.stop
-        matrix = xp.diag(xp.pad(self.slopes * variances[q:], (before, after)))
-        if not q:
-            return Quadratic(matrix, matrix[:0], variances[:0])
-        # A row of the cuts holds a threshold, and then that cutpoint's slopes.
-        basis, slopes_of_row = model.cut_basis.astype(deviations.dtype), np.eye(q, 1 + q, 1, deviations.dtype)
-        mean_squares = xp.kron(basis.T @ basis / len(basis), xp.diag(xp.pad(self.slopes * variances[:q], (1, 0))))
-        contrasts = np.pad(np.kron(np.diff(basis, axis=0), slopes_of_row), ((0, 0), (0, len(matrix) - before)))
-        weights = xp.tile(self.differences * variances[:q], len(basis) - 1)
-        return Quadratic(matrix + xp.pad(mean_squares, (0, len(matrix) - before)), xp.asarray(contrasts), weights)
+        matrix = xp.diag(xp.pad(self.slopes * squares[q:], (before, after)))
+        contrasts, weights = matrix[:0], squares[:0]
+        if q:
+            # A row of the cuts holds a threshold, and then that cutpoint's slopes.
+            basis, slopes_of_row = model.cut_basis.astype(dtype), np.eye(q, 1 + q, 1, dtype)
+            mean_squares = xp.kron(basis.T @ basis / len(basis), xp.diag(xp.pad(self.slopes * squares[:q], (1, 0))))
+            matrix += xp.pad(mean_squares, (0, len(matrix) - before))
+            contrasts = xp.pad(np.kron(np.diff(basis, axis=0), slopes_of_row), ((0, 0), (0, len(matrix) - before)))
+            weights = xp.tile(self.differences * squares[:q], len(basis) - 1)
+        if location.rotation is None:
+            return Quadratic(matrix, contrasts, weights)
+        unrotated = _unrotating(model, location.rotation)
+        return Quadratic(matmul(unrotated.T, matmul(matrix, unrotated)), matmul(contrasts, unrotated), weights)
+
+
+def _unrotating(model: Model, rotation: Any) -> Any:
+    """The matrix that takes the slopes of rotated columns to those of the scaled ones. It leaves out any band."""
+    xp, q, dtype = namespace(rotation), model.varying, rotation.dtype
+    before, after = model.positions.cuts.stop - model.band_size, model.size - model.positions.shared.stop
+    matrix = xp.pad(rotation[q:, q:], (before, after))
+    if not q:
+        return matrix
+    # A shared column borrows from the cutpoint-specific ones, and so moves their slopes at every cutpoint alike.
+    alike = np.linalg.lstsq(model.cut_basis, np.ones((model.cutpoints, 1)))[0].astype(dtype)
+    among_cuts = xp.kron(np.eye(model.free_cuts, dtype=dtype), xp.pad(rotation[:q, :q], (1, 0)))
+    from_shared = xp.kron(alike, xp.pad(rotation[:q, q:], ((1, 0), (0, 0))))
+    return matrix + xp.pad(xp.concatenate([among_cuts, from_shared], axis=1), ((0, len(matrix) - before), (0, after)))

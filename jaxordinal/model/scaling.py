@@ -150,8 +150,10 @@ class Scaling:
 
 def _padded(values: Any, before: int, after: int) -> Any:
     """With zeros along the last axis. NumPy's own `pad` would take a twentieth of a small fit."""
+    if isinstance(values, jax.Array):
+        return jnp.pad(values, [(0, 0)] * (values.ndim - 1) + [(before, after)])
     left, right = (np.zeros((*values.shape[:-1], count), values.dtype) for count in (before, after))
-    return namespace(values).concatenate([left, values, right], -1)
+    return np.concatenate([left, values, right], -1)
 
 
 def directional_derivatives(function: Callable[[Any], Any], point: Any, directions: Any) -> Any:

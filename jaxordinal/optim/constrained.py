@@ -23,12 +23,19 @@ gives the row that attains each minimum. A sum of 50 parts of two rows is then 1
 """
 
 _SLACK = 1e-13  # Of a constraint's terms. A violation below it is rounding.
-_PROXIMITY = 1e-3  # The root of the curvature that is lent to auxiliary variables. It costs nothing at rest.
-_MAX_ROUNDS = 2000
+_PROXIMITY = 1e-3  # The square root of e in `_Program`, in units where the Hessian is the identity.
+_MOST_ADDITIONS = 2000  # Times that one step may add constraints and be solved again.
 
 
 class _Program(NamedTuple):
-    """Constraints rows @ params + links @ t >= 0, where t bounds each part's minimum from below."""
+    """The quadratic programme of one step d from the point x, over d and auxiliary variables t:
+
+        minimise  g'd + d'H d / 2 + e |t - bounds|^2 / 2    subject to  rows (x + d) + links t >= 0.
+
+    A condition is a sum of minima. Each t stands for one of them: it is at most each row of its part,
+    and the condition holds with it in that part's place. The small e makes the programme strictly convex.
+    It only slows t on its way from `bounds`, so it has no effect once the steps have ended.
+    """
 
     rows: np.ndarray
     links: np.ndarray
@@ -63,13 +70,13 @@ class Cone:
         gradient, hessian = np.asarray(evaluation.gradient), np.asarray(evaluation.information.dense)
         information = self._stiffened(hessian) if state.damping > 0 else Information(hessian)
         lower = damped_factor(information)[0].lower
-        for _ in range(_MAX_ROUNDS):
+        for _ in range(_MOST_ADDITIONS):
             program = self._program(anchor)
             multipliers, target = _project(program, lower, anchor, gradient)
             if not self._learn(self._violations(target)):
                 self._record_face(program, multipliers > 0)
                 return Evaluation(evaluation.value, gradient - multipliers @ program.rows, information)
-        raise ConvergenceError(f"The validity constraints were not resolved in {_MAX_ROUNDS} rounds.")
+        raise ConvergenceError(f"The validity constraints were not resolved in {_MOST_ADDITIONS} rounds.")
 
     def _stiffened(self, hessian: np.ndarray) -> Information:
         """Curvature across the active face changes no step along it, and can spare the damping."""
@@ -134,6 +141,7 @@ def _project(
 
     normals = solve_triangular(lower, program.rows.T, lower=True)
     lengths = np.linalg.norm(normals, axis=0)
+    # Each t is rescaled by its `stretch`, so that its curvature is 1 too.
     stretch = np.where(program.links < 0, lengths[:, None], 0).max(0) / _PROXIMITY
     normals = np.concatenate([normals, (program.links * stretch).T])
     lengths = np.linalg.norm(normals, axis=0)

@@ -44,6 +44,7 @@ def minimize(
     start: Any,
     max_steps: int,
     warm: Any = None,
+    ceiling: Any = np.inf,
     *,
     constrain: Constrain | None = None,
     give_up: Callable[[np.ndarray, int], bool] | None = None,
@@ -51,6 +52,7 @@ def minimize(
     """Minimise by Newton's method. A concrete `start` runs Python's loop, which alone takes the two callbacks.
 
     Args:
+        ceiling: a start with a higher value than this counts as not finite.
         constrain: sees each new direction. If that leaves the feasible set, it returns the
             evaluation of the Lagrangian, and the step is taken again from that.
         give_up: sees the last accepted point and the number of steps, and may end the search.
@@ -72,7 +74,12 @@ def minimize(
             running = not give_up(np.asarray(state.anchor), int(steps))
         return (params, state, warm, steps), evaluation, running
 
-    first = start, newton().init(start), warm, np.int32(0)
+    first = (
+        start,
+        newton().init(start)._replace(value=namespace(ceiling).asarray(ceiling, start.dtype)),
+        warm,
+        np.int32(0),
+    )
     (params, state, warm, steps), evaluation = repeat(advance, first, traced=traced)
     if not traced:
         params, state, evaluation = jax.tree.map(np.asarray, (params, state, evaluation))

@@ -33,7 +33,9 @@ def mapped_few_at_a_time(function: Callable[..., Any], size: int | None) -> Call
 
         def one(member: jax.Array) -> Any:
             return function(
-                *jax.tree.map(lambda is_mapped, leaf: leaf[member] if is_mapped else leaf, tuple(batched), arguments)
+                *jax.tree.map(
+                    lambda is_mapped, leaf: jnp.asarray(leaf)[member] if is_mapped else leaf, tuple(batched), arguments
+                )
             )
 
         def joined(*parts: jax.Array) -> jax.Array:

@@ -25,7 +25,7 @@ from jaxordinal.runtime.control import namespace, surely
 
 _SUFFICIENT_DECREASE = 1e-4  # Armijo's c, at its customary value.
 _LONGEST_STEP = 10.0  # Times the size of the parameters. A flat tail would otherwise ask for 1e17.
-_FLAT_STEPS = 6  # Near a true minimum the step shrinks to nothing within two or three.
+_MOST_IDLE_STEPS = 6  # Near a true minimum the step shrinks to nothing within two or three.
 
 
 class Hessian(Protocol):
@@ -41,7 +41,7 @@ class NewtonStatus(IntEnum):
     RUNNING = 0
     CONVERGED = 1
     STALLED = 2  # The objective no longer falls, yet the parameters have not settled.
-    NOT_FINITE = 3  # The objective is not finite at the start.
+    NOT_FINITE = 3  # At the start, the objective is not finite or is above the state's first value.
 
 
 class NewtonState(NamedTuple):
@@ -49,9 +49,9 @@ class NewtonState(NamedTuple):
 
     Attributes:
         decrement: g' H^-1 g at `anchor`, twice the fall that Newton's model still expects.
-        rate: the share of `direction` now on trial.
+        rate: the share of `direction` now on trial. It is 0 until a point has been accepted.
         damping: the share of its diagonal that was added to H to make it positive definite.
-        flat: how many accepted points in a row had a decrement lost in rounding.
+        idle_steps: how many accepted points in a row had a decrement lost in rounding.
     """
 
     anchor: Array
@@ -60,7 +60,7 @@ class NewtonState(NamedTuple):
     decrement: Array
     rate: Array
     damping: Array
-    flat: Array
+    idle_steps: Array
     status: Array
 
 
@@ -113,15 +113,15 @@ def _from_point(
     # The last step is still taken. It squares the error, which leaves that near rounding.
     short = length <= (tolerance or float(np.finfo(params.dtype).eps) ** 0.4)
     converged = short if tolerance else short & negligible
-    flat = xp.where(negligible, state.flat + 1, 0)
-    stalled = flat >= _FLAT_STEPS
+    idle_steps = xp.where(negligible, state.idle_steps + 1, 0)
+    stalled = idle_steps >= _MOST_IDLE_STEPS
     status = xp.where(
         converged,
         NewtonStatus.CONVERGED.value,
         xp.where(stalled, NewtonStatus.STALLED.value, NewtonStatus.RUNNING.value),
     )
     rate = xp.minimum(1, _LONGEST_STEP / length)
-    return NewtonState(params, value, direction, decrement, rate, damping, flat, status.astype(np.int32))
+    return NewtonState(params, value, direction, decrement, rate, damping, idle_steps, status.astype(np.int32))
 
 
 def _backtracked(state: NewtonState, value: Array) -> NewtonState:
@@ -131,7 +131,7 @@ def _backtracked(state: NewtonState, value: Array) -> NewtonState:
     rate = state.rate * xp.where(xp.isfinite(value), xp.clip(xp.nan_to_num(shrink), 0.1, 0.5), 0.5)
     exhausted = rate * _relative_length(state.direction, state.anchor) < float(np.finfo(rate.dtype).eps) ** 0.75
     status = xp.where(exhausted, NewtonStatus.STALLED.value, NewtonStatus.RUNNING.value)
-    status = xp.where(xp.isfinite(state.value), status, NewtonStatus.NOT_FINITE.value)
+    status = xp.where(state.rate > 0, status, NewtonStatus.NOT_FINITE.value)
     return state._replace(rate=rate, status=status.astype(np.int32))
 
 

@@ -122,7 +122,7 @@ class Devices:
         """Arrays on this host's devices. A CPU reads NumPy's memory where it lies."""
         if self.local is not None:
             return jax.device_put(tree, NamedSharding(self.local, spec))
-        return tree if self.tuning.threads else jax.device_put(tree)
+        return tree if self.tuning.shares_memory else jax.device_put(tree)
 
     def share(self, work: Callable[[], T]) -> list[T]:
         """Every host's result of `work`. If one fails, all raise, so that none waits for ever."""

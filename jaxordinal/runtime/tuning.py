@@ -16,6 +16,7 @@ class Tuning:
         splits_evenly: whether batches are sized to fit the table, which costs a compilation for
             each size. Otherwise all have `batch_rows`, and the last is padded.
         threads: whether each core makes calls of its own, as XLA spreads one small call over cores poorly.
+        shares_memory: whether the device reads NumPy's arrays where they lie.
         mapped_rows: the rows that advance together when small fits are mapped. None is all of them.
         bootstrap_rows: the rows, over all replicates, that one call refits.
         prediction_rows, prediction_numbers: the most rows, and results, of one call that predicts.
@@ -29,6 +30,7 @@ class Tuning:
     budget: int
     splits_evenly: bool
     threads: bool
+    shares_memory: bool
     mapped_rows: int | None
     bootstrap_rows: int
     prediction_rows: int
@@ -45,6 +47,7 @@ CPU = Tuning(
     budget=2**27,
     splits_evenly=False,
     threads=True,
+    shares_memory=True,
     mapped_rows=2**14,
     bootstrap_rows=2**14,
     prediction_rows=2**13,
@@ -61,6 +64,7 @@ ACCELERATOR = Tuning(
     budget=2**30,
     splits_evenly=True,
     threads=False,
+    shares_memory=False,
     mapped_rows=None,
     bootstrap_rows=2**21,
     prediction_rows=2**20,

@@ -164,10 +164,13 @@ class Arrays:
         return across_devices(sum_into(problem.weights, problem.y, problem.n_categories), add_trees, self.axes)
 
     def sample(self, batch_rows: int) -> "Arrays":
+        """It is compiled apart in any case, so it need not fill whole batches."""
         if self.n_rows < _SAMPLED_ROWS:
             return self
-        # The stride is odd, because tables tend to repeat with an even period.
-        return replace(self, given=jax.tree.map(lambda array: _cut_off(array[:: SAMPLE_SHARE + 1]), self.given))
+        # One row from each stretch. Multiples of the golden ratio choose it, so no period of the table is followed.
+        stretches = jnp.arange(self.n_rows // SAMPLE_SHARE, dtype=jnp.uint32)
+        chosen = SAMPLE_SHARE * stretches + stretches * np.uint32(0x9E3779B9) // np.uint32(2**32 // SAMPLE_SHARE)
+        return replace(self, given=jax.tree.map(lambda array: _cut_off(array[chosen]), self.given))
 
     def is_shown_by(self, sample: Any) -> bool:
         return True  # That cannot be known here. A sample that lacks a level has no fit, and is then ignored.

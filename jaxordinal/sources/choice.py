@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -22,8 +22,6 @@ from jaxordinal.sources.stream import Stream
 Rows = Problem | Stream | Arrays
 """Rows in the user's units. Each kind offers `reduce`, `changed`, `sample`, `outline` and `counts`."""
 
-_latest: dict[str, Any] = {}
-
 
 def source_of(model: Model, rows: Rows, scaling: Scaling, devices: Devices, n_rows: int | None = None) -> Source:
     """`n_rows` is that of the table from which the rows were sampled, whose compiled programs they then share."""
@@ -42,15 +40,13 @@ def kept_source_of(model: Model, rows: Rows, scaling: Scaling, devices: Devices)
     if not isinstance(rows, Problem):
         return source_of(model, rows, scaling, devices)
     setting = bool(model.random), devices, devices.tuning, jax.default_device.value
-    kept = _latest.pop("kept", None)
-    if not (kept and kept.rows() is rows and kept.setting == setting and _same(kept.scaling, scaling)):
-        kept = None
-    if kept is None or not suits(kept.source, model, rows, devices):
-        kept = None  # Its memory is freed before more is taken.
-        source = source_of(model, rows, scaling, devices)
-        kept = _Kept(weakref.ref(rows, lambda _: _latest.clear()), scaling, setting, source)
-    _latest["kept"] = kept
-    return kept.source
+    if (source := _latest.find(rows, scaling, setting)) is not None and suits(source, model, rows, devices):
+        return source
+    del source
+    _latest.forget()  # So that its memory is free before more is taken.
+    source = source_of(model, rows, scaling, devices)
+    _latest.keep(rows, scaling, setting, source)
+    return source
 
 
 def suits(source: Source, model: Model, rows: Rows, devices: Devices) -> bool:
@@ -72,8 +68,23 @@ def _same(first: Scaling, second: Scaling) -> bool:
     return first_form == second_form and all(map(np.array_equal, first_arrays, second_arrays))  # type: ignore[operator]
 
 
-class _Kept(NamedTuple):
-    rows: Callable[[], Problem | None]
-    scaling: Scaling
-    setting: tuple[Any, ...]
-    source: Source
+class _LatestSource:
+    """The source that was last packed, for as long as its rows live. It is one value, so threads may share it."""
+
+    def __init__(self) -> None:
+        self._entry: tuple[Callable[[], Problem | None], Scaling, Any, Source] | None = None
+
+    def find(self, rows: Problem, scaling: Scaling, setting: Any) -> Source | None:
+        if (entry := self._entry) is None:
+            return None
+        kept_rows, kept_scaling, kept_setting, source = entry
+        return source if kept_rows() is rows and kept_setting == setting and _same(kept_scaling, scaling) else None
+
+    def keep(self, rows: Problem, scaling: Scaling, setting: Any, source: Source) -> None:
+        self._entry = weakref.ref(rows, lambda _: self.forget()), scaling, setting, source
+
+    def forget(self) -> None:
+        self._entry = None
+
+
+_latest = _LatestSource()

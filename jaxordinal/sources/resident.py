@@ -33,6 +33,8 @@ _SMALL_TOTAL = 2 * LARGEST_SMALL_SIZE**2  # Numbers. The evaluation of a small m
 class Resident:
     """A `Source` whose batches move to the devices once.
 
+    Besides folding, it lays out and reads back states, for the sandwich and the modes.
+
     A *round* is what one call works on: a batch, or on a mesh one batch for each of this host's
     devices. States are a list with an entry for each round.
 
@@ -110,7 +112,7 @@ class Resident:
         return self
 
     def thinned(self, step: int) -> "Resident":
-        """Every `step`-th round, which the same compiled program serves."""
+        """Every `step`-th round, which the same compiled program serves. It is only for folding."""
         return replace(self, rounds=self.rounds[::step], zero_modes=self.zero_modes and self.zero_modes[::step])
 
     def as_states(self, values: np.ndarray) -> list[Any]:

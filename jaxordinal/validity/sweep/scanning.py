@@ -112,7 +112,10 @@ def _lower_map(gap_map: np.ndarray, axes: tuple[int, ...], gaps: Array, rows: np
 
 @partial(compiled, static_argnums=(3, 4))
 def _least_by_codes(gaps: Array, row_codes: Array, column_codes: Array, height: int, width: int) -> Array:
-    return jax.ops.segment_min(jax.ops.segment_min(gaps, row_codes, height).T, column_codes, width).T
+    def least(values: Array) -> Array:
+        return jax.ops.segment_min(jax.ops.segment_min(values, row_codes, height).T, column_codes, width).T
+
+    return jnp.where(least(jnp.where(jnp.isnan(gaps), 0, 1).astype(jnp.int8)) == 0, jnp.nan, least(gaps))
 
 
 @partial(compiled, static_argnums=3)
@@ -128,10 +131,13 @@ def _is_invalid(gaps: Array, n_rows: Array, n_columns: Array) -> Array:
 
 def function_kernel(function: Callable[[Array], Array], scanned: PointSet) -> Kernel:
     """What a closure reads may have changed, so only a pytree's program is kept."""
-    cost = _bytes_in_point(partial(_gaps_of, function), scanned)
+    evaluate: Callable[..., Any]
     if isinstance(function, jax.tree_util.Partial):
-        return Kernel(partial(_function_tile, jax.device_put(function)), cost)
-    return Kernel(jax.jit(partial(_tile, partial(_gaps_of, function))), cost)
+        function = jax.device_put(function)
+        evaluate = partial(_function_tile, function)
+    else:
+        evaluate = jax.jit(partial(_tile, partial(_gaps_of, function)))
+    return Kernel(evaluate, _bytes_in_point(partial(_gaps_of, function), scanned))
 
 
 def affine_kernel(at_zero: np.ndarray, tilt: np.ndarray) -> Kernel:
@@ -159,7 +165,8 @@ def _tile(
     """Each point's smallest gap, then the number of invalid points and the worst one's gap, place and pair."""
 
     def smallest(head: Array, tail: Array) -> Array:
-        return gaps_at(jnp.concatenate([head, tail])).min()
+        found = gaps_at(jnp.concatenate([head, tail]))
+        return jnp.where(jnp.isnan(found).any(), jnp.nan, found.min())  # XLA's minimum of a large array may drop NaN.
 
     gaps = jax.vmap(jax.vmap(smallest, (None, 0)), (0, None))(leading, trailing)
     row, column = jnp.divmod(jnp.argmin(gaps), len(trailing))
