@@ -121,6 +121,8 @@ class Schema:
     @cached_property
     def sources(self) -> np.ndarray:
         """The flat position of each of `Fit.params`, or -1 for one that the data cannot estimate."""
+        if self.blueprint.dependence is None:
+            return self.reported
         aliases, positions = self.aliases, np.full(len(self.complete.flat_names), -1)
         positions[~aliases.dropped] = np.where(aliases.estimable, np.arange(len(self.flat_names)), -1)
         return positions[self.complete.reported]

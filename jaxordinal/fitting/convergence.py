@@ -10,7 +10,7 @@ from jaxordinal.model.model import Model
 from jaxordinal.model.scaling import Scaling
 from jaxordinal.optim.loops import Minimum
 from jaxordinal.optim.newton import NewtonStatus
-from jaxordinal.runtime.control import namespace, when
+from jaxordinal.runtime.control import namespace, surely, when
 
 _SETTLED_POWER = 0.45  # Of the machine's precision: 1e-7, a little within Newton's own test of a step.
 
@@ -18,13 +18,14 @@ _SETTLED_POWER = 0.45  # Of the machine's precision: 1e-7, a little within Newto
 def verdict(model: Model, scaling: Scaling, minimum: Minimum, curvature: Curvature) -> Any:
     """A `Status`, from NumPy or JAX arrays."""
     free = ~is_pinned(minimum)
-    settled = minimum.converged | _only_thresholds_drift(model, minimum)
+    converged = minimum.converged
+    settled = converged if surely(converged) else converged | _only_thresholds_drift(model, minimum)
 
     def moves_more_than_thresholds() -> Any:
         return moved_by(model, scaling, minimum.params, curvature.flat)[model.cutpoints :].any()
 
     return first_failure(
-        (minimum.state.status == NewtonStatus.NOT_FINITE, Status.NOT_FINITE),
+        (minimum.state.status == NewtonStatus.NOT_FINITE.value, Status.NOT_FINITE),
         (~settled | (curvature.saddle & free), Status.UNCONVERGED),
         (when(settled & free & ~curvature.firm.all(), moves_more_than_thresholds, np.False_), Status.UNIDENTIFIED),
     )

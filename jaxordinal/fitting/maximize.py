@@ -1,7 +1,6 @@
 """The whole of a fit in internal units: check, standardise, solve, and go round remote rows if there are any."""
 
 from dataclasses import replace
-from enum import IntEnum
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +21,9 @@ from jaxordinal.sources.sizes import most_rows
 Outcome = tuple[Solution, Search | None]  # A fit from Python keeps its search, unless it was refused before one.
 
 
-class _Stage(IntEnum):
+class _Stage:
+    """Plain integers, which NumPy compares far sooner than an enumeration's members."""
+
     PLAIN = 0  # All rows. Almost every fit ends here.
     NEAR = 1  # Without the remote rows, apart from those that have contradicted a fit.
     FINAL = 2  # All rows again, in the units of the near ones and from their fit.
@@ -71,6 +72,8 @@ def find_maximum(task: Task) -> Outcome:
 
 def _solved_in_stage(task: Task, counts: Any, now: _Progress) -> Outcome:
     rows, fences = task.rows, now.fences
+    if surely(now.stage == _Stage.PLAIN):
+        return _solved(task, counts, now.start, scaled_by=rows, stretch=lambda scaling: scaling)
     remote = fences.remote_columns & ((now.stage == _Stage.NEAR) | (now.stage == _Stage.FINAL))
     left_out = remote & ~now.admitted & (now.stage == _Stage.NEAR)
     fitted = fences.without(rows, left_out)
@@ -89,6 +92,8 @@ def _after(task: Task, now: _Progress, solution: Solution) -> tuple[_Progress, A
     xp, converged = namespace(now.stage), solution.status == Status.CONVERGED
     # A remote row can also stop Newton's method early, with curvature that it would go on to lose.
     doubtful = np.True_ if surely(~converged) else ~converged | (solution.curvature.condition > DOUBTFUL_CONDITION)
+    if surely(plain & ~doubtful):
+        return now, False
     fences = when(plain & doubtful, lambda: Fences.of(task.rows), now.fences)
 
     def contradictions() -> Any:
@@ -100,7 +105,7 @@ def _after(task: Task, now: _Progress, solution: Solution) -> tuple[_Progress, A
     to_final = near & converged & ~to_near
     to_fallback = (near | final) & ~converged & now.plain_converged
 
-    stage = xp.where(to_near, _Stage.NEAR.value, xp.where(to_final, _Stage.FINAL.value, _Stage.FALLBACK.value))
+    stage = xp.where(to_near, _Stage.NEAR, xp.where(to_final, _Stage.FINAL, _Stage.FALLBACK))
     start = when(to_final, lambda: solution.minimum.params, now.start)
     plain_converged = now.plain_converged | (plain & converged)
     following = _Progress(stage.astype(np.int32), fences, now.admitted | contradicted, start, plain_converged)
@@ -135,8 +140,10 @@ def _solved(task: Task, counts: Any, start: Any, *, scaled_by: Rows, stretch: An
     solution = solve(search, start)
     if task.refines and model.random:
         solution, search = refine(search, solution)
-    checks = [(culprits.any(), status) for culprits, status in faults]
-    return solution._replace(status=first_failure(*checks, (np.True_, solution.status))), search
+    if task.traced:
+        checks = [(culprits.any(), status) for culprits, status in faults]
+        solution = solution._replace(status=first_failure(*checks, (np.True_, solution.status)))
+    return solution, search
 
 
 def _refusal(faults: list[tuple[Any, Status]], scaling: Scaling) -> Solution | None:

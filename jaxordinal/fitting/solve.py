@@ -97,7 +97,7 @@ def settle(
         curvature = Curvature.of(minimum.evaluation.information, residual)
 
         may_go_on = minimum.converged & ~attempt.last
-        falls_back = (minimum.state.status == NewtonStatus.NOT_FINITE) & (attempt.number == 0)
+        falls_back = (minimum.state.status == NewtonStatus.NOT_FINITE.value) & (attempt.number == 0)
         escapes = may_go_on & curvature.saddle & ~is_pinned(minimum) & (attempt.number < _MOST_RESTARTS)
         polishes = may_go_on & ~escapes & (curvature.condition > DOUBTFUL_CONDITION)
 

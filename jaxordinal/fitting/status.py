@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from enum import IntEnum
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
-from jaxordinal.runtime.control import namespace
+from jaxordinal.runtime.control import is_traced
 
 
 class Status(IntEnum):
@@ -46,7 +47,10 @@ def first_failure(*checks: tuple[Any, Any]) -> Any:
     found: Any = np.int32(Status.CONVERGED)
     for condition, status in reversed(checks):
         code = np.int32(status) if isinstance(status, Status) else status
-        found = namespace(condition, code, found).where(condition, code, found)
+        if is_traced(condition):
+            found = jnp.where(condition, code, found)
+        elif condition:
+            found = code
     return found
 
 

@@ -84,8 +84,8 @@ def sandwich_covariance(model: Model, solution: Solution, meat: np.ndarray) -> C
 
 def _in_user_units(model: Model, solution: Solution, root: np.ndarray) -> np.ndarray:
     """A parameter that a flat direction moves has no standard error."""
-    params, flat = solution.minimum.params, solution.curvature.flat
+    params, curvature = solution.minimum.params, solution.curvature
     root = solution.scaling.jacobian(model, params, root)
-    if flat.size:
-        root[moved_by(model, solution.scaling, params, flat)] = np.nan
+    if not curvature.firm.all():
+        root[moved_by(model, solution.scaling, params, curvature.flat)] = np.nan
     return root

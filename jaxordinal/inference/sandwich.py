@@ -22,7 +22,7 @@ from jaxordinal.sources.source import Pass
 
 
 def meat(search: Search, params: np.ndarray, modes: Any = None) -> np.ndarray:
-    """Of the clusters, or without them the rows' sum of w s s'. The scores never leave the device."""
+    """Of the clusters, or without them the rows' sum of w s s'. No row's score leaves the device."""
     rows: Any = search.task.rows
     source: Any = search.objective.source
     model, at, real = search.objective.padded_model, search.objective.padded(params), search.objective.real
@@ -41,14 +41,11 @@ def meat(search: Search, params: np.ndarray, modes: Any = None) -> np.ndarray:
 
     if rows.n_clusters is None:
         total, _ = source.fold(_ROW_MEAT, model, np.zeros((model.size,) * 2), at)
-    else:
-        # A stream's cluster may lie in several parts, so their sums meet on the host.
-        sums = (
-            by_cluster(source, rows.clusters, rows.n_clusters)
-            if isinstance(source, Resident)
-            else rows.reduce(of_part, merged)[1]
-        )
+    elif isinstance(source, Resident):
+        sums = by_cluster(source, rows.clusters, rows.n_clusters)
         total = _gram(sums) if isinstance(sums, np.ndarray) else _gram_on_device(sums)
+    else:  # A stream's cluster may lie in several parts, so their sums meet on the host.
+        total = _gram(rows.reduce(of_part, merged)[1])
     return np.asarray(total)[np.ix_(real, real)]
 
 

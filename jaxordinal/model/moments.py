@@ -22,7 +22,7 @@ class Moments(NamedTuple):
         shares = None if weights is None else weights / _nonzero(total)
 
         def average(values: Any) -> Any:
-            return values.mean() if shares is None else (values * shares).sum()
+            return values.sum(dtype=float) / total if shares is None else (values * shares).sum()
 
         means = by_column(average, columns)
         return cls(total, means, by_column(lambda column, mean: average((column - mean) ** 2), columns, means))

@@ -36,7 +36,7 @@ class Minimum(NamedTuple):
 
     @property
     def converged(self) -> Any:
-        return self.state.status == NewtonStatus.CONVERGED
+        return self.state.status == NewtonStatus.CONVERGED.value
 
 
 def minimize(
@@ -69,7 +69,7 @@ def minimize(
                 proposal = _step_from_python(params, state, lagrangian)
         (params, state), steps = proposal, steps + 1
         status = state.status if traced else int(state.status)  # All that a large step sends to the host.
-        running = (status == NewtonStatus.RUNNING) & (steps < max_steps)
+        running = (status == NewtonStatus.RUNNING.value) & (steps < max_steps)
         if give_up and running:
             running = not give_up(np.asarray(state.anchor), int(steps))
         return (params, state, warm, steps), evaluation, running
@@ -83,7 +83,7 @@ def minimize(
     (params, state, warm, steps), evaluation = repeat(advance, first, traced=traced)
     if not traced:
         params, state, evaluation = jax.tree.map(np.asarray, (params, state, evaluation))
-    end = namespace(params).where(state.status == NewtonStatus.CONVERGED, params, state.anchor)
+    end = namespace(params).where(state.status == NewtonStatus.CONVERGED.value, params, state.anchor)
     return Minimum(end, state, evaluation, warm, steps)
 
 
@@ -93,14 +93,14 @@ def minimize_structured(
     """The minimum and whether it was reached, inside a compiled program, for a Hessian of any structure."""
 
     def running(carry: tuple[Array, NewtonState, Any]) -> Array:
-        return (carry[1].status == NewtonStatus.RUNNING) & (carry[2] < max_steps)
+        return (carry[1].status == NewtonStatus.RUNNING.value) & (carry[2] < max_steps)
 
     def advance(carry: tuple[Array, NewtonState, Any]) -> tuple[Array, NewtonState, Any]:
         params, state, steps = carry
         return *_step(params, state, evaluate(params), tolerance), steps + 1
 
     params, state, _ = jax.lax.while_loop(running, advance, (start, newton().init(start), np.int32(0)))
-    return params, state.status == NewtonStatus.CONVERGED
+    return params, state.status == NewtonStatus.CONVERGED.value
 
 
 def _step(params: Any, state: NewtonState, point: Point, tolerance: float | None) -> tuple[Any, NewtonState]:

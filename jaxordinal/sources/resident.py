@@ -74,10 +74,10 @@ class Resident:
         devices, states = self.devices, list(states or [None] * len(self.rounds))
         if devices.local is not None:
             advance, constants = partial(_step_on_mesh, devices.local), devices.put(constants, WHOLE)
+        elif work.in_place:
+            advance = _step_in_place
         else:
-            advance = (
-                _step_in_place if work.in_place else _small_step if self.batch_rows <= SMALL_BATCH else _large_step
-            )
+            advance = _small_step if self.batch_rows <= SMALL_BATCH else _large_step
 
         def fold_share(numbers: Iterable[int]) -> Any:
             total = jax.tree.map(np.copy, empty) if work.in_place else empty
@@ -99,17 +99,11 @@ class Resident:
             totals = across_cores(fold_share, len(self.rounds), threads=threads)
             if on_host:
                 return _merged(work, devices.local, jax.tree.map(np.asarray, totals))
-            return (
-                totals[0]
-                if len(totals) == 1 and devices.local is None
-                else _merged_on_device(work, devices.local, totals)
-            )
+            if len(totals) == 1 and devices.local is None:
+                return totals[0]
+            return _merged_on_device(work, devices.local, totals)
 
         return reduce(work.merge, devices.share(fold_host)), states
-
-    def of_part(self, part: Problem) -> "Resident":
-        """The batches of one part of the rows. Rows in memory are a single part."""
-        return self
 
     def thinned(self, step: int) -> "Resident":
         """Every `step`-th round, which the same compiled program serves. It is only for folding."""

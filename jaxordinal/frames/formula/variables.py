@@ -43,7 +43,13 @@ class Variable:
         if isinstance(column, Numbers):
             mean = column.values[:: 1 + len(column.values) // 1024].mean()
             two_valued = column.bounds[0] < column.bounds[1] and not column.between_bounds()
-            return cls(name, None, column.bounds, float(np.clip(mean, *column.bounds)), two_valued=two_valued)
+            return cls(
+                name,
+                None,
+                column.bounds,
+                min(max(float(mean), column.bounds[0]), column.bounds[1]),
+                two_valued=two_valued,
+            )
         levels = column.levels
         if levels.dtype.kind == "f" and not computed and (np.abs(levels) < 2**53).all() and not (levels % 1).any():
             levels = levels.astype(np.int64)  # One missing value makes pandas read whole numbers as floats.

@@ -1,5 +1,6 @@
 """One column as numbers or as labels."""
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -37,7 +38,7 @@ class Numbers:
     def between_bounds(self) -> list[int]:
         """The position of some value between the bounds, unless the column has only those two."""
         # A bound's twin by rounding, as 0.3 is of 0.1 + 0.2, is no third value.
-        lower, upper = self.bounds + np.array([4, -4]) * np.spacing(np.abs(self.bounds))
+        lower, upper = (bound + places * math.ulp(bound) for bound, places in zip(self.bounds, (4, -4), strict=True))
         # Nearly always the first rows settle it, which spares a pass over the column.
         for values in (self.values[:_FIRST_ROWS], self.values):
             if (inside := (values > lower) & (values < upper)).any():
