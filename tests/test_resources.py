@@ -131,14 +131,24 @@ def test_compiled_programs_do_not_pile_up(monkeypatch):
 
 
 def test_a_dropped_fit_frees_its_rows_at_once(monkeypatch):
-    stores, pack = [], resident.pack_rows
+    held, pack = [], resident.Resident.of
 
     def watched(*given, **options):
-        batches = pack(*given, **options)
-        stores.append(weakref.ref(batches[0].weights.base))
-        return batches
+        source = pack(*given, **options)
+        held.extend(map(weakref.ref, (source, source.rounds[0].weights.base)))
+        return source
 
-    monkeypatch.setattr(resident, "pack_rows", watched)
-    jo.fit("y ~ x", simulated(0))
-    gc.collect(0)  # JAX lets go of the arrays that it read only during a collection.
-    assert [store() for store in stores] == [None]
+    monkeypatch.setitem(tuning.BY_PLATFORM, jax.default_backend(), tuning.CPU)
+    monkeypatch.setattr(resident.Resident, "of", watched)
+    fit = jo.fit("y ~ x", simulated(0))
+    source, numbers = held
+    assert source() is not None
+    del fit
+    assert source() is None  # No cycle makes it wait for a collection.
+    # XLA's worker lets go of its arguments just after it gives its result, and JAX then frees them in a collection.
+    for _ in range(500):
+        gc.collect(0)
+        if numbers() is None:
+            break
+        time.sleep(0.01)
+    assert numbers() is None
