@@ -154,7 +154,8 @@ def _bytes_in_point(gaps_at: Callable[[Array], Array], scanned: PointSet) -> int
         inner = (sub_jaxpr for equation in jaxpr.eqns for sub_jaxpr in jaxprs_in_params(equation.params))
         return sum(result.size * result.dtype.itemsize for result in results) + sum(map(size, inner))
 
-    points = (jax.ShapeDtypeStruct((count, scanned.width), scanned.dtype) for count in (2, 3))
+    dtype = jax.dtypes.canonicalize_dtype(scanned.dtype)
+    points = (jax.ShapeDtypeStruct((count, scanned.width), dtype) for count in (2, 3))
     two, three = (size(jax.make_jaxpr(jax.vmap(gaps_at))(some).jaxpr) for some in points)
     return three - two + 2 * scanned.width * scanned.dtype.itemsize
 
