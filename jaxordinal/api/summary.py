@@ -92,7 +92,7 @@ def _facts(record: Record, criteria: Mapping[str, float]) -> dict[str, str]:
         "Offset": options.offset or "",
         "Thresholds": schema.options.thresholds if schema.options.thresholds != "flexible" else "",
         "Levels (counts)": (" < " if FAMILIES[schema.options.family].ordered else ", ").join(levels),
-        "Batch": f"{record.tally.used:,}{weighted}",
+        "Rows": f"{record.tally.used:,}{weighted}",
         "Groups": ", ".join(f"{factor.name} ({len(factor.keys):,})" for factor in schema.blueprint.factors),
         "Errors": _errors(record),
         "Integration": method if schema.blueprint.factors else "",
