@@ -2,7 +2,7 @@
 
 Each contender prepares its input untimed, and returns the call to time. That call returns what
 the contenders must agree on: the log-likelihood, a sweep's number of invalid points, the
-effects' mean |z|, or the bootstrap's mean error.
+effects' mean |z|, or a bootstrap's or a survey's errors.
 """
 
 import importlib
@@ -41,6 +41,14 @@ def fit(workload, data):
         return result.loglik
 
     return call
+
+
+def survey(workload, data):
+    """The sum of the slopes' errors, in which the design counts."""
+    import jaxordinal as jo
+
+    frame, run_fit, design = table(workload, data), jo.fit, jo.Survey("w", "stratum", "id")
+    return lambda: float(run_fit(workload.formula, frame, survey=design, progress=False).se[-workload.columns :].sum())
 
 
 def sklearn(workload, data):

@@ -61,6 +61,18 @@ peers <- list(
       -tail(fit$deviance, 1) / 2
     }
   },
+  orm_censored = function() {
+    x <- as.matrix(d[predictors])
+    function() {
+      fit <- suppressMessages(rms::orm.fit(x, rms::Ocens(d$lo, d$hi), compstats = FALSE))
+      rms::infoMxop(fit$info.matrix, i = "x")
+      -tail(fit$deviance, 1) / 2
+    }
+  },
+  svyolr = function() function() {
+    design <- survey::svydesign(~id, strata = ~stratum, weights = ~w, data = d)
+    sum(sqrt(diag(vcov(survey::svyolr(model, design))))[predictors])
+  },
   vglm = function() {
     suppressPackageStartupMessages(library(VGAM))
     if (arguments$family == "multinomial") d$y <- factor(codes)
@@ -79,7 +91,7 @@ peers <- list(
 
 package <- c(clm = "ordinal", clm_loop = "ordinal", clm_predict = "ordinal", orm_formula = "rms",
              marginaleffects = "marginaleffects", clmm = "ordinal", orm = "rms",
-             vglm = "VGAM", glmmTMB = "glmmTMB")[[arguments$peer]]
+             orm_censored = "rms", svyolr = "survey", vglm = "VGAM", glmmTMB = "glmmTMB")[[arguments$peer]]
 if (!suppressMessages(requireNamespace(package, quietly = TRUE))) stop("No module named ", package)
 call <- peers[[arguments$peer]]()
 times <- c()

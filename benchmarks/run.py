@@ -17,6 +17,7 @@ from workloads import WORKLOADS, simulate, write_parquet
 
 HERE = Path(__file__).resolve().parent
 R_PEERS = {"clm", "clm_loop", "clm_predict", "orm_formula", "marginaleffects", "clmm", "orm", "vglm", "glmmTMB"}
+R_PEERS |= {"svyolr", "orm_censored"}
 OTHER_MODELS = {
     "glmmTMB": "binary glmmTMB",
     "gpboost": "binary GPBoost",
@@ -28,6 +29,7 @@ CLOSENESS = {
     "predict": 1e-5,
     "log_prob": 1e-4,
     "effects": 1e-3,
+    "survey": 1e-3,
     "bootstrap": 0.1,
 }  # of other answers, relative
 

@@ -16,6 +16,9 @@ class Workload:
         random: the formula's random terms. Groups are `g`, and `h` is crossed with it.
         terms: further terms. `f` is a column of text with `factor` levels.
         skew: of the groups' sizes, as the inverse of a gamma shape.
+        clusters: of the column `id`, which has no effect on the response.
+        strata: of a survey whose units are those clusters, and whose weights are `w`.
+        censored: the share of the responses that `lo` and `hi` censor on the right.
         library: of the table.
         real: in place of simulated data, R code that gives a data frame with the workload's columns.
         baseline: another workload whose time it is stated against, where no peer can run it.
@@ -33,6 +36,9 @@ class Workload:
     terms: str = ""
     factor: int = 0
     skew: float = 0.5
+    clusters: int = 0
+    strata: int = 0
+    censored: float = 0.0
     library: str = "pandas"
     real: str = ""
     baseline: str = ""
@@ -40,7 +46,7 @@ class Workload:
 
     @property
     def formula(self):
-        return "y ~ " + " + ".join(
+        return ("interval(lo, hi) ~ " if self.censored else "y ~ ") + " + ".join(
             [*(f"x{i + 1}" for i in range(self.columns)), *filter(None, [self.terms, self.random])]
         )
 
@@ -67,6 +73,10 @@ WORKLOADS = {
     "tall_sklearn": Workload(1_000_000, 20, job="sklearn", baseline="tall"),
     "tall_arrays": Workload(1_000_000, 20, job="arrays", baseline="tall"),
     "tall_gram": Workload(1_000_000, 20, job="gram", baseline="tall"),
+    "tall_jackknife": Workload(1_000_000, 20, options={"cluster": "id"}, clusters=10_000, baseline="tall"),
+    "tall_jackknife_50": Workload(1_000_000, 20, options={"cluster": "id"}, clusters=50, baseline="tall"),
+    "survey": Workload(100_000, 10, ("svyolr",), job="survey", clusters=400, strata=50),
+    "censored": Workload(100_000, 10, ("orm_censored",), levels=4000, censored=0.25),
     "tall_10m": Workload(10_000_000, 20, baseline="tall"),
     "factor": Workload(100_000, 3, ("clm", "orm_formula"), terms="f", factor=200),
     "factor_polars": Workload(100_000, 3, terms="f", factor=200, library="polars", baseline="factor"),
@@ -89,6 +99,7 @@ WORKLOADS = {
     "box_bound": Workload(20_000, 50, options=_BOX, baseline="box_free"),
     "intercept": _INTERCEPT,
     "intercept_auto": replace(_INTERCEPT, options={}),
+    "intercept_levels": replace(_INTERCEPT, levels=5000, peers=(), baseline="intercept"),
     "intercept_million": replace(_INTERCEPT, rows=1_000_000, groups=(50_000,), peers=(), baseline="intercept"),
     "uneven": replace(_INTERCEPT, rows=150_000, columns=3, groups=(20_000,), skew=30, peers=("glmmTMB",)),
     "slope": _SLOPE,
@@ -158,4 +169,18 @@ def simulate(workload, seed=0, part=None):
         data["s"] = rng.uniform(0, 6, n)
         latent += np.sin(data["s"])
     data["y"] = 1 + np.searchsorted(np.quantile(latent, np.arange(1, workload.levels) / workload.levels), latent)
+    if workload.clusters:
+        data["id"] = _popular(rng, workload.clusters, n)
+    if workload.strata:
+        data["stratum"], data["w"] = data["id"] % workload.strata, rng.lognormal(3, 0.5, n)
+    if workload.censored:
+        # Twice that share are followed only to a time that falls among the responses, and half of those outlast it.
+        end = np.where(rng.random(n) < 2 * workload.censored, rng.permutation(data["y"]), np.inf)
+        data["lo"], data["hi"] = np.minimum(data["y"], end), np.where(data["y"] <= end, data["y"], np.inf)
     return data
+
+
+def _popular(rng, count, n):
+    """Codes of lognormal popularity, each of which occurs."""
+    shares = rng.lognormal(size=count)
+    return rng.permutation(np.append(np.arange(count), rng.choice(count, n - count, p=shares / shares.sum())))

@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from jaxordinal.api.validity_report import ValidityReport
     from jaxordinal.fitting.estimate import Estimate, estimate
     from jaxordinal.fitting.status import Status
+    from jaxordinal.frames.survey import Survey
     from jaxordinal.kernels.head import Head
     from jaxordinal.likelihood.marginal import marginal_log_likelihood
 
@@ -59,6 +60,7 @@ __all__ = [
     "Ridge",
     "SeparationError",
     "Status",
+    "Survey",
     "Sweep",
     "ValidityReport",
     "bootstrap",
@@ -102,6 +104,7 @@ _LAZY_MODULES = {
     "api.validity_report": ["ValidityReport"],
     "fitting.estimate": ["Estimate", "estimate"],
     "fitting.status": ["Status"],
+    "frames.survey": ["Survey"],
     "kernels.head": ["Head"],
     "likelihood.marginal": ["marginal_log_likelihood"],
 }

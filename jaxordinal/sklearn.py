@@ -90,7 +90,7 @@ class OrdinalRegression(ClassifierMixin, BaseEstimator):
             levels = (self.classes_[np.argsort(numbers)] if has_order else self.classes_).tolist()
             options |= {} if has_order else self._without_order()
         options |= {"formula": f"{response} ~ .", "levels": levels, "weights": weights, "progress": False}
-        record = fit_record(table, {}, Options(**options), quiet=True)
+        record = fit_record(table, {}, Options(**options, covariance="model"))
 
         self.fit_ = Fit(replace(record, data=None, used=None, source=None))
         self.levels_, blueprint, found = np.array(self.fit_.levels), record.schema.blueprint, record.optimum.parameters

@@ -86,3 +86,32 @@ def constrained_fit(x, y, n_levels, points, **model):
     )
     assert result.success
     return -result.fun * len(y)
+
+
+def censored_fit(lo, hi, x, link):
+    """The best log-likelihood, slopes, and number of ranges with mass, by SLSQP over all monotone thresholds.
+
+    Mass may lie on every finite end and in every stretch between two. An infinite end opens the other.
+    """
+    lo, hi = np.asarray(lo)[:, None], np.asarray(hi)[:, None]
+    ends = np.unique(np.append(lo, hi))
+    ends = ends[np.isfinite(ends)]
+    points = np.sort(np.concatenate([ends, (ends[1:] + ends[:-1]) / 2, [ends[0] - 1, ends[-1] + 1]]))
+    inside = np.where(np.isinf(hi), points > lo, points >= lo) & np.where(np.isinf(lo), points < hi, points <= hi)
+    # A point is needless if another lies in all of its rows' ranges.
+    inside = inside[:, np.sort(np.unique(inside, axis=1, return_index=True)[1])]
+    inside = inside[:, (inside[:, :, None] <= inside[:, None]).all(0).sum(1) == 1]
+    n_cuts = inside.shape[1] - 1
+
+    def loss(params):
+        eta = params[:n_cuts].cumsum() - (x @ params[n_cuts:])[:, None]
+        observed = (probabilities(eta, link=link) * inside).sum(1)
+        return -np.log(observed).mean() if (observed > 0).all() else 1e3
+
+    start = np.concatenate([[-2], np.full(n_cuts - 1, 3 / n_cuts), np.zeros(x.shape[1])])
+    bounds = [(None, None), *[(0, None)] * (n_cuts - 1), *[(None, None)] * x.shape[1]]
+    result = optimize.minimize(
+        loss, start, method="SLSQP", jac="3-point", bounds=bounds, options={"ftol": 1e-14, "maxiter": 900}
+    )
+    assert result.success
+    return -result.fun * len(x), result.x[n_cuts:], 2 + (result.x[1:n_cuts] > 1e-5).sum()

@@ -8,6 +8,9 @@ from jaxordinal.api.record import Record
 from jaxordinal.api.result import Fit, record_of
 from jaxordinal.api.table_to_record import refit
 from jaxordinal.errors import DataError
+from jaxordinal.frames.formula.syntax import parse
+from jaxordinal.frames.ranges import read_ranges
+from jaxordinal.inference.hypotheses import Hypothesis, ratio_reference
 from jaxordinal.inference.nesting import is_nested, likelihood_ratio_p
 
 
@@ -30,7 +33,7 @@ def compare(*fits: Fit) -> pd.DataFrame:
         require_likelihood(record, "compare", "Use jo.term_tests, or jo.scores on held-out rows.")
         _check_same_rows(records[0], record, number)
     records = _on_common_nodes(records)
-    order = sorted(range(len(records)), key=lambda number: records[number].optimum.n_params)
+    order = sorted(range(len(records)), key=lambda number: _size(records[number]))
 
     rows = []
     for place, number in enumerate(order):
@@ -39,9 +42,12 @@ def compare(*fits: Fit) -> pd.DataFrame:
         row |= {"aic": fit.aic, "bic": fit.bic}
         if (inner := next((at for at in reversed(order[:place]) if _nested(records[at], record)), None)) is not None:
             small = records[inner].optimum
-            ratio, df, _ = ratio_test(small, record.optimum)
+            ratio, df = ratio_test(small, record.optimum).statistic, _size(record) - _size(records[inner])
             boundary = sum(map(len, record.optimum.parameters.random)) > sum(map(len, small.parameters.random))
-            p_value = likelihood_ratio_p(ratio if ratio > 1e-8 else 0, int(df), boundary=boundary)
+            if (added := _added_slopes(records[inner], record)) is None or len(added.rows) != df:
+                p_value = likelihood_ratio_p(ratio if ratio > 1e-8 else 0, df, boundary=boundary)
+            else:
+                p_value = ratio_reference(record.optimum, added).ratio_p_value(ratio, df)
             row |= {"against": inner, "statistic": ratio, "df": df, "p_value": p_value, "boundary": boundary}
         rows.append(row)
     columns = ["formula", "n_params", "loglik", "aic", "bic", "against", "statistic", "df", "p_value", "boundary"]
@@ -49,18 +55,47 @@ def compare(*fits: Fit) -> pd.DataFrame:
     return table.astype({"against": "Int64", "df": "Int64", "boundary": "boolean"})
 
 
-def _check_same_rows(first: Record, other: Record, number: int) -> None:
-    def responses(record: Record) -> np.ndarray:
-        response = record.schema.blueprint.response
-        return response.levels[response.seen].to_numpy()[record.problem.y]
+def _size(record: Record) -> int:
+    """The parameters, with the thresholds that a fit to ranges merged. They were free, and came out equal."""
+    censoring = record.schema.blueprint.response.censoring
+    return record.optimum.n_params + (censoring.merged if censoring else 0)
 
+
+def _added_slopes(small: Record, large: Record) -> Hypothesis | None:
+    """What takes a mixed model to a smaller one, if it has all that one's slopes by name. The groups then count."""
+    inner, outer = (
+        {record.schema.flat_names[at]: at for at in record.schema.reported[len(record.schema.cutpoints) :]}
+        for record in (small, large)
+    )
+    if not large.schema.blueprint.factors or not inner.keys() < outer.keys():
+        return None
+    positions = np.array([at for name, at in outer.items() if name not in inner])
+    return Hypothesis(1.0 * (positions[:, None] == np.arange(len(large.schema.flat_names))))
+
+
+def _responses(record: Record) -> np.ndarray:
+    """Each row's own, whatever levels the fit made of them."""
+    response, options = record.schema.blueprint.response, record.schema.options
+    if response.censoring is None:
+        return response.levels[response.seen].to_numpy()[record.problem.y]
+    ranges = read_ranges(parse(options.formula).ends, options.levels, record.rows, response.name)
+    return ranges.levels.to_numpy()[ranges.codes]
+
+
+def _same_codes(first: Record, second: Record) -> bool:
+    if first.schema.blueprint.response.censoring or second.schema.blueprint.response.censoring:
+        return np.array_equal(_responses(first), _responses(second))
+    return np.array_equal(first.problem.y, second.problem.y)
+
+
+def _check_same_rows(first: Record, other: Record, number: int) -> None:
     same_rows = first.rows.index.equals(other.rows.index)
     if not (same_rows and np.array_equal(first.problem.frequencies, other.problem.frequencies)):
         raise DataError(
             f"Fit {number} has other rows or weights, or another order, than fit 0 ({other.tally.used:,} rows against "
             f"{first.tally.used:,}), so their likelihoods cannot be compared. Drop incomplete rows before fitting."
         )
-    if not (np.array_equal(first.problem.y, other.problem.y) or np.array_equal(responses(first), responses(other))):
+    if not (_same_codes(first, other) or np.array_equal(_responses(first), _responses(other))):
         raise DataError(f"Fit {number} has another response than fit 0, so their likelihoods cannot be compared.")
 
 
@@ -78,7 +113,7 @@ def _nested(small: Record, large: Record) -> bool:
     reachable = large.optimum.loglik >= small.optimum.loglik - 1e-6
     return (
         reachable
-        and small.optimum.n_params < large.optimum.n_params
-        and (large.schema.options.family == "multinomial" or np.array_equal(small.problem.y, large.problem.y))
+        and _size(small) < _size(large)
+        and (large.schema.options.family == "multinomial" or _same_codes(small, large))
         and is_nested(small.task(), large.task())
     )

@@ -32,6 +32,7 @@ def residuals(fit: Fit, kind: str = "probability", *, random: str = "average", s
     """
     check_choice("kind", kind, ("probability", "surrogate"))
     record = record_of(fit)
+    record.require_exact("A residual")
     row = assessment.row_fit(_fitted(record, random), record.problem.y)
     values = row.below - row.above
     if kind == "surrogate":
@@ -51,6 +52,7 @@ def calibration(fit: Fit, by: str | None = None, *, bins: int = 10, random: str 
     """
     record = record_of(fit)
     check_count("bins", bins, 1)
+    record.require_exact("Calibration", "Compare a wider model with jo.compare.")
     latent, y, weights = _fitted(record, random), record.problem.y, record.problem.frequencies
     groups = [
         record.schema.options.cluster,
@@ -74,12 +76,14 @@ def calibration(fit: Fit, by: str | None = None, *, bins: int = 10, random: str 
 def goodness_of_fit(fit: Fit, groups: int = 10) -> pd.Series:
     """Lipsitz's test: do groups of the predicted mean rank still shift the response?
 
-    It is a likelihood-ratio test of their indicators, or a Wald test if the fit has a sandwich.
+    It is a likelihood-ratio test of their indicators, or a Wald test if the fit has clusters or sampling weights.
     """
     record = record_of(fit)
     check_count("groups", groups, 2)
     if record.schema.penalised:
         raise DataError("A penalised fit cannot be tested, as shrinkage biases it. Use jo.calibration.")
+    if (censoring := record.schema.blueprint.response.censoring) and censoring.loose:
+        raise DataError("A wider model may give mass to other values than this fit does. Fit one, and use jo.compare.")
     task, problem, design = record.task(), record.problem, record.problem.design
     index = assessment.equal_bins(
         assessment.row_fit(_fitted(record, "zero"), problem.y).mean, problem.frequencies, groups
@@ -99,7 +103,7 @@ def goodness_of_fit(fit: Fit, groups: int = 10) -> pd.Series:
         cause = failure.status.name.lower()
         raise ConvergenceError(f"The fit with {index.max() + 1} groups is {cause}. Use fewer groups.") from None
     df = optimum.n_params - record.optimum.n_params
-    if not problem.robust:
+    if not record.robust:
         return pd.Series(ratio_test(record.optimum, optimum)._asdict())
     end, flat = sum(part.size for part in optimum.parameters[:3]), optimum.parameters.flat()
     hypothesis = Hypothesis(np.eye(df, len(flat), end - df))
@@ -115,6 +119,7 @@ def scores(fit: Fit, data: Any = None, *, random: str = "average") -> pd.Series:
         different responses that the predicted mean rank orders rightly.
     """
     record = record_of(fit)
+    record.require_exact("Scoring", "Use jo.compare.")
     table = record.table(data)
     rows = read_all_rows(record, table, random)
     y = record.problem.y if data is None else record.schema.blueprint.response.codes(table)

@@ -19,9 +19,10 @@ from jaxordinal.frames.new_rows import NewRows
 from jaxordinal.frames.tables.columns import check_complete, read_groups
 from jaxordinal.frames.tables.labels import label
 from jaxordinal.frames.tables.table import Table
-from jaxordinal.inference import delta, wald
+from jaxordinal.inference import delta, many_levels
+from jaxordinal.inference.covariance import Covariance
 from jaxordinal.inference.differences import central_step
-from jaxordinal.inference.prediction import Latent
+from jaxordinal.inference.freedom import check_level
 from jaxordinal.sources.problem import Design
 
 Changes = dict[str, np.ndarray]
@@ -62,7 +63,7 @@ def marginal_effects(
     """
     record = record_of(fit)
     response, optimum = record.schema.blueprint.response, record.optimum
-    root, critical = delta.dense_root(optimum.covariance, record.schema.n_categories), record.critical(level)
+    check_level(level)
     rows = read_all_rows(record, record.table(data), random)
     names = list(rows.values) if variables is None else [variables] if isinstance(variables, str) else variables
     chosen = [_variable(record, rows, name) for name in names]
@@ -89,17 +90,21 @@ def marginal_effects(
             for contrast, differences in found:
                 for (group, _, _), difference in zip(subgroups, differences, strict=True):
                     labels.append({**group, **held, "variable": variable.name, "contrast": contrast})
-                    sums.append((difference[:, 0], np.linalg.norm(difference[:, 1:] @ root, axis=1)))
+                    sums.append(_inferred(optimum.covariance, difference, level))
     if not labels:
         raise DataError("The model has no variables, so it has no effects.")
-    estimate, se = (np.concatenate(part) for part in zip(*sums, strict=True))
     levels = response.levels[response.seen]
     table = pd.DataFrame(labels).iloc[np.repeat(np.arange(len(labels)), len(levels))].reset_index(drop=True)
-    with np.errstate(invalid="ignore"):
-        p_value = wald.p_value((estimate / se) ** 2, 1, optimum.clusters)
-    numbers = {"estimate": estimate, "se": se, "lower": estimate - critical * se, "upper": estimate + critical * se}
-    results = pd.DataFrame({"level": np.tile(levels, len(labels)), **numbers, "p_value": p_value})
-    return pd.concat([table, results], axis=1)
+    numbers = dict(zip(_RESULT_COLUMNS[3:], np.concatenate(sums, axis=1), strict=True))
+    return pd.concat([table, pd.DataFrame({"level": np.tile(levels, len(labels)), **numbers})], axis=1)
+
+
+def _inferred(covariance: Covariance, sums: np.ndarray, level: float) -> np.ndarray:
+    """The numeric columns of the result, for one effect on every level."""
+    estimate, errors = sums[:, 0], delta.level_errors(covariance, sums[:, 1:])
+    with np.errstate(invalid="ignore", divide="ignore"):
+        margin, p_value = errors.margin(level), errors.reference.p_value(estimate / errors.se)
+    return np.stack([estimate, errors.se, estimate - margin, estimate + margin, p_value])
 
 
 def _variable(record: Record, rows: NewRows, name: str) -> Variable:
@@ -147,13 +152,17 @@ def _design_at(rows: NewRows, held: Changes, base: Design, name: str, values: np
     return rows.design(held | {name: values}, base)
 
 
-def _averages(latent: Latent, subgroups: list[Subgroup], scale: np.ndarray) -> np.ndarray:
-    """(subgroups, K, 1 + parameters): each mean of `scale` times the probabilities, then its Jacobian."""
+def _averages(record: Record, design: Design, subgroups: list[Subgroup], scale: np.ndarray) -> np.ndarray:
+    """(subgroups, K, 1 + k): each mean of `scale` times the probabilities, then its changes for the delta method."""
+    latent, directions = (
+        record.latent(design),
+        delta.directions_of(record.optimum.covariance, len(record.schema.cutpoints)),
+    )
     parts = (
         (latent, shares * scale) if group_rows is None else (latent.take(group_rows), shares * scale[group_rows])
         for _, group_rows, shares in subgroups
     )
-    return np.array([delta.weighted_sum(*part) for part in parts])
+    return np.array([many_levels.weighted_sum(*part, directions) for part in parts])
 
 
 def _contrasts(
@@ -163,7 +172,7 @@ def _contrasts(
     for value in values:
         latent = record.latent(design_at(np.full(table.n_rows, value)))
         sound_rows(record.schema, latent, table, "raise")
-        averages.append(_averages(latent, subgroups, np.ones(table.n_rows)))
+        averages.append(_averages(record, latent.design, subgroups, np.ones(table.n_rows)))
     first, *others = (label(variable.display(value)) for value in values)
     for level, average in zip(others, averages[1:], strict=True):
         yield f"{level} - {first}", average - averages[0]
@@ -183,5 +192,5 @@ def _derivatives(
     encodings = record.schema.blueprint.encodings
     smooth = all(degree_in(term, variable.name, encoding.context) for encoding in encodings for term in encoding.names)
     step = central_step(variable.name, values, variable.bounds, base, design_at, centred, smooth=smooth)
-    up, down = (_averages(record.latent(design), subgroups, 1 / step.length) for design in (step.after, step.before))
+    up, down = (_averages(record, design, subgroups, 1 / step.length) for design in (step.after, step.before))
     yield "derivative", up - down

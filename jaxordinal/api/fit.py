@@ -10,6 +10,7 @@ from jaxordinal.api.result import Fit
 from jaxordinal.api.saving import file
 from jaxordinal.api.table_to_record import caller_names, fit_record
 from jaxordinal.frames.options import Options, Quadrature
+from jaxordinal.frames.survey import Survey
 from jaxordinal.model.penalty import Ridge
 
 
@@ -30,6 +31,9 @@ def fit(
     penalty: Ridge | None = None,
     cluster: str | None = None,
     robust: bool = False,
+    covariance: str | None = None,
+    survey: Survey | None = None,
+    subset: str | None = None,
     missing: str = "raise",
     optimizer: Any = None,
     max_steps: int = 500,
@@ -43,7 +47,8 @@ def fit(
     so a positive slope moves mass to higher levels.
 
     Args:
-        formula: such as "rating ~ temp + contact + (1 | judge)". It is evaluated as Python code.
+        formula: such as "rating ~ temp + contact + (1 | judge)". It is evaluated as Python code. A censored
+            response is "interval(lo, hi)": a closed range, or with one end infinite, strictly beyond the other.
         data: a pandas, polars or pyarrow table, which is not changed. Or, to stream them: a Parquet
             file or folder, a list of such files, or a pyarrow dataset.
         levels: the response's levels, lowest first. Needed unless it is numeric or an ordered categorical.
@@ -52,14 +57,18 @@ def fit(
         nonparallel: terms of the formula whose slopes vary by cutpoint, or True for all.
         scale: terms of the scale model.
         thresholds: "flexible", "equidistant" or "symmetric".
-        weights: a column of frequencies.
+        weights: a column of frequencies. If they are not whole numbers, they get the errors of sampling weights.
         offset: a column that enters with slope 1.
         quadrature: 1 for Laplace, more for adaptive Gauss-Hermite nodes, or "auto" to use them if they matter.
         valid_on: a domain, as for `check_validity`, on which the probabilities must be valid.
             The observed rows are always included.
         penalty: a `Ridge`.
-        cluster: a column of independent clusters. Errors then come from the sandwich, in every later result.
+        cluster: a column of independent clusters. Errors then come from their jackknife, in every later result.
         robust: use the sandwich with each observation, or each outermost group, as a cluster.
+        covariance: "jackknife", "sandwich" or "model", in place of the default. The last two take `weights` as
+            frequencies, whole or not.
+        survey: a `Survey`, which gives the weights and the errors.
+        subset: a column that is true in the rows to fit. A survey keeps its whole design for their errors.
         missing: "raise", or "drop" to leave incomplete rows out.
         optimizer: any Optax transformation. It runs first, and Newton's method finishes.
         max_steps: of Newton's method.

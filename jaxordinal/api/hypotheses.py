@@ -21,7 +21,7 @@ def term_tests(fit: Fit, method: str = "wald") -> pd.DataFrame:
     level. `df` counts only what the data can estimate.
 
     Args:
-        method: "wald", which uses the sandwich if the fit has one, or "lr".
+        method: "wald", which uses the fit's own covariance, or "lr".
 
     >>> import jaxordinal as jo
     >>> jo.term_tests(jo.fit("rating ~ temp + contact", jo.datasets.wine()), "lr").statistic.round(2).to_dict()
@@ -83,5 +83,5 @@ def contrast_test(
 
     hypotheses = [*map(Hypothesis, rows[:, None], targets[:, None]), *[Hypothesis(rows, targets)] * (len(rows) > 1)]
     table = pd.DataFrame(joint_tests(record, hypotheses, method))
-    each = pd.DataFrame(wald_estimates(optimum, record.critical(level), rows)._asdict()).drop(columns="z")
+    each = pd.DataFrame(wald_estimates(optimum, level, rows)._asdict()).drop(columns=["df", "z", "p_value"])
     return each.join(table, how="right").set_axis(pd.Index([*names, "joint"][: len(table)], name="contrast"))

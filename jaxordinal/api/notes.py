@@ -9,6 +9,7 @@ from jaxordinal.api.record import Record
 from jaxordinal.errors import listing
 from jaxordinal.frames.aliasing import empty_cells
 from jaxordinal.frames.domains.extents import describe_point
+from jaxordinal.inference.freedom import Even
 from jaxordinal.kernels.families import FAMILIES
 from jaxordinal.kernels.links import LINKS
 
@@ -19,7 +20,9 @@ _MOST_CELLS = 6
 def notes(record: Record) -> list[str]:
     return [
         *_reading(record),
+        *_sampling(record),
         *_rows(record),
+        *_censoring(record),
         *_aliases(record),
         *_random_effects(record),
         *_validity(record),
@@ -45,16 +48,41 @@ def _reading(record: Record) -> Iterator[str]:
         )
 
 
+def _sampling(record: Record) -> Iterator[str]:
+    options, freedom = record.schema.options, record.optimum.covariance.freedom
+    if record.optimum.weighted and options.survey is None:
+        yield (
+            f"The weights {options.weights!r} are not whole numbers, so they have the errors of sampling weights, "
+            "whose scale does not matter. For frequencies, pass covariance='model'; for strata, a jo.Survey."
+        )
+    if not isinstance(freedom, Even):
+        bias = "the jackknife's excess" if record.robust else "the variances' bias in few groups"
+        yield f"Intervals and p-values use each estimate's own degrees of freedom, df, and correct se for {bias}."
+
+
+def _censoring(record: Record) -> Iterator[str]:
+    if (censoring := record.schema.blueprint.response.censoring) is None:
+        return
+    yield (
+        "A range includes both its ends. Where one end is infinite, the response lies strictly beyond the other: "
+        "(3, inf) is over 3, and '3 or more' is 3 to the top level."
+    )
+    if censoring.merged:
+        yield f"Values with no estimated mass are merged with a neighbour, which took {censoring.merged:,} thresholds."
+
+
 def _rows(record: Record) -> Iterator[str]:
     tally, response = record.tally, record.schema.blueprint.response
     reasons = {"with missing values": tally.incomplete, "of weight 0": tally.zero_weight, "empty": tally.empty}
+    reasons["outside the subset"] = tally.outside
     if any(reasons.values()):
         yield f"Rows dropped: {', '.join(f'{count:,} {reason}' for reason, count in reasons.items() if count)}."
     if not response.seen.all():
         unseen = listing(response.levels[~response.seen].tolist())
-        yield f"Levels never observed: {unseen}. They are left out of the model, and predicted with probability 0."
+        which = "with no estimated mass" if response.censoring else "never observed"
+        yield f"Levels {which}: {unseen}. They are left out of the model, and predicted with probability 0."
     sparse = response.seen & (response.counts < _SPARSE)
-    if sparse.any():
+    if sparse.any() and not (record.optimum.weighted or response.censoring):  # Their counts are not of observations.
         yield (
             f"Sparse levels, with fewer than {_SPARSE} observations: {listing(response.levels[sparse].tolist())}. "
             "The thresholds beside them are poorly determined."
@@ -126,7 +154,19 @@ def _validity(record: Record) -> Iterator[str]:
 
 
 def _missing_errors(record: Record) -> Iterator[str]:
-    unknown = np.flatnonzero(np.isnan(record.optimum.covariance.variances()))
-    if unknown.size:
-        cause = "the constraints determine them" if record.optimum.active else "they lie in a wide gap between the rows"
-        yield f"No standard error exists for {listing(record.schema.flat_names[at] for at in unknown)}: {cause}."
+    optimum = record.optimum
+
+    def named(mask: np.ndarray) -> str:
+        return listing(compress(record.schema.flat_names, mask))
+
+    loose, errors = np.isnan(optimum.model_covariance.variances()), optimum.covariance.errors()
+    if loose.any():
+        cause = "the constraints determine them" if optimum.active else "they lie in a wide gap between the rows"
+        yield f"No standard error exists for {named(loose)}: {cause}."
+    if (unsupported := np.isnan(errors.se) & ~loose).any():
+        yield (
+            f"No standard error exists for {named(unsupported)}: each rests on a single cluster, as when only one is "
+            "treated, so the clusters cannot show how much it would vary."
+        )
+    if (too_few := np.isnan(errors.reference.df) & ~np.isnan(errors.se)).any():
+        yield f"No interval exists for {named(too_few)}: the slopes that go by group leave no group to spare."

@@ -30,21 +30,16 @@ def odds_ratios(record: Record, profile: Any, reference: Any, level: float) -> p
                 "With scale terms, an odds ratio depends on the cutpoint and on the other covariates. "
                 "Compare two profiles: odds_ratios(profile, reference)."
             )
-        estimate, se = (
-            column.iloc[len(schema.cutpoints) :] for column in (tables.estimates(record), tables.errors(record))
-        )
+        logs = tables.coefficients(record, level).iloc[len(schema.cutpoints) :][["estimate", "lower", "upper"]]
     else:
-        estimate, se = _between_profiles(record, profile, reference)
-    critical = record.critical(level) * se
+        logs = _between_profiles(record, profile, reference, level)
     with np.errstate(over="ignore"):
-        table = np.exp(
-            pd.DataFrame({"odds_ratio": estimate, "lower": estimate - critical, "upper": estimate + critical})
-        )
+        table = np.exp(logs.rename(columns={"estimate": "odds_ratio"}))
     conditional = "conditional on the group" if schema.blueprint.factors else None
     return table.rename_axis(index=f"odds of {FAMILIES[schema.options.family].odds}", columns=conditional)
 
 
-def _between_profiles(record: Record, profile: Any, reference: Any) -> tuple[pd.Series, pd.Series]:
+def _between_profiles(record: Record, profile: Any, reference: Any, level: float) -> pd.DataFrame:
     if not isinstance(profile, Mapping) or not isinstance(reference, Mapping):
         raise DataError("odds_ratios compares two mappings, such as ({'dose': 10}, {'dose': 0, 'arm': 'drug'}).")
     optimum, cutpoints = record.optimum, record.schema.cutpoints
@@ -54,9 +49,10 @@ def _between_profiles(record: Record, profile: Any, reference: Any) -> tuple[pd.
     rows = NewRows(blueprint, Table(pair), "none")
     if len(rows.rows) < 2:
         raise DataError(f"The reference or the profile has no value for {listing(pair.columns[pair.isna().any()])}.")
-    estimate, se = log_odds_ratios(record.latent(_comparable(blueprint, rows, pair)), optimum.covariance)
+    estimate, errors = log_odds_ratios(record.latent(_comparable(blueprint, rows, pair)), optimum.covariance)
     names = cutpoints if len(estimate) == len(cutpoints) else ["every cutpoint"]
-    return pd.Series(estimate, names), pd.Series(se, names)
+    margin = errors.margin(level)
+    return pd.DataFrame({"estimate": estimate, "lower": estimate - margin, "upper": estimate + margin}, names)
 
 
 def _comparable(blueprint: Blueprint, rows: NewRows, pair: pd.DataFrame) -> Design:

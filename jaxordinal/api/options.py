@@ -9,6 +9,7 @@ import numpy as np
 from jaxordinal.api.regions import Withheld
 from jaxordinal.errors import DataError, check_choice, check_count
 from jaxordinal.frames.options import Options
+from jaxordinal.frames.survey import Survey
 from jaxordinal.frames.tables.table import Table
 from jaxordinal.model.model import THRESHOLDS
 from jaxordinal.model.penalty import Ridge
@@ -27,6 +28,8 @@ def checked_options(given: Options) -> Options:
         "weights": column,
         "offset": column,
         "cluster": column,
+        "subset": column,
+        "survey": (Survey | None, "a jo.Survey"),
         "robust": (bool, "True or False"),
         "penalty": (Ridge | None, "a jo.Ridge"),
         "optimizer": (tuple | None, "an Optax transformation, such as optax.lbfgs()"),
@@ -41,7 +44,26 @@ def checked_options(given: Options) -> Options:
         domain = options["valid_on"]
         copies["valid_on"] = domain if isinstance(domain, Table) else Table(domain).snapshot()
     copies["penalty"] = (options["penalty"] or Ridge()).checked()
-    return Options(**options | copies)
+    copies["survey"] = options["survey"] and options["survey"].checked()
+    _check_errors(checked := Options(**options | copies))
+    return checked
+
+
+def _check_errors(options: Options) -> None:
+    """Each of these options says how the rows were drawn, so they must agree."""
+    if options.covariance is not None:
+        check_choice("covariance", options.covariance, ("jackknife", "sandwich", "model"))
+    given = [name for name in ("weights", "cluster", "robust", "covariance") if getattr(options, name)]
+    if options.survey is not None and given:
+        raise DataError(
+            f"survey= decides the weights and the errors, so leave {given[0]}= out. In a jo.Survey, name the "
+            "sampling weights as weights= and the clusters as psu=."
+        )
+    if options.covariance == "model" and (ignored := [name for name in given if name in ("cluster", "robust")]):
+        raise DataError(
+            f"covariance='model' takes the rows as independent, against {ignored[0]}=. Leave one of them out; in "
+            f"update, pass covariance=None or {ignored[0]}={'None' if ignored[0] == 'cluster' else 'False'}."
+        )
 
 
 def _term_list(option: str, terms: Any) -> Any:

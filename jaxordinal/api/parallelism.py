@@ -44,7 +44,7 @@ def proportional_odds_test(fit: Fit, method: str = "score") -> pd.DataFrame:
     """
     check_choice("method", method, ("score", "wald", "lr", "brant"))
     record = record_of(fit)
-    _check_testable(record)
+    _check_testable(record, method)
     blueprint, response = record.schema.blueprint, record.schema.blueprint.response
     tested = blueprint.shared if blueprint.shared.names else blueprint.varying
     terms = [str(term) for term in tested.names]
@@ -63,7 +63,7 @@ def proportional_odds_test(fit: Fit, method: str = "score") -> pd.DataFrame:
     return pd.DataFrame(tests, pd.Index([*terms, "overall"], name="term"))
 
 
-def _check_testable(record: Record) -> None:
+def _check_testable(record: Record, method: str) -> None:
     schema = record.schema
     if schema.options.family == "multinomial":
         raise DataError("The multinomial family shares no slope. Fit family='adjacent', and test that.")
@@ -71,6 +71,16 @@ def _check_testable(record: Record) -> None:
         raise DataError("There is nothing to test: that takes a predictor, and at least three levels.")
     if schema.penalised:
         raise DataError("A penalised fit cannot be tested, as shrinkage biases it. Fit without the penalty.")
+    if censoring := schema.blueprint.response.censoring:
+        if censoring.loose or schema.n_categories > _MOST_LEVELS:
+            raise DataError(
+                f"For a response in ranges, the test needs at most {_MOST_LEVELS} levels, each of them some row's "
+                "whole range. Compare a model with scale= terms instead, with jo.compare."
+            )
+        if method in ("score", "brant"):
+            record.require_exact(f"method={method!r}", "Use method='lr' or method='wald'.")
+    if method == "brant" and record.optimum.errors in ("survey", "replicates"):
+        raise DataError("Brant's test does not allow for a survey's design. Use method='score'.")
 
 
 @dataclass(frozen=True)
@@ -149,7 +159,7 @@ def _without_refit(
         contrasts = [
             aliases.testable_part(np.eye(len(aliases.dropped))[tested])[:, : n_varying + n_shared] for tested in columns
         ]
-        return brant_tests(null.task(), null.optimum.clusters, contrasts)
+        return brant_tests(null.task(), null.optimum, contrasts)
     except FitFailure as failure:
         if failure.status is not Status.SEPARATED:
             raise explain(failure, schema, null.tally) from None

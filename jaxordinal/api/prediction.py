@@ -1,6 +1,5 @@
 """`Fit.predict`: new rows to labelled probabilities."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,45 +11,42 @@ from jaxordinal.frames.new_rows import NewRows, Reads
 from jaxordinal.frames.response import Response
 from jaxordinal.frames.tables.labels import as_numbers
 from jaxordinal.frames.tables.table import Table
-from jaxordinal.inference import delta
+from jaxordinal.inference.freedom import check_level
 from jaxordinal.inference.prediction import Latent
+from jaxordinal.inference.summaries import Summaries
 from jaxordinal.runtime.devices import check_memory
 
 _READS: dict[str, Reads] = {"fitted": "groups", "zero": "none", "average": "effects"}
-_KINDS = ("probability", "cumulative", "class", "mean", "quantile")
-Summarize = Callable[[np.ndarray], np.ndarray]
+_KINDS = ("probability", "cumulative", "exceedance", "class", "mean", "quantile")
 
 
 def predict(
-    record: Record, data: Any, random: str, kind: str, q: float, interval: float | None, on_crossing: str
+    record: Record, data: Any, random: str, kind: str, q: float, y: Any, interval: float | None, on_crossing: str
 ) -> Any:
     check_choice("kind", kind, _KINDS)
     check_choice("on_crossing", on_crossing, ("raise", "nan"))
     response, table = record.schema.blueprint.response, record.table(data)
-    if kind in ("probability", "cumulative"):
-        size = f"{table.n_rows:,} rows of {len(response.levels):,} levels"
-        check_memory(size, 2 * table.n_rows * len(response.levels), "Ask for a mean or a quantile, or for fewer rows.")
-    summarize, new = _summarizer(response, kind, q), read_rows(record, table, random)
+    columns = _columns(response, kind, y)
+    if columns is not None:
+        size, numbers = f"{table.n_rows:,} rows of {len(columns):,} levels", table.n_rows * len(columns)
+        check_memory(size, (2 if interval is None else 9) * numbers, "Ask for a mean or a quantile, or for fewer rows.")
+    new = read_rows(record, table, random)
     latent = record.latent(new.design())
     sound = sound_rows(record.schema, latent, new.table, on_crossing)
+    summaries = Summaries(latent) if interval is None else _with_intervals(record, latent, kind, random, interval)
 
-    def labelled(parts: list[np.ndarray]) -> Any:
-        values = np.concatenate([summarize(np.zeros((0, record.schema.n_categories))), *parts])
+    def labelled(values: np.ndarray) -> Any:
         if len(values) < table.n_rows or not sound.all():
             complete, values = values, np.full((table.n_rows, *values.shape[1:]), np.nan)
             values[new.rows[sound]] = complete[sound]
-        if values.ndim == 2:
-            return pd.DataFrame(values, table.index, response.levels.rename(response.name), copy=False)
+        if columns is not None:
+            return pd.DataFrame(values, table.index, columns, copy=False)
         if kind == "mean":
             return pd.Series(values, table.index, name=response.name)
         return as_levels(response, np.nan_to_num(values, nan=-1).astype(int), table.index)
 
-    if interval is None:
-        finish = _at_most_one if kind == "cumulative" else lambda values: values
-        return labelled(latent.summaries(lambda _, probs: finish(summarize(probs))))
-    slabs = _intervals(record, latent, summarize, kind, random, interval)
-    names = ["estimate", "lower", "upper"]
-    return pd.concat({name: labelled([slab[at] for slab in slabs]) for at, name in enumerate(names)}, axis=1)
+    lines = [labelled(values) for values in _lines(summaries, response, kind, q, y)]
+    return lines[0] if interval is None else pd.concat(lines, axis=1, keys=["estimate", "lower", "upper"])
 
 
 def read_rows(record: Record, table: Table, random: str) -> NewRows:
@@ -91,56 +87,67 @@ def as_levels(response: Response, codes: np.ndarray, index: pd.Index) -> pd.Seri
     return pd.Series(values, index, name=response.name)
 
 
-def _intervals(
-    record: Record, latent: Latent, summarize: Summarize, kind: str, random: str, level: float
-) -> list[tuple[np.ndarray, ...]]:
-    """For each slab, the estimate and its bounds. The summary is linear, so it applies to changes too."""
-    if kind in ("class", "quantile"):
-        raise DataError(f"kind={kind!r} has no interval. Ask for one of kind='cumulative'.")
+def _columns(response: Response, kind: str, y: Any) -> pd.Index | None:
+    """Those of a prediction that is a table."""
+    if y is None:
+        return response.levels.rename(response.name) if kind in ("probability", "cumulative", "exceedance") else None
+    if kind != "exceedance":
+        raise DataError(f"y= gives the values for kind='exceedance', and has no meaning for kind={kind!r}.")
+    values = pd.Index(list(y) if pd.api.types.is_list_like(y) else [y], name=response.name)
+    if values.hasnans or values.empty:
+        raise DataError("y must be one or more values of the response, and none may be missing.")
+    return values
+
+
+def _with_intervals(record: Record, latent: Latent, kind: str, random: str, level: float) -> Summaries:
+    if kind == "class":
+        raise DataError("kind='class' has no interval. Ask for one of kind='probability'.")
     if random == "fitted" and record.schema.blueprint.factors:
         raise DataError("An interval would take each group's mode as known. Pass random='average' or random='zero'.")
-    critical, count = record.critical(level), record.schema.n_categories
-    extremes = summarize(np.eye(count))
-    least, span = extremes.min(), np.ptp(extremes)
-
-    def bounded(probs: np.ndarray, changes: np.ndarray) -> tuple[np.ndarray, ...]:
-        estimate = _at_most_one(summarize(probs)) if kind == "cumulative" else summarize(probs)
-        error = np.linalg.norm(summarize(changes), axis=0)
-        ends = delta.bounded_interval((estimate - least) / span, error / span, critical)
-        return estimate, *(least + span * end for end in ends)
-
-    return delta.probability_changes(latent, delta.dense_root(record.optimum.covariance, count), bounded)
+    check_level(level)
+    return Summaries(latent, record.optimum.covariance, level)
 
 
-def _at_most_one(sums: np.ndarray) -> np.ndarray:
-    """Running sums that end at exactly 1, whatever they rounded to."""
-    return sums / sums[:, -1:]
-
-
-def _summarizer(response: Response, kind: str, q: float) -> Summarize:
-    """From probabilities of the seen levels, along the last axis, to the prediction."""
-
-    def declared(probs: np.ndarray) -> np.ndarray:
-        if response.seen.all():
-            return probs
-        full = np.zeros((*probs.shape[:-1], len(response.levels)))
-        full[..., response.seen] = probs
+def _lines(summaries: Summaries, response: Response, kind: str, q: float, y: Any) -> np.ndarray:
+    """The estimate and any bounds, for the declared levels. Only the seen ones are modelled."""
+    seen = response.seen
+    if kind == "class":
+        return summaries.classes()
+    if kind == "mean":
+        return summaries.means(_scores(response))
+    if kind == "quantile":
+        if not (isinstance(q, float | np.floating) and 0 < q < 1):
+            raise DataError(f"q={q!r} must be one probability between 0 and 1.")
+        return summaries.quantiles(float(q))
+    if kind == "probability":
+        found = summaries.probabilities()
+        if seen.all():
+            return found
+        full = np.zeros((*found.shape[:2], len(seen)))
+        full[..., seen] = found
         return full
 
-    if kind == "mean":
-        scores = as_numbers(response.levels[response.seen])
-        if np.isnan(scores).any():
-            raise DataError(
-                f"The levels {listing(response.levels)} are not numbers, so they have no mean. "
-                "Multiply the predicted probabilities by scores of your own, or ask for a quantile."
-            )
-        return lambda probs: probs @ scores
-    if kind == "quantile" and not (isinstance(q, float | np.floating) and 0 < q < 1):
-        raise DataError(f"q={q!r} must be one probability between 0 and 1.")
-    summaries: dict[str, Summarize] = {
-        "probability": declared,
-        "cumulative": lambda probs: declared(probs).cumsum(-1),
-        "class": lambda probs: probs.argmax(-1),
-        "quantile": lambda probs: (_at_most_one(probs.cumsum(-1)) < q - 1e-12).sum(-1),
-    }
-    return summaries[kind]
+    # How many modelled levels lie below each column's boundary. With none or all, its probability is certain.
+    above, values = kind == "exceedance", _columns(response, kind, y)
+    below = np.cumsum(seen) - above * seen if y is None else response.first_at_least(values)  # type: ignore[arg-type]
+    inner = (below > 0) & (below < seen.sum())
+    found = summaries.tails(below[inner] - 1, above=above)
+    full = np.empty((*found.shape[:2], len(below)))
+    full[..., inner], full[..., ~inner] = found, np.where(below < 0, np.nan, (below == 0) == above)[~inner]
+    return full
+
+
+def _scores(response: Response) -> np.ndarray:
+    levels = response.levels[response.seen]
+    scores = as_numbers(levels)
+    if np.isnan(scores).any() and response.censoring and response.censoring.bounds is not None:
+        raise DataError(
+            f"The response has no mean: the data do not say where the mass of {listing(levels[np.isnan(scores)])} "
+            "lies. Ask for a quantile, or for kind='exceedance'."
+        )
+    if np.isnan(scores).any():
+        raise DataError(
+            f"The levels {listing(response.levels)} are not numbers, so they have no mean. "
+            "Multiply the predicted probabilities by scores of your own, or ask for a quantile."
+        )
+    return scores

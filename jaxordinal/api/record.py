@@ -17,7 +17,6 @@ from jaxordinal.frames.parquet.files import Files
 from jaxordinal.frames.tables.labels import label
 from jaxordinal.frames.tables.selection import Tally, read_weights
 from jaxordinal.frames.tables.table import Table
-from jaxordinal.inference import wald
 from jaxordinal.inference.optimum import Optimum
 from jaxordinal.inference.prediction import Latent
 from jaxordinal.kernels.families import FAMILIES, resolve
@@ -194,17 +193,11 @@ class Record:
             return self
         options, blueprint = self.schema.options, self.schema.blueprint
         groups = [name for factor in blueprint.factors for name in factor.members]
-        names = [
-            blueprint.response.name,
-            *blueprint.variables,
-            *groups,
-            options.weights,
-            options.offset,
-            options.cluster,
-        ]
+        names = [*parse(options.formula).response_columns, *blueprint.variables, *groups]
+        names += [name for _, name in options.row_columns]
         # A refit reads the formula again, so a column that it subtracts keeps its name.
         subtracted = [factor.expr for factor in removed_factors(expand_dot(parse(options.formula).fixed, ()))]
-        table = self.used.only([name for name in names if name is not None], subtracted, blueprint.response.name)
+        table = self.used.only(names, subtracted, parse(options.formula).response_columns)
         schema = self.schema
         if isinstance(patterns := schema.options.valid_on, Table):
             schema = replace(
@@ -213,7 +206,9 @@ class Record:
                     options, valid_on=patterns.only([name for name in blueprint.variables if name in patterns])
                 ),
             )
-        return replace(self, schema=schema, used=table, source=table)
+        # The rows that were left out are part of a survey's design, so without them there can be no new fit.
+        whole = not self.optimum.weighted or self.tally.used + self.tally.empty == self.tally.n_rows
+        return replace(self, schema=schema, used=table, source=table if whole else None)
 
     @property
     def problem(self) -> Problem:
@@ -235,7 +230,19 @@ class Record:
 
     @property
     def robust(self) -> bool:
-        return self.optimum.clusters is not None
+        return self.optimum.errors != "model"
+
+    @property
+    def n_obs(self) -> float:
+        """Sampling weights do not count observations."""
+        return float(self.tally.used if self.optimum.weighted else self.schema.blueprint.response.counts.sum())
+
+    def require_exact(self, tool: str, instead: str = "") -> None:
+        """Refuse a tool that needs each row's own level of the response."""
+        censoring = self.schema.blueprint.response.censoring
+        if censoring is not None:
+            name = self.schema.blueprint.response.name
+            raise DataError(f"{tool} needs each row's exact response, but {name} gives only a range. {instead}".strip())
 
     def table(self, data: Any) -> Table:
         """New data, or the rows that were fitted."""
@@ -243,8 +250,8 @@ class Record:
 
     def weights_in(self, table: Table) -> np.ndarray:
         """The fit's column of weights if the table has it, and else ones."""
-        name = self.schema.options.weights
-        weights = read_weights(table, name) if name is not None and name in table else np.ones(table.n_rows)
+        name = self.schema.options.weight_column
+        weights = read_weights(table, name).values if name is not None and name in table else np.ones(table.n_rows)
         if not weights.sum() > 0:
             raise DataError(f"The weights {name!r} are missing in some row, or all 0.")
         return weights
@@ -258,7 +265,3 @@ class Record:
     def latent(self, design: Design) -> Latent:
         modes = [effects.modes for effects in self.optimum.effects]
         return Latent(self.schema.options.family, self.schema.options.link, self.optimum.parameters, design, modes)
-
-    def critical(self, level: float) -> float:
-        """How many standard errors a Wald interval spans to each side."""
-        return wald.critical(level, self.optimum.clusters)

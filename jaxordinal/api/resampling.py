@@ -10,9 +10,12 @@ import pandas as pd
 from jaxordinal.api.record import Record
 from jaxordinal.api.result import Fit, record_of
 from jaxordinal.errors import DataError, check_choice, check_count, seeded, warn
-from jaxordinal.inference import resampling, wald
+from jaxordinal.inference import resampling
+from jaxordinal.inference.freedom import check_level
 from jaxordinal.runtime.progress import progress_bar
 from jaxordinal.sources.problem import Problem, outermost_groups
+
+_HUGE = 1e300
 
 
 @dataclass(frozen=True, repr=False)
@@ -21,6 +24,7 @@ class Bootstrap:
 
     Attributes:
         draws: a row for each replicate, NaN if it failed, with `params` and the random effects' deviations.
+            Where a replicate lacks a level, the thresholds beside it are equal, or at an end infinite.
         failures: why each failed replicate did.
     """
 
@@ -36,12 +40,16 @@ class Bootstrap:
     @property
     def se(self) -> pd.Series:
         """The standard deviation of the replicates that succeeded."""
-        return self.draws.std().rename("se")
+        infinite = np.isinf(self.draws)
+        return self.draws.mask(infinite).std().mask(infinite.any(), np.inf).rename("se")
 
     def confint(self, level: float = 0.95) -> pd.DataFrame:
         """Percentile intervals."""
-        wald.check_level(level)
-        return self.draws.quantile([(1 - level) / 2, (1 + level) / 2]).T.set_axis(["lower", "upper"], axis=1)
+        check_level(level)
+        # An end that lies next to an infinite draw is infinite, where interpolation alone would make it NaN.
+        shares = [(1 - level) / 2, (1 + level) / 2]
+        ends = self.draws.clip(-_HUGE, _HUGE).quantile(shares).T.set_axis(["lower", "upper"], axis=1)
+        return ends.mask(ends > _HUGE**0.5, np.inf).mask(ends < -(_HUGE**0.5), -np.inf)
 
     def __repr__(self) -> str:
         return f"Bootstrap ({self.method}): {_tally(self)}\n{self.se.to_frame().join(self.confint())}"
@@ -53,8 +61,8 @@ def bootstrap(
     """Refit a model to resampled data. Replicates that fail are counted, kept as NaN, and warned of.
 
     Args:
-        method: "rows", "clusters" (those of `cluster=`, or the outermost groups) or "parametric".
-            The default is the first of these that respects the fit's groups and clusters.
+        method: "rows", "clusters" (those of `cluster=`, or the outermost groups), "parametric" or "survey".
+            The default is the first of these that respects the fit's groups, clusters and sampling weights.
         seed: an integer, a NumPy generator or a JAX key.
 
     >>> import jaxordinal as jo
@@ -64,15 +72,16 @@ def bootstrap(
     record = record_of(fit)
     check_count("replicates", replicates, 2)
     method, problem, draw = _resampler(record, method)
-    holders = problem.counts()
+    holders = np.bincount(problem.y) if record.optimum.weighted else problem.counts()
     if method == "clusters":
         holders = np.bincount(np.unique(_clusters(record) * problem.n_categories + problem.y) % problem.n_categories)
-    if np.prod(-np.expm1(-holders)) < 0.5:
+    task = replace(record.task(), rows=problem)
+    if np.prod(-np.expm1(-holders)) < 0.5 and not resampling.may_lack_levels(task.model):
         raise DataError("The response's levels are so sparse that most replicates would lack one. Merge levels.")
     generator, schema = seeded(seed), record.schema
     with progress_bar("bootstrap", "fits", progress, replicates) as bar:
         drawn = (draw(generator) for _ in range(replicates))
-        outcomes = resampling.refit_all(replace(record.task(), rows=problem), record.optimum, drawn, bar.update)
+        outcomes = resampling.refit_all(task, record.optimum, drawn, bar.update)
 
     flat = np.array(
         [np.full(len(schema.flat_names), np.nan) if isinstance(outcome, str) else outcome for outcome in outcomes]
@@ -90,8 +99,15 @@ def bootstrap(
 
 def _resampler(record: Record, method: str | None) -> tuple[str, Problem, Any]:
     """The method, the problem that its replicates vary, and a function from a generator to one of them."""
-    problem, mixed = replace(record.problem, robust=False, clusters=None), bool(record.schema.blueprint.factors)
-    clusters = _clusters(record)
+    problem, mixed = record.problem.independent(), bool(record.schema.blueprint.factors)
+    sampling, clusters = record.problem.sampling, _clusters(record)
+    if sampling.errors == "replicates":
+        raise DataError(
+            "The replicate weights are this survey's resampling, and the fit's errors already come from them."
+        )
+    if sampling.strata is not None:
+        check_choice("method", method or "survey", ("survey",))
+        return "survey", problem, partial(resampling.by_strata, problem, sampling.strata, clusters)
     method = method or ("clusters" if clusters is not None else "parametric" if mixed else "rows")
     check_choice("method", method, ("rows", "clusters", "parametric"))
     if method == "clusters":
@@ -100,10 +116,11 @@ def _resampler(record: Record, method: str | None) -> tuple[str, Problem, Any]:
                 "There are no clusters: pass cluster= to jo.fit, or for crossed groups method='parametric'."
             )
         return method, problem, partial(resampling.by_clusters, problem, clusters)
-    if (method == "rows" and mixed) or record.schema.options.cluster is not None:
+    if (method == "rows" and mixed) or record.schema.options.cluster is not None or sampling.weighted:
         raise DataError(f"method={method!r} would ignore the dependence within groups or clusters. Leave method out.")
     if method == "rows":
         return method, problem, partial(resampling.by_rows, problem)
+    record.require_exact("The parametric bootstrap", "It cannot tell how new responses would be censored.")
     problem = resampling.one_row_each(problem)
     return method, problem, partial(resampling.by_model, problem, record.latent(problem.design))
 

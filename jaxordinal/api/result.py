@@ -20,7 +20,7 @@ class Fit:
     """A converged ordinal regression, as `fit` returns it.
 
     Parameters are named "1|2" (thresholds), "x" (shared slopes), "x@1|2" (cutpoint-specific
-    slopes) and "scale:x". Errors come from the observed information, or from the sandwich. A
+    slopes) and "scale:x". Errors come from the observed information, the jackknife or a sandwich. A
     parameter that the data cannot estimate, as for an empty cell, is NaN.
     """
 
@@ -57,9 +57,9 @@ class Fit:
         """The covariance of `params`, formed on each request."""
         names = self.params.index
         check_memory(f"The covariance of {len(names):,} parameters", 3 * len(names) ** 2, "Use se or contrast_test.")
-        sources = self._record.schema.sources
-        matrix = self._record.optimum.covariance.between(np.maximum(sources, 0))
-        matrix[sources < 0] = matrix[:, sources < 0] = np.nan
+        matrix = self._record.optimum.covariance.between(np.maximum(self._record.schema.sources, 0))
+        unknown = self.se.isna().to_numpy()
+        matrix[unknown] = matrix[:, unknown] = np.nan
         return pd.DataFrame(matrix, names, names)
 
     @property
@@ -69,7 +69,7 @@ class Fit:
 
     @property
     def loglik(self) -> float:
-        """Without any penalty."""
+        """Without any penalty. Under sampling weights it is a pseudo-likelihood."""
         return self._record.optimum.loglik
 
     @property
@@ -79,8 +79,8 @@ class Fit:
 
     @property
     def n_obs(self) -> float:
-        """The rows used, or the sum of their weights."""
-        return float(self._record.schema.blueprint.response.counts.sum())
+        """The rows used, or the sum of their frequency weights."""
+        return self._record.n_obs
 
     @property
     def quadrature(self) -> int:
@@ -89,12 +89,12 @@ class Fit:
 
     @property
     def aic(self) -> float:
-        """2 `n_params` - 2 `loglik`. A penalised fit has none."""
+        """2 `n_params` - 2 `loglik`. A penalty or sampling weights leave a fit none."""
         return self._criterion(2)
 
     @property
     def bic(self) -> float:
-        """log(`n_obs`) `n_params` - 2 `loglik`. A penalised fit has none."""
+        """log(`n_obs`) `n_params` - 2 `loglik`. A penalty or sampling weights leave a fit none."""
         return self._criterion(np.log(self.n_obs))
 
     @property
@@ -169,6 +169,7 @@ class Fit:
         *,
         kind: str = "probability",
         q: float = 0.5,
+        y: Any = None,
         interval: float | None = None,
         on_crossing: str = "raise",
     ) -> Any:
@@ -177,9 +178,11 @@ class Fit:
         Args:
             random: "fitted" uses a known group's mode and integrates over a new group; "zero" sets
                 the effects to 0; "average" integrates over them all.
-            kind: "probability" or "cumulative" give a DataFrame with a column for each level.
+            kind: "probability", "cumulative" (P(Y <= y)) or "exceedance" (P(Y >= y)) give a DataFrame with a
+                column for each level.
                 "class" (the most probable level), "mean" and "quantile" give a Series.
             q: the quantile: the lowest level whose cumulative probability reaches it.
+            y: for "exceedance", any values in place of the levels.
             interval: a confidence level. The result then holds "estimate", "lower" and "upper",
                 each shaped like the plain prediction. The bounds stay inside the possible range.
             on_crossing: "raise", or "nan" to blank the rows where a probability would be negative.
@@ -187,16 +190,22 @@ class Fit:
         Raises:
             CrossingError: cumulative curves cross at some row.
         """
-        return prediction.predict(self._record, data, random, kind, q, interval, on_crossing)
+        return prediction.predict(self._record, data, random, kind, q, y, interval, on_crossing)
 
     def summary(self, level: float = 0.95) -> Summary:
         """A report that prints in a terminal and displays in a notebook."""
-        criteria = {} if self._record.schema.penalised else {"AIC": self.aic, "BIC": self.bic}
+        has_none = self._record.schema.penalised or self._record.optimum.weighted
+        criteria = {} if has_none else {"AIC": self.aic, "BIC": self.bic}
         return summarize(self._record, criteria, level)
 
     def _criterion(self, price: float) -> float:
         if self._record.schema.penalised:
             raise DataError("A penalised fit has no AIC or BIC, as it has no whole number of free parameters.")
+        if self._record.optimum.weighted:
+            raise DataError(
+                "Sampling weights make a pseudo-likelihood, which changes with their scale, so it has no AIC or BIC. "
+                "Use jo.term_tests; or, if the weights are frequencies, pass covariance='model'."
+            )
         return float(price * self.n_params - 2 * self.loglik)
 
 

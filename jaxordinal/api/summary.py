@@ -11,6 +11,8 @@ import pandas as pd
 from jaxordinal.api import tables
 from jaxordinal.api.notes import notes
 from jaxordinal.api.record import Record, Schema
+from jaxordinal.frames.ranges import KINDS
+from jaxordinal.frames.survey import Survey
 from jaxordinal.frames.tables.labels import label
 from jaxordinal.kernels.families import FAMILIES
 
@@ -54,6 +56,10 @@ def summarize(record: Record, criteria: Mapping[str, float], level: float) -> Su
     schema, n_cuts = record.schema, len(record.schema.cutpoints)
     coefficients = tables.coefficients(record, level)
     headings = {"p_value": "p", "lower": f"{50 * (1 - level):.3g}%", "upper": f"{50 * (1 + level):.4g}%"}
+    if np.isinf(coefficients.df.dropna()).all():
+        coefficients = coefficients.drop(columns="df")
+    else:
+        headings["z"] = "t"
     thresholds = coefficients.iloc[:n_cuts].drop(columns=["z", "p_value"])
     sections = {}
     if schema.blueprint.factors:
@@ -75,23 +81,32 @@ def summarize(record: Record, criteria: Mapping[str, float], level: float) -> Su
 def _facts(record: Record, criteria: Mapping[str, float]) -> dict[str, str]:
     schema, optimum = record.schema, record.optimum
     options, response = schema.options, schema.blueprint.response
+    censoring, weights = response.censoring, options.weight_column
     levels = [
-        f"{label(level)} ({count:,.10g})"
+        label(level) if censoring else f"{label(level)} ({count:,.10g})"
         for level, count in zip(response.levels.tolist(), response.counts, strict=True)
     ]
     if len(levels) > _LONGEST_LIST:
         levels = [*levels[:3], f"{len(levels) - 6:,} more", *levels[-3:]]
-    weighted = f", with weights {options.weights!r} summing to {response.counts.sum():,.10g}" if options.weights else ""
+    weighted = (
+        f", with {'sampling ' * optimum.weighted}weights {weights!r} summing to {response.counts.sum():,.10g}"
+        if weights
+        else ""
+    )
+    kinds = zip(KINDS, censoring.counts, strict=True) if censoring else ()
     method = (
         "Laplace approximation" if optimum.nodes == 1 else f"adaptive Gauss-Hermite quadrature, {optimum.nodes} nodes"
     )
-    measures = [f"log-likelihood {optimum.loglik:.3f}", f"{optimum.n_params} parameters"]
+    measures = [f"{'pseudo-' * optimum.weighted}log-likelihood {optimum.loglik:.3f}", f"{optimum.n_params} parameters"]
     facts = {
         "Formula": options.formula,
         "Equation": _equation(schema),
         "Offset": options.offset or "",
         "Thresholds": schema.options.thresholds if schema.options.thresholds != "flexible" else "",
-        "Levels (counts)": (" < " if FAMILIES[schema.options.family].ordered else ", ").join(levels),
+        "Responses": ", ".join(f"{count:,.10g} {kind}" for kind, count in kinds if count),
+        "Levels" if censoring else "Levels (counts)": (" < " if FAMILIES[schema.options.family].ordered else ", ").join(
+            levels
+        ),
         "Rows": f"{record.tally.used:,}{weighted}",
         "Groups": ", ".join(f"{factor.name} ({len(factor.keys):,})" for factor in schema.blueprint.factors),
         "Errors": _errors(record),
@@ -103,11 +118,20 @@ def _facts(record: Record, criteria: Mapping[str, float]) -> dict[str, str]:
 
 
 def _errors(record: Record) -> str:
-    clusters, name = record.optimum.clusters, record.schema.options.cluster
-    if clusters is None:
+    optimum, options = record.optimum, record.schema.options
+    if optimum.errors == "model":
         return ""
+    count, survey = f"{optimum.clusters:,.10g}", options.survey or Survey()
+    if optimum.errors == "replicates":
+        return f"survey, from {count} replicate weights"
+    if optimum.errors == "survey":
+        units = f"units of {survey.psu!r}" if survey.psu else "rows"
+        strata = f" in the strata of {survey.strata!r}" if survey.strata else ""
+        correction = ", with a finite-population correction" if survey.fpc else ""
+        return f"survey, linearised over {count} {units}{strata}{correction}"
+    name = options.cluster
     units = f"clusters of {name!r}" if name else "groups" if record.schema.blueprint.factors else "observations"
-    return f"sandwich over {clusters:,.10g} {units}; intervals and p-values allow for their number"
+    return f"{optimum.errors} over {count} {units}; intervals and p-values allow for their number"
 
 
 def _equation(schema: Schema) -> str:
@@ -127,6 +151,8 @@ def _format_column(column: pd.Series) -> pd.Series:
             return "-"
         if column.name == "p_value":
             return "<0.0001" if value < 1e-4 else f"{value:.4f}"
+        if column.name == "df":
+            return f"{value:.1f}" if value < 1000 else ">999"
         if column.name == "z":
             return f"{value:z.2f}"
         return f"{value:.4f}" if value == 0 or 1e-3 <= abs(value) < 1e6 else f"{value:.2e}"

@@ -12,9 +12,11 @@ import numpy as np
 from jaxordinal.api.failures import explain
 from jaxordinal.api.options import checked_options
 from jaxordinal.api.record import Record, Schema
-from jaxordinal.errors import DataError, suggestion, warn
+from jaxordinal.errors import DataError, suggestion
 from jaxordinal.fitting.aliasing import find_dependence
 from jaxordinal.fitting.status import FitFailure, Status
+from jaxordinal.fitting.support import open_levels, supported_levels
+from jaxordinal.fitting.task import Task
 from jaxordinal.frames.aliasing import avoidable_columns
 from jaxordinal.frames.blueprint import Blueprint
 from jaxordinal.frames.design_matrix import learn
@@ -22,8 +24,10 @@ from jaxordinal.frames.options import Options, ParsedTerms
 from jaxordinal.frames.parquet.files import Files, names_files
 from jaxordinal.frames.parquet.streaming import learn_stream
 from jaxordinal.frames.plan import Plan, nonparallel_terms
+from jaxordinal.frames.sampling import with_sampling
 from jaxordinal.frames.tables.selection import Tally
 from jaxordinal.frames.tables.table import Table
+from jaxordinal.frames.units import Cells
 from jaxordinal.inference.optimum import Optimum, maximize
 from jaxordinal.runtime.devices import Devices, digest
 from jaxordinal.runtime.progress import progress_bar
@@ -34,9 +38,8 @@ from jaxordinal.sources.stream import Data
 _KEEPING_COLUMNS = {"link", "thresholds", "nonparallel", "quadrature", "valid_on", "penalty", "optimizer", "max_steps"}
 
 
-def fit_record(data: Any, caller: Mapping[str, Any], options: Options, *, quiet: bool = False) -> Record:
-    """`quiet` takes fractional weights as meant."""
-    return _fitted(*_prepared(data, caller, options, quiet=quiet))
+def fit_record(data: Any, caller: Mapping[str, Any], options: Options) -> Record:
+    return _fitted(*_prepared(data, caller, options))
 
 
 def refit(
@@ -58,7 +61,9 @@ def refit(
         blueprint.check_unchanged()
     options = replace(record.schema.options, mesh=record.devices.mesh)
     options = replace(options, **{name: changes[name] for name in changes.keys() & known})
-    if changes.keys() <= _KEEPING_COLUMNS and record.data is not None and blueprint.dependence is None:
+    censoring = blueprint.response.censoring
+    whole = blueprint.dependence is None and not (censoring and censoring.merged)
+    if changes.keys() <= _KEEPING_COLUMNS and record.data is not None and whole:
         options, read = _rearranged(record, options)
     else:
         data = record.held_source if changes.get("data") is None else changes["data"]
@@ -84,24 +89,21 @@ class _Read(NamedTuple):
     devices: Devices
 
 
-def _prepared(data: Any, caller: Mapping[str, Any], options: Options, *, quiet: bool = False) -> tuple[Options, _Read]:
+def _prepared(data: Any, caller: Mapping[str, Any], options: Options) -> tuple[Options, _Read]:
     options, devices = _agreed(options)
     source = _opened(data, devices, options.progress)
     if isinstance(source, Files):
         _check_streams(options)
-        blueprint, stream, selection = learn_stream(Plan.of(options, source.header, caller), source)
-        read = _Read(blueprint, stream, selection.tally, None, source, source.devices)
+        blueprint, stream, tally = learn_stream(Plan.of(options, source.header, caller), source)
+        read = _Read(blueprint, stream, tally, None, source, source.devices)
     else:
         plan = Plan.of(options, source, caller)
         selection = plan.select(source)
         blueprint, rows = learn(plan, selection)
+        cells = Cells.of(options.survey, source, selection)
+        rows = with_sampling(options, rows, selection, cells, [factor.name for factor in blueprint.factors])
         devices.agree("tables", partial(_digest, rows), "Pass each the whole table, or its own Parquet files.")
         read = _Read(blueprint, rows, selection.tally, selection.table, source, devices)
-    if selection.fractional and options.cluster is None and not quiet:
-        warn(
-            f"The weights {options.weights!r} are not whole numbers. They are treated as frequencies, not as survey "
-            "weights, so the standard errors depend on their sum. For survey weights, pass cluster=."
-        )
     return options, read
 
 
@@ -146,11 +148,11 @@ def _fitted(options: Options, read: _Read) -> Record:
         raise DataError("Ridge(differences=...) has nothing to shrink, as no slope is cutpoint-specific.")
     with progress_bar("fit", "passes", options.progress) as bar:
 
-        def solve(schema: Schema, rows: Data) -> Optimum:
+        def task_of(schema: Schema, rows: Data) -> Task:
             task = schema.task(rows, options.quadrature, devices)
-            return maximize(replace(task, optimizer=options.optimizer, on_passes=bar.update))
+            return replace(task, optimizer=options.optimizer, on_passes=bar.update)
 
-        schema, rows, optimum = _solve(solve, schema, read.rows, read.tally)
+        schema, rows, optimum = _solve(task_of, schema, read.rows, read.tally)
     if devices.n_hosts > 1 and not isinstance(read.source, Files):
         devices = Devices(devices.local)  # Each host holds the whole table, so a later tool needs no other.
     return Record(schema, optimum, read.tally, rows, read.used, read.source, devices)
@@ -164,16 +166,28 @@ def caller_names() -> Mapping[str, Any]:
 
 def _digest(rows: Problem) -> bytes:
     design = rows.design
-    arrays = rows.y, rows.weights, rows.clusters, design.offset, *design.columns, *(g.index for g in design.groupings)
+    arrays = [rows.y, rows.top, rows.weights, rows.clusters, *rows.replicates, design.offset, *design.columns]
+    arrays += [grouping.index for grouping in design.groupings]
     return digest(array for array in arrays if array is not None)
 
 
 def _solve(
-    solve: Callable[[Schema, Data], Optimum], schema: Schema, rows: Data, tally: Tally
+    task_of: Callable[[Schema, Data], Task], schema: Schema, rows: Data, tally: Tally
 ) -> tuple[Schema, Data, Optimum]:
-    """The model and rows that could be fitted: without any aliased columns, which only a failure brings to light."""
+    """The model and rows that could be fitted, and their optimum.
+
+    They lack any levels that have no mass, and any aliased columns, which only a failure brings to light.
+    """
     try:
-        return schema, rows, solve(schema, rows)
+        kept = supported_levels(task := task_of(schema, rows))
+        while True:
+            if not kept.all():
+                blueprint = replace(schema.blueprint, response=schema.blueprint.response.without_empty(kept))
+                schema, rows = replace(schema, blueprint=blueprint), rows.with_levels(kept)
+                task = task_of(schema, rows)
+            optimum = maximize(task)
+            if (kept := open_levels(task, optimum.parameters)).all():
+                return schema, rows, optimum
     except FitFailure as error:
         failure = error
     if failure.status is Status.COLLINEAR and schema.blueprint.dependence is None:
@@ -182,7 +196,7 @@ def _solve(
             failure = FitFailure(Status.COLLINEAR, culprits)
         elif dependence.dropped.any():
             schema = replace(schema, blueprint=schema.blueprint.without_aliased(dependence))
-            return _solve(solve, schema, rows.changed(dependence.reduced), tally)
+            return _solve(task_of, schema, rows.changed(dependence.reduced), tally)
     raise explain(failure, schema, tally)
 
 

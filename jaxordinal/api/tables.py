@@ -21,10 +21,10 @@ def errors(record: Record) -> pd.Series:
 
 
 def coefficients(record: Record, level: float) -> pd.DataFrame:
-    schema, optimum = record.schema, record.optimum
-    estimate, se, z, lower, upper = map(schema.as_reported, wald_estimates(optimum, record.critical(level)))
-    columns = {"estimate": estimate, "se": se, "z": z, "p_value": wald.p_value(z**2, 1, optimum.clusters)}
-    return pd.DataFrame(columns | {"lower": lower, "upper": upper}, schema.parameter_names)
+    schema, estimates = record.schema, wald_estimates(record.optimum, level)
+    return pd.DataFrame(
+        {name: schema.as_reported(part) for name, part in estimates._asdict().items()}, schema.parameter_names
+    )
 
 
 def by_level(record: Record, values: Sequence[np.ndarray]) -> dict[str, pd.DataFrame]:
@@ -33,9 +33,12 @@ def by_level(record: Record, values: Sequence[np.ndarray]) -> dict[str, pd.DataF
 
 
 def variance_components(record: Record, level: float) -> pd.DataFrame:
-    rows, start, critical = [], len(record.schema.reported), record.critical(level)
-    for factor, matrix in zip(record.schema.blueprint.factors, record.optimum.parameters.random, strict=True):
-        covariance = record.optimum.covariance.between(np.arange(start, start := start + matrix.size))
+    rows, start, optimum = [], len(record.schema.reported), record.optimum
+    for number, (factor, matrix) in enumerate(
+        zip(record.schema.blueprint.factors, optimum.parameters.random, strict=True)
+    ):
+        covariance = optimum.covariance.between(np.arange(start, start := start + matrix.size))
+        critical = optimum.covariance.freedom.of_variances(number).critical(level)
         block, effects = np.repeat(np.arange(len(factor.block_sizes)), factor.block_sizes), factor.effects
         for i, effect in enumerate(effects):
             rows.append((factor.name, f"sd({effect})", *wald.deviation(matrix, covariance, i, critical)))

@@ -18,8 +18,8 @@ from jaxordinal.frames.domains.extents import Extents, read_extents, read_patter
 from jaxordinal.frames.domains.gaps import GapDomain, tabulate
 from jaxordinal.frames.domains.safe_ranges import Finding, Gaps
 from jaxordinal.frames.tables.table import Table
+from jaxordinal.inference.freedom import check_level
 from jaxordinal.inference.gap_draws import smallest_gap_draws
-from jaxordinal.inference.wald import check_level
 from jaxordinal.kernels.families import FAMILIES
 from jaxordinal.runtime.compilation import in_float64
 from jaxordinal.runtime.devices import check_memory

@@ -13,7 +13,6 @@ from jaxordinal.kernels.arrays import matmul
 from jaxordinal.model.model import Model
 from jaxordinal.model.scaling import Scaling
 from jaxordinal.optim.information import Band, Information, factorize
-from jaxordinal.runtime.compilation import small_program
 from jaxordinal.runtime.control import namespace
 
 _FLAT_POWER = 0.7  # 1e-11. A sum over many rows can leave an eigenvalue of 0 at a thousand times the precision.
@@ -25,8 +24,6 @@ _GENERIC_DIRECTIONS = 16
 # A variance of 0 is moved by no direction at first order.
 # Its usual move is then below 1e-9, and one below 1e-12 is rounding.
 _AT_REST_POWER, _ROUNDING_POWER = 0.57, 0.77
-
-_factorize = small_program(factorize)
 
 
 class Curvature(NamedTuple):
@@ -56,8 +53,9 @@ class Curvature(NamedTuple):
         diagonal, size = abs(xp.diagonal(dense)), len(dense)
         if band is not None:
             band = band._replace(diagonal=xp.maximum(band.diagonal, tiny))
-            lower, solved, _ = _factorize(Information(dense, band))
-            dense = xp.nan_to_num(matmul(lower, lower.T))
+            with np.errstate(all="ignore"):
+                factor: Any = factorize(Information(dense, band))
+            dense = xp.nan_to_num(matmul(factor.lower, factor.lower.T))
 
         # Scaled to a unit diagonal, a stiff parameter does not make the others look flat.
         largest = diagonal.max(initial=tiny)
@@ -68,7 +66,8 @@ class Curvature(NamedTuple):
         variances = (vectors**2 / xp.where(firm, values, xp.inf)[None]).sum(1)
         condition = xp.where(firm.all(), largest * variances.max(initial=0), xp.inf)
         if band is not None:  # The thresholds follow each direction, to stay at their best.
-            vectors = xp.concatenate([-matmul(solved.border.reshape(len(band.diagonal), size), vectors), vectors])
+            vectors = xp.concatenate([-matmul(factor.band.border.reshape(len(band.diagonal), size), vectors), vectors])
+            vectors = band.knots.to_parameters(vectors) if band.knots else vectors
         return cls(vectors, values, firm, condition, (values < -(eps**_SADDLE_POWER)).any(), band)
 
     @property

@@ -106,7 +106,7 @@ class Fences(NamedTuple):
         xp, remote = namespace(part.y), (self._beyond(part) & columns[:, None]).any(0)
         location = by_column(lambda column, at: xp.where(remote, at, column), part.design.location, self.medians)
         design, weights = part.design.with_location(joined(location)), xp.where(remote, 0, part.frequencies)
-        return replace(part, design=design, y=xp.where(remote, 0, part.y), weights=weights, robust=False, clusters=None)
+        return replace(part, design=design, y=xp.where(remote, 0, part.y), weights=weights)
 
 
 @partial(small_program, static_argnums=0)

@@ -21,7 +21,7 @@ from jaxordinal.sources.choice import Rows
 from jaxordinal.sources.packing import slabs
 from jaxordinal.sources.problem import Problem
 
-Violations = tuple[np.ndarray, np.ndarray, np.ndarray]  # Some rows' smallest margins, columns and responses.
+Violations = tuple[np.ndarray, np.ndarray, np.ndarray]  # Some rows' smallest margins, columns and responses' ends.
 _TOLERANCE = 1e-8  # Of a margin, in standardised columns. It is ten times what the solver is asked for.
 _LEAST_GAIN = 1e-6  # A gain, or a slope of a direction, that the tolerance could not account for.
 _NEW_CONSTRAINTS = 2000
@@ -116,19 +116,21 @@ class _Program:
         return candidates[candidates @ direction < -_TOLERANCE]
 
     def _slabs(self, part: Problem) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Standardised columns (rows, c), and responses."""
+        """Standardised columns (rows, c), and the lowest and highest level of each response (rows, 2)."""
         part = part if part.weights is None or part.weights.all() else part.take(np.flatnonzero(part.weights))
         columns = part.design.location
         numbers_in_row = self._margins[0].size * (1 + self._model.varying) + len(self._margins[0]) * len(columns)
         for rows, x in slabs(self._basis, columns, numbers_in_row):
-            yield x.T, part.y[rows]
+            yield x.T, np.column_stack([part.y[rows], part.highest[rows]])
 
     def _constraints(self, x: np.ndarray, y: np.ndarray) -> sparse.csr_array:
         """Every margin of these rows, as a matrix that multiplies a direction."""
-        model, q, margins = self._model, self._model.varying, self._margins[y]
+        model, q, margins, touched = self._model, self._model.varying, self._margins[y[:, 0]], self._touched[y[:, 0]]
+        if model.family.touches_two:  # The upper cutpoint of a range is that of its highest level.
+            margins[:, 1], touched[:, 1] = self._margins[y[:, 1], 1], self._touched[y[:, 1], 1]
         count = margins.shape[0] * margins.shape[1]
         values = margins[..., None] * np.column_stack([np.ones(len(y)), -x[:, :q]])[:, None, None]
-        places = self._touched[y][:, None, :, None] * (1 + q) + np.arange(1 + q)
+        places = touched[:, None, :, None] * (1 + q) + np.arange(1 + q)
         starts = np.arange(count + 1) * margins.shape[2] * (1 + q)
         entries = values.ravel(), np.broadcast_to(places, values.shape).ravel(), starts
         cuts = sparse.csr_array(entries, shape=(count, model.cutpoints * (1 + q)))

@@ -35,8 +35,10 @@ _SCALE_PUSHES, _MOST_PUSHED, _FINALISTS = (-1.0, 1.0), 4, 3
 
 def null_start(search: Search) -> Any:
     """The fit of the thresholds alone."""
-    model = search.model
-    return model.start(_null_thresholds(model.family, model.link, search.counts))
+    model, counts = search.model, search.counts
+    if not search.task.traced:  # So that responses of about as many levels share one program.
+        counts = np.append(counts, np.zeros(model.padded_cutpoints - model.cutpoints))
+    return model.start(_null_thresholds(model.family, model.link, counts)[: model.cutpoints])
 
 
 def planned_start(search: Search, null: Any) -> Any:
@@ -87,7 +89,7 @@ def _rough_fit(fixed: Search, start: Any, max_steps: int = 2 * _ROUGH_STEPS) -> 
 def _by_sample(search: Search, null: Any) -> Any:
     """From a sample's estimate, Newton's method finishes in about three passes."""
     model, count = search.model, search.objective.source.n_batches
-    if model.random and count >= _MANY_BATCHES:
+    if model.random and count >= _MANY_BATCHES and not model.banded:  # Some groups would lack many levels.
         return _by_some_groups(search, null, min(-(-count // 2), SAMPLE_SHARE))
     rows = _representative(search)
     # A mixed model gains from any fixed-effects fit, unless it is so small that compiling one costs more.

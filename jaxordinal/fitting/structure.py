@@ -29,6 +29,11 @@ def uniform_groups(problem: Problem, grouping: Grouping) -> tuple[Any, Any]:
     """How many groups hold only one level of the response, and how many hold any row."""
     xp, presence = namespace(problem.y), problem.presence
     present = xp.ones(problem.n_rows) if presence is None else presence
+    if problem.top is not None:  # Ranges agree if they have a level in common.
+        rows, (low, high) = np.flatnonzero(present), np.outer([-1, 1], np.full(grouping.size, problem.n_categories))
+        np.maximum.at(low, grouping.index[rows], problem.y[rows])
+        np.minimum.at(high, grouping.index[rows], problem.top[rows])
+        return ((low >= 0) & (low <= high)).sum(), (low >= 0).sum()
     y, counts = problem.y.astype(present.dtype), _by_group(present, grouping)
     means = _by_group(present * y, grouping) / xp.maximum(counts, 1)
     varied = _by_group(xp.where(y == means[grouping.index], 0, present), grouping) > 0
@@ -63,7 +68,8 @@ def imitates_noise(objective: Objective, problem: Problem, factor: int) -> Any:
     tiny = (_by_group(weights, grouping) <= len(grouping.columns)).all() & ((weights == 0) | (weights == 1)).all()
 
     def has_flat_variance() -> Any:
-        alone = replace(objective.padded_model, random=(model.random[factor],))
+        cutpoints = 2 if model.sparse_cuts else model.cutpoints  # Only the two outer ones matter.
+        alone = replace(objective.padded_model, cutpoints=cutpoints, random=(model.random[factor],))
         point = alone.start(np.linspace(-1, 1, alone.cutpoints)) + np.random.default_rng(0).normal(0, 0.1, alone.size)
         empty = np.zeros((alone.size,) * 2, weights.dtype)
         gram, _ = objective.source.fold(_JACOBIAN_GRAM, (alone, factor), empty, point.astype(weights.dtype))

@@ -61,7 +61,7 @@ class Task:
     def setting(self) -> Iterator[None]:
         """For work on this task that Python drives: float64, and no idle BLAS threads."""
         model, outline = self.model, self.rows.outline
-        model.check(offset=outline.design.offset is not None, robust=outline.robust)
+        model.check(offset=outline.design.offset is not None)
         large_matrices = len(model.random) > 1 or model.size - model.band_size > _LARGE_MATRIX
         with in_float64(), nullcontext() if large_matrices else serial_blas():
             yield
@@ -73,4 +73,6 @@ def model_of(problem: Problem, family: Any, link: Any, thresholds: str) -> Model
     design = problem.design
     random = tuple(tuple(map(len, grouping.blocks)) for grouping in design.groupings)
     counts = len(design.varying), len(design.shared), len(design.scale)
-    return Model(family, link, problem.n_categories - 1, thresholds, *counts, random)
+    return Model(
+        family, link, problem.n_categories - 1, thresholds, *counts, random, 1, problem.spanning, allows_knots=True
+    )

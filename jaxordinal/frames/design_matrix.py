@@ -1,10 +1,8 @@
 """From the rows of a table to a problem of arrays, and the blueprint that repeats it on new rows."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
-
-import numpy as np
 
 from jaxordinal.errors import DataError, listing
 from jaxordinal.frames.blueprint import Blueprint
@@ -13,23 +11,24 @@ from jaxordinal.frames.formula.encoding import Encoding, Environment, with_inter
 from jaxordinal.frames.formula.expressions import names_in
 from jaxordinal.frames.formula.transforms import MAX_FACTOR_LEVELS, check_width
 from jaxordinal.frames.formula.variables import Usage, Variable
-from jaxordinal.frames.groups import GroupFactor, learn_groups
-from jaxordinal.frames.options import Options
+from jaxordinal.frames.groups import learn_groups
 from jaxordinal.frames.plan import Plan
 from jaxordinal.frames.response import Response, read_response
 from jaxordinal.frames.tables.columns import Labels, check_identifiers
 from jaxordinal.frames.tables.selection import Selection
 from jaxordinal.frames.tables.spelling import check_not_numbers, check_spelling
-from jaxordinal.sources.problem import Design, Grouping, Problem, elimination_order, lies_within
+from jaxordinal.sources.problem import Design, Problem, elimination_order
 
 
 def learn(plan: Plan, selection: Selection, environment: Environment | None = None) -> tuple[Blueprint, Problem]:
-    """`environment` may bring the state of transforms, which these rows otherwise define."""
+    """The problem has no sampling yet. `environment` may bring the transforms' state, or else these rows define it."""
     selection.tally.check()
     options, environment = plan.options, environment or Environment(plan.usage.context)
     selection = _checked(selection, plan.usage)
     labels = selection.labels("response")[plan.response]
-    response, y = read_response(plan.response, labels, options.levels, selection.weights, ordered=plan.options.ordered)
+    response, y, top = read_response(
+        plan.response, labels, options.levels, selection.weights, ordered=plan.options.ordered
+    )
     variables = learn_variables(plan, selection)
     _check_size(plan, variables, len(y))
     values = {name: variable.decode(selection.columns["variable", name].array) for name, variable in variables.items()}
@@ -41,14 +40,9 @@ def learn(plan: Plan, selection: Selection, environment: Environment | None = No
     blueprint.check_finite(design, selection.table)
     if environment.context:
         blueprint = replace(blueprint, probed=blueprint.probe())
-
-    robust, clusters = options.robust or options.cluster is not None, _clusters(options, selection, groups)
-    if robust and clusters is None and selection.fractional:
-        raise DataError(
-            f"robust=True counts each unit of {options.weights!r} as an observation, but the weights are not whole "
-            "numbers. For survey weights, pass the sampling unit, or a column that numbers the rows, as cluster=."
-        )
-    return blueprint, Problem(design, y, int(response.seen.sum()), selection.weights, robust, clusters)
+    count = int(response.seen.sum())
+    spanning = top is not None and bool(((y > 0) & (y < top) & (top < count - 1)).any())
+    return blueprint, Problem(design, y, count, selection.weights, top, spanning)
 
 
 def learn_variables(plan: Plan, selection: Selection) -> dict[str, Variable]:
@@ -114,27 +108,6 @@ def _check_size(plan: Plan, variables: Mapping[str, Variable], n_rows: int) -> N
     if widths:
         widest = max(widths, key=widths.__getitem__)
         check_width("The formula", sum(widths.values()), n_rows, f", {widths[widest]:,} of them for {widest}")
-
-
-def _clusters(
-    options: Options, selection: Selection, groups: Sequence[tuple[GroupFactor, Grouping]]
-) -> np.ndarray | None:
-    """Each row's cluster. A robust mixed model without one takes its outermost groups."""
-    if options.cluster is not None:
-        clusters = selection.labels("cluster")[options.cluster].codes
-    elif options.robust and groups:
-        _, outermost = groups[-1]
-        clusters = outermost.index
-    else:
-        return None
-    if split := [factor.name for factor, grouping in groups if not lies_within(grouping, clusters)]:
-        raise DataError(
-            f"The groups of {listing(split)} span several clusters, which are then not independent. A sandwich needs "
-            "clusters that hold whole groups, so crossed factors have none."
-        )
-    if not clusters.any():
-        raise DataError(f"Column {options.cluster!r} has one cluster, but a sandwich needs several.")
-    return clusters
 
 
 def _checked(selection: Selection, usage: Usage) -> Selection:

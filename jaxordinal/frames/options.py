@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from jaxordinal.frames.formula.adapter import Term
+from jaxordinal.frames.survey import Survey
 from jaxordinal.kernels.families import resolve
 from jaxordinal.model.penalty import Ridge
 
@@ -39,11 +40,27 @@ class Options:
     penalty: Ridge = Ridge()  # noqa: RUF009
     cluster: str | None = None
     robust: bool = False
+    covariance: str | None = None
+    survey: Survey | None = None
+    subset: str | None = None
     missing: str = "raise"
     optimizer: Any = None
     max_steps: int = 500
     progress: bool = True
     mesh: Any = None
+
+    @property
+    def weight_column(self) -> str | None:
+        return self.weights if self.survey is None else self.survey.weights
+
+    @property
+    def row_columns(self) -> list[tuple[str, str]]:
+        """The role and the name of each column that an option names."""
+        survey = self.survey or Survey()
+        roles = [("offset", self.offset), ("cluster", self.cluster), ("weights", self.weight_column)]
+        roles += [("design", survey.strata), ("design", survey.psu), ("fpc", survey.fpc), ("subset", self.subset)]
+        roles += [("replicate", name) for name in survey.replicates or ()]
+        return [(role, name) for role, name in roles if name is not None]
 
     @property
     def ordered(self) -> bool:

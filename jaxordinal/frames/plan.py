@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,9 +20,18 @@ from jaxordinal.frames.formula.syntax import (
 )
 from jaxordinal.frames.formula.variables import Usage, find_usage
 from jaxordinal.frames.options import Options, ParsedTerms
+from jaxordinal.frames.ranges import read_ranges
 from jaxordinal.frames.tables.columns import read_groups, read_labels, read_numbers
-from jaxordinal.frames.tables.selection import Column, Key, Selection, select_rows
+from jaxordinal.frames.tables.selection import Column, Key, Selection, read_truths, read_weights, select_rows
 from jaxordinal.frames.tables.table import Table
+
+Reader = Callable[[Table, str], Column]
+_READERS: dict[str, Reader] = {
+    **dict.fromkeys(("offset", "fpc"), read_numbers),
+    **dict.fromkeys(("cluster", "design"), read_groups),
+    **dict.fromkeys(("weights", "replicate"), read_weights),
+    "subset": read_truths,
+}
 
 
 @dataclass(frozen=True)
@@ -62,8 +72,8 @@ class Plan:
     @classmethod
     def of(cls, options: Options, table: Table, caller: Mapping[str, Any]) -> "Plan":
         parsed = parse(options.formula)
-        roles = [parsed.response, options.weights, options.offset, options.cluster, *parsed.groups]
-        taken = {table.header(name) for name in roles if name is not None}
+        roles = [*parsed.response_columns, *(name for _, name in options.row_columns), *parsed.groups]
+        taken = {table.header(name) for name in roles}
         dot: tuple[str, ...] = ()
         if parsed.has_dot:
             taken |= set(table.index_columns)
@@ -72,8 +82,18 @@ class Plan:
         _check_removals(expand_dot(parsed.fixed, dot), table, dot)
         _check_other_removals([options.scale, *(term.written for term in parsed.random)])
         usage = find_usage(terms.all, table, caller)
-        if table.header(parsed.response) in map(table.header, (*usage.columns, *parsed.groups)):
-            raise DataError(f"The response {parsed.response!r} cannot also be a predictor or a group.")
+        for name in parsed.response_columns:
+            if table.header(name) in map(table.header, (*usage.columns, *parsed.groups)):
+                raise DataError(f"The response {name!r} cannot also be a predictor or a group.")
+        if parsed.ends and options.family != "cumulative":
+            raise DataError(
+                f"{parsed.response} needs the cumulative family, in which a range has one probability of its own."
+            )
+        if options.survey is not None and parsed.random:
+            raise DataError(
+                "A survey's weights and errors have no meaning inside the integral over random effects. Leave the "
+                "random terms out: the errors already allow for the units of psu=."
+            )
         return cls(options, dot, terms, usage)
 
     @property
@@ -81,17 +101,25 @@ class Plan:
         return parse(self.options.formula).response
 
     @property
-    def readers(self) -> dict[Key, Callable[[Table, str], Column]]:
+    def readers(self) -> dict[Key, Reader]:
         options = self.options
-        readers: dict[Key, Callable[[Table, str], Column]] = {("response", self.response): read_labels}
+        ends = parse(options.formula).ends
+        read_response: Reader = partial(read_ranges, ends, options.levels) if ends else read_labels
+        readers: dict[Key, Reader] = {("response", self.response): read_response}
         readers |= {("variable", name): self.usage.read for name in self.usage.columns}
         readers |= {("group", name): read_groups for name in parse(options.formula).groups}
-        readers |= {("offset", name): read_numbers for name in [options.offset] if name is not None}
-        readers |= {("cluster", name): read_groups for name in [options.cluster] if name is not None}
-        return readers | {("weights", name): read_numbers for name in [options.weights] if name is not None}
+        return readers | {(role, name): _READERS[role] for role, name in options.row_columns}
+
+    @property
+    def columns(self) -> list[str]:
+        """Those that `select` reads."""
+        return [
+            *parse(self.options.formula).response_columns,
+            *(name for role, name in self.readers if role != "response"),
+        ]
 
     def select(self, table: Table) -> Selection:
-        return select_rows(table, self.readers, self.options.weights, self.options.missing)
+        return select_rows(table, self.readers, self.options.missing)
 
 
 def _check_removals(text: str, table: Table, dot: Sequence[str]) -> None:

@@ -1,7 +1,7 @@
 """The response: its levels, their order, and each row's code."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
@@ -9,8 +9,10 @@ import numpy as np
 import pandas as pd
 
 from jaxordinal.errors import DataError, listing
+from jaxordinal.frames.ranges import Censoring, Ranges, levels_of
 from jaxordinal.frames.tables.columns import Labels, check_complete, read_labels
-from jaxordinal.frames.tables.labels import as_numbers, distinct, label, lookalikes, positions
+from jaxordinal.frames.tables.labels import as_numbers, label, positions
+from jaxordinal.frames.tables.order import checked_levels, places_among
 from jaxordinal.frames.tables.rounding import representatives
 from jaxordinal.frames.tables.spelling import check_spelling
 from jaxordinal.frames.tables.table import Table
@@ -18,11 +20,17 @@ from jaxordinal.frames.tables.table import Table
 
 @dataclass(frozen=True)
 class Response:
-    """The declared levels in order, and the weight of each. Only those that were seen are modelled."""
+    """The declared levels in order, and the weight of each. Only those that were seen are modelled.
+
+    Attributes:
+        counts: a range counts at its lowest level.
+        censoring: if the formula has interval(lo, hi).
+    """
 
     name: str
     levels: pd.Index
     counts: np.ndarray
+    censoring: Censoring | None = None
 
     @property
     def seen(self) -> np.ndarray:
@@ -43,6 +51,30 @@ class Response:
         """Where each of some distinct values is among the declared levels."""
         return _in_given_order(self.name, Labels(np.arange(len(values)), pd.Index(values)), self.levels).codes
 
+    def first_at_least(self, values: Sequence[Any]) -> np.ndarray:
+        """For each value, the code of the lowest seen level that is not below it. -1 if it splits a level."""
+        numbers, wanted = as_numbers(self.levels), as_numbers(pd.Index(values))
+        bounds = self.censoring.bounds if self.censoring else np.column_stack([numbers, numbers])
+        if bounds is None or not (np.diff(bounds[:, 0]) > 0).all() or np.isnan(wanted).any():
+            places = places_among(self.name, pd.Index(values), self.levels)
+            return (np.cumsum(self.seen) - self.seen)[places]
+        # A value that differs from a level only by rounding is that level.
+        exact = pd.Index(numbers).dropna().unique()
+        twins = positions(pd.Index(wanted), exact)
+        wanted = np.where(twins < 0, wanted, np.append(exact, 0)[twins])
+        first, below = (np.searchsorted(ends, wanted) for ends in bounds[self.seen].T)
+        return np.where(first == below, first, -1)
+
+    def without_empty(self, kept: np.ndarray) -> "Response":
+        """`kept` is a mask of the seen levels that a fit to ranges gives any mass."""
+        assert self.censoring is not None
+        counts, censoring = np.zeros(len(self.levels)), self.censoring
+        counts[np.flatnonzero(self.seen)[kept]] = np.bincount(np.cumsum(kept) - kept, self.counts[self.seen])
+        listed = (counts > 0) | censoring.declared
+        bounds = None if censoring.bounds is None else censoring.bounds[listed]
+        censoring = censoring._replace(bounds=bounds, merged=censoring.merged + int((~kept).sum()))
+        return replace(self, levels=self.levels[listed].infer_objects(), counts=counts[listed], censoring=censoring)
+
     def merged(self, bins: np.ndarray) -> "Response":
         """`bins` is the new category of each seen level. Each is named after its highest."""
         highest = np.flatnonzero(np.diff(bins, append=-1))
@@ -55,39 +87,34 @@ class Response:
 
 def read_response(
     name: str, labels: Labels, levels: Sequence[Any] | None, weights: np.ndarray | None, *, ordered: bool
-) -> tuple[Response, np.ndarray]:
-    """The response, and codes 0..K-1 into its seen levels."""
-    if levels is not None:
+) -> tuple[Response, np.ndarray, np.ndarray | None]:
+    """The response, and codes 0..K-1 into its seen levels. For ranges, of the lowest level and of the highest."""
+    censoring, top = None, None
+    if isinstance(labels, Ranges):
+        found, censoring, lowest, top = levels_of(labels.without_unseen(), weights)
+        labels = Labels(lowest, found)
+    elif levels is not None:
         labels = _in_given_order(name, labels, levels)
     else:
         labels = (labels if labels.declared else labels.without_unseen()).merged()
         check_spelling(name, labels)
         labels = labels if labels.ordered else _in_natural_order(name, labels, ordered)
-    response = Response(name, labels.levels, np.bincount(labels.codes, weights, len(labels.levels)).astype(float))
+    counts = np.bincount(labels.codes, weights, len(labels.levels)).astype(float)
+    response = Response(name, labels.levels, counts, censoring)
     if response.seen.sum() < 2:
+        always = "could always be" if censoring else "is always"
         raise DataError(
-            f"The response {name!r} is always {listing(response.levels[response.seen])}. A model needs two levels."
+            f"The response {name!r} {always} {listing(response.levels[response.seen])}. A model needs two levels."
         )
-    return response, labels.without_unseen().codes
+    y = labels.without_unseen().codes
+    if top is None or (top == labels.codes).all():
+        return response, y, None
+    return response, y, (np.cumsum(response.seen) - 1)[top]
 
 
 def _in_given_order(name: str, labels: Labels, levels: Sequence[Any]) -> Labels:
-    if isinstance(levels, str | set | frozenset | dict) or not np.iterable(levels):
-        raise DataError(f"levels={levels!r} must be a list of the response's levels, lowest first.")
-    given = pd.Index(list(levels))
-    if given.hasnans or not given.is_unique or len(distinct(given)[1]) < len(given):
-        raise DataError(f"levels has a repeated or missing entry: {listing(given, 12)}.")
-    labels = labels.without_unseen()
-    codes = positions(labels.levels, given)
-    if (codes < 0).any():
-        alike = lookalikes(labels.levels[codes < 0], given)
-        codes[codes < 0] = [twins[0] if len(twins) == 1 else -1 for twins in alike]
-    if (codes < 0).any():
-        raise DataError(
-            f"The response {name!r} has {listing(labels.levels[codes < 0])}, which levels does not list "
-            f"({listing(given, 12)}). Add them, or set them to missing."
-        )
-    return labels.recoded(codes, given)
+    given, labels = checked_levels(levels), labels.without_unseen()
+    return labels.recoded(places_among(name, labels.levels, given), given)
 
 
 def _in_natural_order(name: str, labels: Labels, order_matters: bool) -> Labels:

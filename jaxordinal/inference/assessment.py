@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxordinal.inference.prediction import Latent
-from jaxordinal.inference.sandwich import sums_by_label
+from jaxordinal.inference.scores import sums_by_label
 from jaxordinal.runtime.devices import check_memory
 
 

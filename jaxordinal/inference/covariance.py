@@ -1,91 +1,120 @@
-"""The covariance of the estimates, in the user's parameters.
+"""The covariance of the estimates, in the user's parameters, with its degrees of freedom.
 
-Every interval, test and effect reads it through `Covariance`. So a new kind is one function here
-that makes such a value from a solution, and `inference/optimum.py` chooses among them.
+Every interval, test and effect reads it through `Covariance`. So a new kind is one function that
+makes such a value from a solution, and `inference/optimum.py` chooses among them.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.linalg import cholesky_banded, solve_banded
 
 from jaxordinal.errors import DataError
 from jaxordinal.fitting.curvature import moved_by
 from jaxordinal.fitting.solve import Solution
+from jaxordinal.inference.band_covariance import BandCovariance
+from jaxordinal.inference.freedom import ByLeverage, Even, Freedom, Reference
 from jaxordinal.model.model import Model
-from jaxordinal.optim.information import Band, band_inverse_diagonal
+
+
+class Errors(NamedTuple):
+    """The standard errors of some estimates, and what their ratios to those are referred to."""
+
+    se: np.ndarray
+    reference: Reference
+
+    def margin(self, level: float) -> np.ndarray:
+        """How far a Wald interval reaches to each side."""
+        return self.reference.critical(level) * self.se
 
 
 @dataclass(frozen=True)
 class Covariance:
-    """root @ root.T, plus the inverse of a tridiagonal matrix in the leading block if there is one.
+    """root @ root.T, plus a `band` in the leading block if there is one.
 
-    A parameter that has no standard error has NaN in its row of `root`.
+    A parameter that the information leaves loose has NaN in its row of `root`.
     """
 
     root: np.ndarray
-    band: Band | None = None
-    band_variances: np.ndarray | None = None
+    band: BandCovariance | None = None
+    freedom: Freedom = Even()  # noqa: RUF009
+
+    @property
+    def directions(self) -> np.ndarray:
+        """(parameters, k). A quantity's changes along these give its errors, apart from those of any band."""
+        return self.root if self.freedom.probes is None else np.hstack([self.root, self.freedom.probes])
+
+    @property
+    def unsupported(self) -> np.ndarray:
+        """A mask of the parameters that the clusters cannot support."""
+        if not isinstance(self.freedom, ByLeverage):
+            return np.zeros(len(self.root), bool)
+        return ~self.freedom.supports(self.freedom.probes)
 
     def variances(self) -> np.ndarray:
         variances = np.square(self.root).sum(1)
-        if self.band_variances is not None:
-            variances[: len(self.band_variances)] += self.band_variances
-        return variances
+        if self.band is not None:
+            variances[: len(self.band)] += self.band.variances
+        return np.where(self.unsupported, np.nan, variances)
 
-    def errors_of(self, rows: np.ndarray) -> np.ndarray:
-        """The standard errors of rows @ parameters."""
+    def errors(self, rows: np.ndarray | None = None) -> Errors:
+        """Of rows @ parameters, or of every parameter."""
+        if rows is None:
+            banded = np.zeros(0) if self.band is None else self.band.variances
+            return self.errors_from(self.directions, np.pad(banded, (0, len(self.root) - len(banded))))
         used = np.flatnonzero(rows.any(0))
-        return np.sqrt(np.abs(((rows[:, used] @ self.between(used)) * rows[:, used]).sum(1)))
+        directions = self.directions[used]
+        loose = used[np.isnan(directions).any(1)]
+        changes = rows[:, used] @ np.nan_to_num(directions)
+        changes[rows[:, loose].any(1)] = np.nan
+        return self.errors_from(changes, 0 if self.band is None else self.band.variances_of(rows[:, : len(self.band)]))
 
-    def dense_root(self) -> np.ndarray:
-        """A matrix whose outer product is the whole covariance."""
+    def errors_from(self, changes: np.ndarray, banded: Any = 0) -> Errors:
+        """From changes (..., k) along `directions`, and the variances that the band gives the same quantities."""
+        along_root, loadings = np.split(changes, [self.root.shape[1]], axis=-1)
+        variances = np.abs(np.einsum("...k,...k->...", along_root, along_root) + banded)
+        reference = self.freedom.reference(loadings, variances)
+        if isinstance(self.freedom, ByLeverage):
+            variances = np.where(np.isnan(reference.df), np.nan, variances)
+        return Errors(np.sqrt(variances), reference)
+
+    def loadings(self, rows: np.ndarray) -> np.ndarray:
+        """Of rows @ parameters, for the `freedom`."""
+        return rows[:, :0] if self.freedom.probes is None else rows @ self.freedom.probes
+
+    def check_complete(self) -> None:
         if np.isnan(self.root).any():
             raise DataError("Some parameters have no standard error, so nothing that depends on them has one.")
-        return _with_band(self.root, self.band)
 
-    def between(self, rows: np.ndarray) -> np.ndarray:
-        """The covariance matrix of the parameters at these positions."""
-        matrix = self.root[rows] @ self.root[rows].T
-        if self.band is not None:
-            diagonal, off = np.asarray(self.band.diagonal), np.asarray(self.band.off_diagonal)
-            inside = np.flatnonzero(rows < len(diagonal))
-            units = np.arange(len(diagonal))[:, None] == rows[inside]
-            inverse = solve_banded((1, 1), [np.pad(off, (1, 0)), diagonal, np.pad(off, (0, 1))], units.astype(float))
-            matrix[np.ix_(inside, inside)] += inverse[rows[inside]]
+    def between(self, positions: np.ndarray) -> np.ndarray:
+        """The covariance matrix of the parameters at these positions, whether or not the clusters support them."""
+        matrix = self.root[positions] @ self.root[positions].T
+        if self.band is not None and (inside := np.flatnonzero(positions < len(self.band))).size:
+            matrix[np.ix_(inside, inside)] += self.band.between(
+                1.0 * (positions[inside, None] == np.arange(len(self.band)))
+            )
         return matrix
 
-
-def _with_band(root: np.ndarray, band: Band | None) -> np.ndarray:
-    """`root` with further columns for the inverse of the band."""
-    if band is None:
-        return root
-    upper = cholesky_banded([np.pad(band.off_diagonal, (1, 0)), band.diagonal])
-    of_band = solve_banded((0, 1), upper, np.eye(len(band.diagonal)))
-    return np.hstack([root, np.pad(of_band, ((0, len(root) - len(of_band)), (0, 0)))])
+    def moved(self, change: Callable[[np.ndarray], np.ndarray], unit: float) -> "Covariance":
+        """For other parameters. `change` maps directions linearly, and multiplies the band's thresholds by `unit`."""
+        freedom = self.freedom
+        if not isinstance(freedom, Even):
+            freedom = replace(freedom, probes=change(freedom.probes))
+        return Covariance(change(self.root), None if self.band is None else self.band.times(unit), freedom)
 
 
-def model_covariance(model: Model, solution: Solution) -> Covariance:
-    """J H^-1 J', where H is the observed information and J the Jacobian of the user's parameters."""
-    root, band = _in_user_units(model, solution, solution.curvature.root), solution.curvature.band
-    if band is None:
-        return Covariance(root)
-    unit = solution.scaling.jacobian(model, solution.minimum.params, np.eye(model.size, 1))[0, 0]
-    band = band._replace(diagonal=band.diagonal / unit**2, off_diagonal=band.off_diagonal / unit**2)
-    return Covariance(root, band, np.asarray(band_inverse_diagonal(band)))
+def internal_covariance(solution: Solution) -> Covariance:
+    """The inverse of the observed information, in the internal parameters."""
+    band = solution.curvature.band
+    return Covariance(solution.curvature.root, None if band is None else BandCovariance.of(band))
 
 
-def sandwich_covariance(model: Model, solution: Solution, meat: np.ndarray) -> Covariance:
-    """J H^-1 M H^-1 J', where the meat M is the sum of the independent units' outer products of scores."""
-    root = _with_band(solution.curvature.root, solution.curvature.band)
-    values, vectors = np.linalg.eigh(root.T @ meat @ root)
-    return Covariance(_in_user_units(model, solution, root @ (vectors * np.sqrt(np.abs(values)))))
-
-
-def _in_user_units(model: Model, solution: Solution, root: np.ndarray) -> np.ndarray:
-    """A parameter that a flat direction moves has no standard error."""
-    params, curvature = solution.minimum.params, solution.curvature
-    root = solution.scaling.jacobian(model, params, root)
+def in_user_units(model: Model, solution: Solution, internal: Covariance) -> Covariance:
+    """J V J', where J is the Jacobian of the user's parameters. One that a flat direction moves has no error."""
+    params, curvature, scaling = solution.minimum.params, solution.curvature, solution.scaling
+    unit = 1.0 if internal.band is None else scaling.jacobian(model, params, np.eye(model.size, 1))[0, 0]
+    covariance = internal.moved(lambda directions: scaling.jacobian(model, params, directions), unit)
     if not curvature.firm.all():
-        root[moved_by(model, solution.scaling, params, curvature.flat)] = np.nan
-    return root
+        covariance.root[moved_by(model, scaling, params, curvature.flat)] = np.nan
+    return covariance

@@ -1,4 +1,8 @@
-"""The delta method, by autodiff, for probabilities, their averages and contrasts of linear predictors."""
+"""The delta method, by autodiff, for probabilities, their averages and contrasts of linear predictors.
+
+A quantity's errors follow from its changes along the covariance's `directions`. With a band of thresholds one more
+direction, which shifts them all, gives each cumulative probability's slope in the only threshold that it depends on.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,26 +14,57 @@ import numpy as np
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-from jaxordinal.errors import DataError
 from jaxordinal.inference.averaging import Rule, averaged
-from jaxordinal.inference.covariance import Covariance
+from jaxordinal.inference.covariance import Covariance, Errors
 from jaxordinal.inference.prediction import Latent, Slab, compiled_by_model, in_row_order
 from jaxordinal.model.scaling import Parameters
 from jaxordinal.runtime.compilation import compiled, in_float64
 
 T = TypeVar("T")
-MAX_LEVELS = 200
 
 
-def dense_root(covariance: Covariance, n_levels: int) -> np.ndarray:
-    """A matrix whose outer product is the covariance of `Parameters.flat()`."""
-    if n_levels > MAX_LEVELS:
-        raise DataError(f"Errors of probabilities are given for up to {MAX_LEVELS} levels, not {n_levels:,}.")
-    return covariance.dense_root()
+def directions_of(covariance: Covariance, n_cutpoints: int) -> np.ndarray:
+    """(parameters, k + 1). The last shifts every threshold."""
+    covariance.check_complete()
+    return np.column_stack([covariance.directions, np.arange(len(covariance.root)) < n_cutpoints])
 
 
-def weighted_sum(latent: Latent, weights: np.ndarray) -> np.ndarray:
-    """(K, 1 + parameters): the weighted sum of the rows' probabilities, then its Jacobian in `Parameters.flat()`."""
+def level_errors(covariance: Covariance, changes: np.ndarray) -> Errors:
+    """Of probabilities, or their weighted sums over rows, from their changes (..., K, k + 1)."""
+    if (band := covariance.band) is None:
+        return covariance.errors_from(changes[..., :-1])
+    slopes, edges = _threshold_slopes(changes), [(0, 0)] * (changes.ndim - 2) + [(1, 1)]
+    own, joint = np.pad(slopes**2 * band.variances, edges), slopes[..., :-1] * slopes[..., 1:] * band.covariances
+    return covariance.errors_from(changes[..., :-1], own[..., :-1] + own[..., 1:] - 2 * np.pad(joint, edges))
+
+
+def cumulative_errors(covariance: Covariance, changes: np.ndarray) -> Errors:
+    """Of the K - 1 cumulative probabilities, from the same changes."""
+    banded = 0 if covariance.band is None else _threshold_slopes(changes) ** 2 * covariance.band.variances
+    return covariance.errors_from(changes[..., :-1, :-1].cumsum(-2), banded)
+
+
+def mean_changes(covariance: Covariance, changes: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Of each row's mean score: its changes (rows, k + 1), and its variance from any band."""
+    banded = np.zeros(len(changes))
+    if covariance.band is not None:
+        banded = covariance.band.variances_of(_threshold_slopes(changes) * np.diff(scores))
+    return np.einsum("nlk,l->nk", changes, scores - np.median(scores)), banded
+
+
+def _threshold_slopes(changes: np.ndarray) -> np.ndarray:
+    return changes[..., :-1, -1].cumsum(-1)
+
+
+def weighted_sum(latent: Latent, weights: np.ndarray, directions: np.ndarray) -> np.ndarray:
+    """(K, 1 + k): the weighted sum of the rows' probabilities, then its changes along the directions."""
+    n_levels = len(latent.parameters.thresholds) + 1
+    if directions.shape[1] < n_levels:  # A derivative for each direction then costs less than one for each level.
+
+        def of_slab(rows: slice, probs: np.ndarray, changes: np.ndarray) -> np.ndarray:
+            return np.column_stack([weights[rows] @ probs, np.einsum("n,nlk->lk", weights[rows], changes)])
+
+        return np.sum(probability_changes(latent, directions, of_slab, summed=True), axis=0)
 
     def work(rows: slice, slab: Slab) -> np.ndarray:
         total: Any = 0
@@ -40,39 +75,46 @@ def weighted_sum(latent: Latent, weights: np.ndarray) -> np.ndarray:
             )
         return total
 
-    return np.sum(latent.by_slab(work, (len(latent.parameters.thresholds) + 1) ** 2), axis=0)
+    total = np.sum(latent.by_slab(work, n_levels**2, summed=True), axis=0)
+    return np.column_stack([total[:, 0], total[:, 1:] @ directions])
 
 
-def probability_changes(latent: Latent, root: np.ndarray, summarize: Callable[[np.ndarray, np.ndarray], T]) -> list[T]:
-    """Summaries of each slab's probabilities (rows, K), and their change (columns of `root`, rows, K)."""
+def probability_changes(
+    latent: Latent,
+    directions: np.ndarray,
+    summarize: Callable[[slice, np.ndarray, np.ndarray], T],
+    *,
+    summed: bool = False,
+) -> list[T]:
+    """Summaries of each slab's rows, their probabilities (rows, K), and their changes (rows, K, k)."""
 
     def work(rows: slice, slab: Slab) -> T:
         probs, changes = [], []
         for positions, part, rule in latent.by_cost(rows, slab):
-            found = _changes(latent.parameters, part, root, rule, family=latent.family, link=latent.link)
+            found = _changes(latent.parameters, part, directions, rule, family=latent.family, link=latent.link)
             probs.append((positions, found[0]))
             changes.append((positions, found[1]))
-        return summarize(in_row_order(probs), in_row_order(changes))
+        return summarize(rows, in_row_order(probs), np.moveaxis(in_row_order(changes), 0, -1))
 
-    return latent.by_slab(work, (len(latent.parameters.thresholds) + 1) * root.shape[1])
+    return latent.by_slab(work, (len(latent.parameters.thresholds) + 1) * directions.shape[1], summed=summed)
 
 
-def bounded_interval(share: np.ndarray, error: np.ndarray, critical: float) -> tuple[np.ndarray, np.ndarray]:
-    """A Wald interval on the logit scale, so inside [0, 1]."""
+def bounded_interval(share: np.ndarray, rest: np.ndarray, margin: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A Wald interval on the logit scale, so inside [0, 1]. `rest` is 1 - share, to its own precision."""
     with np.errstate(all="ignore"):
-        factor = np.exp(np.minimum(critical * error / (share * (1 - share)), 700))
-        lower, upper = (share / (share + (1 - share) * f) for f in (factor, 1 / factor))
-    certain = (share <= 0) | (share >= 1)
+        factor = np.exp(np.minimum(margin / (share * rest), 700))
+        lower, upper = (share / (share + rest * f) for f in (factor, 1 / factor))
+    certain = (share <= 0) | (rest <= 0)
     return np.where(certain, share, lower), np.where(certain, share, upper)
 
 
-def log_odds_ratios(pair: Latent, covariance: Covariance) -> tuple[np.ndarray, np.ndarray]:
-    """eta of the second row less eta of the first, and its error: by cutpoint, or once if all agree."""
+def log_odds_ratios(pair: Latent, covariance: Covariance) -> tuple[np.ndarray, Errors]:
+    """eta of the second row less eta of the first, and its errors: by cutpoint, or once if all agree."""
     parameters, (slab,) = pair.parameters, pair.by_slab(lambda _, slab: slab)
     shown = len(parameters.thresholds) if parameters.varying.size or parameters.scale.size else 1
     with in_float64():
         estimate, jacobian = jax.device_get(_difference(parameters, slab, np.arange(shown)))
-    return estimate, covariance.errors_of(jacobian)
+    return estimate, covariance.errors(jacobian)
 
 
 @compiled

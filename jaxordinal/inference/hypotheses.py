@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxordinal.errors import DataError
 from jaxordinal.inference import wald
+from jaxordinal.inference.freedom import Even, Reference
 from jaxordinal.inference.optimum import Optimum
 from jaxordinal.inference.restricted import Restricted
 
@@ -30,7 +31,8 @@ class Hypothesis(NamedTuple):
         return not (in_units & (self.rows[:, is_scale].any(1) | (self.target != 0))).any()
 
 
-def wald_test(optimum: Optimum, hypothesis: Hypothesis) -> wald.Test:
+def _tested(optimum: Optimum, hypothesis: Hypothesis) -> tuple[Optimum, np.ndarray, np.ndarray]:
+    """The fit in the units that suit a hypothesis, and the standardised rows and target of what it adds."""
     optimum = optimum.at_mean_scale() if hypothesis.is_free_of_unit(optimum) else optimum
     rows, target = _standardized(optimum, hypothesis.rows, hypothesis.target)
     used = np.flatnonzero(rows.any(0))
@@ -40,8 +42,27 @@ def wald_test(optimum: Optimum, hypothesis: Hypothesis) -> wald.Test:
         overlap = granted[:, used] @ optimum.model_covariance.between(used) @ rows[:, used].T
         rest = np.linalg.svd(overlap)[2][len(granted) :]
         rows, target = rest @ rows, rest @ target
+    return optimum, rows, target
+
+
+def wald_test(optimum: Optimum, hypothesis: Hypothesis) -> wald.Test:
+    optimum, rows, target = _tested(optimum, hypothesis)
+    used = np.flatnonzero(rows.any(0))
     covariance = rows[:, used] @ optimum.covariance.between(used) @ rows[:, used].T
-    return wald.joint_test(rows @ optimum.parameters.flat() - target, covariance, optimum.clusters)
+    estimate = rows @ optimum.parameters.flat() - target
+    return wald.joint_test(estimate, covariance, optimum.covariance.freedom, optimum.covariance.loadings(rows))
+
+
+def ratio_reference(optimum: Optimum, hypothesis: Hypothesis) -> Reference:
+    """What the likelihood ratio of a hypothesis is referred to. Only few groups make that other than chi-squared."""
+    if isinstance(optimum.covariance.freedom, Even):
+        return Reference()
+    optimum, rows, _ = _tested(optimum, hypothesis)
+    return (
+        optimum.covariance.freedom.joint(optimum.covariance.loadings(rows), np.ones(len(rows)))
+        if len(rows)
+        else Reference()
+    )
 
 
 def ratio_tests(refits: Restricted, optimum: Optimum, hypotheses: Sequence[Hypothesis]) -> list[wald.Test]:
@@ -60,7 +81,9 @@ def ratio_tests(refits: Restricted, optimum: Optimum, hypotheses: Sequence[Hypot
     for hypothesis in hypotheses:
         ratio, df = loss(hypothesis)
         granted_ratio, granted_df = (0.0, 0) if hypothesis.granted is None else loss(Hypothesis(hypothesis.granted))
-        tests.append(wald.chi_squared_test(ratio - granted_ratio, df - granted_df))
+        tests.append(
+            wald.likelihood_ratio_test(ratio - granted_ratio, df - granted_df, ratio_reference(optimum, hypothesis))
+        )
     return tests
 
 

@@ -15,32 +15,37 @@ _ANGLES, _ZOOMS = 17, 6
 
 
 class Estimates(NamedTuple):
-    """Linear combinations of the parameters. `z` is for the hypothesis that each is 0."""
+    """Linear combinations of the parameters. `z` and `p_value` are for the hypothesis that each is 0."""
 
     estimate: np.ndarray
     se: np.ndarray
+    df: np.ndarray
     z: np.ndarray
+    p_value: np.ndarray
     lower: np.ndarray
     upper: np.ndarray
 
 
-def wald_estimates(optimum: Optimum, critical: float, rows: np.ndarray | None = None) -> Estimates:
-    """Of `rows @ Parameters.flat()`, or of every parameter. The intervals reach so many errors to each side."""
+def wald_estimates(optimum: Optimum, level: float, rows: np.ndarray | None = None) -> Estimates:
+    """Of `rows @ Parameters.flat()`, or of every parameter."""
 
     def combined(values: np.ndarray) -> np.ndarray:
         return values if rows is None else rows @ values
 
-    def with_errors(fit: Optimum) -> tuple[np.ndarray, np.ndarray]:
-        errors = np.sqrt(fit.covariance.variances()) if rows is None else fit.covariance.errors_of(rows)
-        return combined(fit.parameters.flat()), errors
+    def as_they_stand(fit: Optimum) -> tuple[Estimates, np.ndarray]:
+        estimate, (se, reference) = combined(fit.parameters.flat()), fit.covariance.errors(rows)
+        z, critical, df = estimate / se, reference.critical(level), np.broadcast_to(reference.df, se.shape)
+        return Estimates(
+            estimate, se, df, z, reference.p_value(z), estimate - critical * se, estimate + critical * se
+        ), critical
 
-    estimate, se = with_errors(optimum)
     with np.errstate(divide="ignore", invalid="ignore"):
-        plain = Estimates(estimate, se, estimate / se, estimate - critical * se, estimate + critical * se)
+        plain, _ = as_they_stand(optimum)
         if not optimum.scale_means.any():
             return plain
         powers, centred = optimum.parameters.unit_powers(), optimum.at_mean_scale()
-        value, error = with_errors(centred)
+        at_mean, critical = as_they_stand(centred)
+        value, error = at_mean.estimate, at_mean.se
         unit_root = optimum.scale_means @ centred.covariance.root[powers == 0]
         unit_error = np.linalg.norm(unit_root)
         correlation = np.clip(combined(centred.covariance.root @ unit_root) / error / unit_error, -1, 1)
@@ -51,10 +56,10 @@ def wald_estimates(optimum: Optimum, critical: float, rows: np.ndarray | None = 
             for side in (-1, 1)
         )
         in_units = powers == 1 if rows is None else ~rows[:, powers != 1].any(1)
-        return Estimates(estimate, se, *np.where(in_units, [value / error, lower, upper], plain[2:]))
+        return Estimates(*plain[:2], *np.where(in_units, at_mean._replace(lower=lower, upper=upper)[2:], plain[2:]))
 
 
-def _largest(value: np.ndarray, critical: np.ndarray, unit_margin: float, correlation: np.ndarray) -> np.ndarray:
+def _largest(value: np.ndarray, critical: np.ndarray, unit_margin: np.ndarray, correlation: np.ndarray) -> np.ndarray:
     """The largest value times exp(change of the log unit), on the confidence ellipse of the two.
 
     It is 0 just when the value is `reach` below 0, so the interval agrees with the test.

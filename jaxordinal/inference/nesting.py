@@ -17,7 +17,7 @@ def is_nested(small: Task, large: Task) -> bool:
     if small.model.link != large.model.link or (len(families) > 1 and small.problem.n_categories > 2):
         return False
     offsets = [np.zeros(inner.n_rows) if design.offset is None else design.offset for design in (inner, outer)]
-    structured = small.model.free_cuts <= large.model.free_cuts and (
+    structured = (
         _STRUCTURES.index(small.model.thresholds) <= _STRUCTURES.index(large.model.thresholds)
         or small.model.free_cuts == large.model.free_cuts
     )

@@ -5,21 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from jaxordinal.fitting.constraints import clear_rounding
 from jaxordinal.fitting.maximize import find_maximum
 from jaxordinal.fitting.search import Search
 from jaxordinal.fitting.solve import Solution
-from jaxordinal.fitting.status import FitFailure, Status
 from jaxordinal.fitting.task import Task
-from jaxordinal.inference.covariance import Covariance, model_covariance, sandwich_covariance
-from jaxordinal.inference.sandwich import meat
+from jaxordinal.fitting.user_units import estimates_of
+from jaxordinal.inference.covariance import Covariance, in_user_units, internal_covariance
+from jaxordinal.inference.few_groups import by_groups
+from jaxordinal.inference.robust import robust_covariance
 from jaxordinal.model.model import Coefficients
 from jaxordinal.model.scaling import Parameters, Scaling
-from jaxordinal.sources.problem import Problem
-
-# A float ends near exp(709). The variance of a slope holds the unit squared, and that of a variance its fourth power.
-_LARGEST_LOG_UNIT, _LARGEST_MIXED_LOG_UNIT = 300, 150
-_ZERO_ROOT = 1e-5  # In internal units. Newton's last step leaves a root of 0 far nearer than this.
+from jaxordinal.sources.sampling import ErrorKind
 
 
 @dataclass(frozen=True)
@@ -39,8 +35,10 @@ class Optimum:
     """A verified maximum of the likelihood.
 
     Attributes:
-        covariance: of `parameters.flat()`: the sandwich if there is one, and else `model_covariance`.
-        clusters: the number of independent units behind the sandwich, or None.
+        covariance: of `parameters.flat()`, of the kind that `errors` names.
+        model_covariance: the inverse of the observed information.
+        clusters: the number of units or replicates behind any other kind, or None.
+        weighted: whether the weights are sampling weights, so that `loglik` is only a pseudo-likelihood.
         scale_means: the weighted mean of each scale column.
         internal: the parameters under `scaling`, from which the fit can be taken up again.
         passes: over the data.
@@ -52,7 +50,9 @@ class Optimum:
     parameters: Parameters
     covariance: Covariance
     model_covariance: Covariance
+    errors: ErrorKind
     clusters: float | None
+    weighted: bool
     scaling: Scaling
     scale_means: np.ndarray
     internal: np.ndarray
@@ -82,21 +82,16 @@ class Optimum:
             return self
         parameters, powers, unit = self.parameters, self.parameters.unit_powers(), np.exp(self.log_unit)
 
-        def moved(covariance: Covariance) -> Covariance:
+        def change(directions: np.ndarray) -> np.ndarray:
             # The derivative of theta / unit^k is (d theta - k theta m' d gamma) / unit^k.
-            root, band = covariance.root, covariance.band
-            unit_changes = self.scale_means @ root[powers == 0]
-            root = (root - np.outer(powers * parameters.flat(), unit_changes)) / unit ** powers[:, None]
-            if band is None or covariance.band_variances is None:
-                return Covariance(root)
-            band = band._replace(diagonal=band.diagonal * unit**2, off_diagonal=band.off_diagonal * unit**2)
-            return Covariance(root, band, covariance.band_variances / unit**2)
+            unit_changes = self.scale_means @ directions[powers == 0]
+            return (directions - np.outer(powers * parameters.flat(), unit_changes)) / unit ** powers[:, None]
 
         return replace(
             self,
             parameters=parameters.in_units_of(unit),
-            covariance=moved(self.covariance),
-            model_covariance=moved(self.model_covariance),
+            covariance=self.covariance.moved(change, 1 / unit),
+            model_covariance=self.model_covariance.moved(change, 1 / unit),
             scaling=replace(self.scaling, at_mean_scale=True),
             scale_means=np.zeros_like(self.scale_means),
         )
@@ -121,27 +116,23 @@ def maximize(task: Task) -> Optimum:
 
 def _in_user_units(search: Search, solution: Solution, passes: int) -> Optimum:
     model, scaling, minimum = search.model, search.scaling, solution.minimum
-    rows: Any = search.task.rows
-    internal = model.unpack(minimum.params)
-    internal = internal._replace(roots=tuple(np.where(np.abs(root) < _ZERO_ROOT, 0, root) for root in internal.roots))
-    log_unit = scaling.log_unit(internal)
-    if not abs(log_unit) < (_LARGEST_MIXED_LOG_UNIT if model.random else _LARGEST_LOG_UNIT):
-        raise FitFailure(Status.OVERFLOWING, detail=f"{log_unit:.0f}")
-    parameters = scaling.to_user(internal)
-    if search.regions:
-        largest = rows.reduce(_largest_varying, lambda first, second: np.maximum(first, second))
-        parameters = clear_rounding(parameters, search.regions, largest, np.exp(log_unit))
-
-    covariance = plain = model_covariance(model, solution)
-    if robust := rows.outline.robust:
-        covariance = sandwich_covariance(model, solution, meat(search, minimum.params, minimum.warm))
+    sampling, (internal, parameters) = search.task.rows.outline.sampling, estimates_of(search, solution)
+    plain = internal_covariance(solution)
+    if model.random and not sampling.robust:
+        plain = replace(plain, freedom=by_groups(search, solution))
+    covariance = plain = in_user_units(model, solution, plain)
+    clusters = None
+    if sampling.robust:
+        covariance, clusters = robust_covariance(search, solution, plain)
     penalty = search.objective.penalty
     modes = search.resident.by_batch(minimum.warm) if model.random else []
     return Optimum(
         parameters=parameters,
         covariance=covariance,
         model_covariance=plain,
-        clusters=float(rows.n_clusters or search.counts.sum()) if robust else None,
+        errors=sampling.errors,
+        clusters=clusters,
+        weighted=sampling.weighted,
         scaling=scaling,
         scale_means=scaling.scale.centre,
         internal=minimum.params,
@@ -153,10 +144,6 @@ def _in_user_units(search: Search, solution: Solution, passes: int) -> Optimum:
         nodes=model.nodes,
         active=frozenset((min(oracle, 1), pair) for oracle, pair in minimum.active),  # Rays belong to `valid_on`.
     )
-
-
-def _largest_varying(part: Problem) -> np.ndarray:
-    return np.array([max(-column.min(), column.max()) for column in part.design.varying])
 
 
 def _random_effects(search: Search, internal: Coefficients, by_batch: list[Any], factor: int) -> RandomEffects:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from scipy import linalg, special
@@ -11,8 +12,11 @@ from jaxordinal.fitting.remote import Fences
 from jaxordinal.fitting.search import Search
 from jaxordinal.fitting.task import Task, model_of
 from jaxordinal.inference import wald
+from jaxordinal.inference.freedom import Even, Freedom
 from jaxordinal.inference.optimum import Optimum, maximize
-from jaxordinal.inference.sandwich import meat, sums_by_label
+from jaxordinal.inference.replicate_weights import replicate_scores
+from jaxordinal.inference.sandwich import meat
+from jaxordinal.inference.scores import Scores, sums_by_label
 from jaxordinal.kernels.families import in_expectation
 from jaxordinal.model.model import Model
 from jaxordinal.sources.problem import Design, Problem, stacked
@@ -41,21 +45,21 @@ def score_tests(
         spans: for each test, (shared columns, m): the moves of the slopes that may differ by cutpoint.
         stretches: if they may differ only between runs of cutpoints, each one's run.
     """
-    problem, design = task.rows.outline, task.rows.outline.design
+    robust, design = task.rows.outline.sampling.robust, task.rows.outline.design
     model = replace(task.model, varying=task.model.varying + task.model.shared, shared=0)
-    embedding, constant = _embedding(task.model, model)
+    embedding = _embedding(task.model, model)
     with replace(task, model=model).setting():
         params = embedding @ optimum.internal
         search = Search.of(task, optimum.scaling).with_model(model, keep=False)
         modes = None
-        if problem.robust or model.random:
+        if robust or model.random:
             evaluation, modes = search.objective(params)
             gradient, information = np.asarray(evaluation.gradient), np.asarray(evaluation.information.dense)
         else:
             gradient = np.asarray(search.objective.value_and_gradient(params)[0][1])
             information = _information(search, params, expected=True)
-        variability = meat(search, params, modes) if problem.robust else information
-        if model.random and not problem.robust:
+        variability = _variability(search, params, modes) if robust else information
+        if model.random and not robust:
             information = variability = information - _row_noise(search, optimum, params)
 
     rotation, count = optimum.scaling.location.rotation, model.varying
@@ -64,7 +68,7 @@ def score_tests(
     profiles = np.eye(model.free_cuts)
     if stretches is not None and model.thresholds == "flexible":
         profiles = 1.0 * (stretches[:, None] == np.unique(stretches))
-    profiles = profiles @ linalg.null_space((constant @ profiles)[None])
+    profiles = profiles @ linalg.null_space((model.constant_cuts @ profiles)[None])
     own_slope = (own_slope * optimum.scaling.location.spread)[:, len(design.varying) :]
     tests = []
     for span in spans:
@@ -73,8 +77,23 @@ def score_tests(
         departures = np.kron(profiles, slopes)
         departures = np.pad(departures, ((0, model.size - len(departures)), (0, 0)))
         efficient = departures - embedding @ (nuisance @ departures)
-        tests.append(_score_test(gradient @ efficient, efficient.T @ variability @ efficient, optimum.clusters))
+        tests.append(_score_test(gradient @ efficient, efficient.T @ variability @ efficient, optimum))
     return tests
+
+
+def _variability(search: Search, params: np.ndarray, modes: Any) -> np.ndarray:
+    """The covariance of the gradient, by how the rows were drawn."""
+    if search.task.rows.outline.sampling.errors == "replicates":
+        root = replicate_scores(search, params)
+        return root @ root.T
+    return meat(Scores(search, params, np.eye(len(params)), modes)).along
+
+
+def _freedom(optimum: Optimum) -> Freedom:
+    """These tests have a plain sandwich, also where the fit has the jackknife. Their slopes do not go by group."""
+    if optimum.clusters is None:
+        return Even()
+    return Even.of_sandwich(optimum.clusters) if optimum.errors == "jackknife" else optimum.covariance.freedom
 
 
 def _information(search: Search, params: np.ndarray, *, expected: bool) -> np.ndarray:
@@ -110,33 +129,33 @@ def _row_noise(search: Search, optimum: Optimum, params: np.ndarray) -> np.ndarr
     return noise
 
 
-def _embedding(null: Model, wider: Model) -> tuple[np.ndarray, np.ndarray]:
-    """The matrix that puts the fit's parameters in the wider model, and the free cuts of a constant."""
-    constant = np.linalg.lstsq(null.cut_basis, np.ones(null.cutpoints))[0]
+def _embedding(null: Model, wider: Model) -> np.ndarray:
+    """The matrix that puts the fit's parameters in the wider model."""
     slots = np.eye(1 + wider.varying)
     of_varying = np.kron(np.eye(null.free_cuts), slots[:, : 1 + null.varying])
-    cuts = np.hstack([of_varying, np.kron(constant[:, None], slots[:, 1 + null.varying :])])
+    cuts = np.hstack([of_varying, np.kron(null.constant_cuts[:, None], slots[:, 1 + null.varying :])])
     rest = np.eye(null.size - null.positions.shared.stop)
-    return linalg.block_diag(cuts, np.zeros((wider.shared, 0)), rest), constant
+    return linalg.block_diag(cuts, np.zeros((wider.shared, 0)), rest)
 
 
-def _score_test(score: np.ndarray, variance: np.ndarray, clusters: float | None) -> wald.Test:
+def _score_test(score: np.ndarray, variance: np.ndarray, optimum: Optimum) -> wald.Test:
     if not len(score):
         return wald.NOTHING_TO_TEST
-    df, values = len(score), np.linalg.eigvalsh(variance)
-    wald.check_enough_clusters(df, clusters)
+    df, values, freedom = len(score), np.linalg.eigvalsh(variance), _freedom(optimum)
+    wald.check_enough_clusters(df, freedom)
     if not values[0] > 1e-10 * values[-1]:
         raise DataError(
             "The data hold too little information on some cutpoint-specific slope, so the score test is "
             "undefined. Merge sparse levels, or use method='lr'."
         )
     statistic = float(score @ np.linalg.solve(variance, score))
-    # With a sandwich the statistic cannot exceed G. Stretched like this, it is a Wald statistic.
+    # A sandwich is not centred, so its statistic cannot exceed G. Stretched like this, it is a Wald statistic.
+    clusters = optimum.clusters if optimum.errors in ("sandwich", "jackknife") else None
     stretched = statistic if clusters is None else clusters * statistic / max(clusters - statistic, 1e-300)
-    return wald.Test(statistic, df, float(wald.p_value(stretched, df, clusters)))
+    return wald.Test(statistic, df, freedom.joint(np.zeros((df, 0)), np.ones(df)).joint_p_value(stretched, df))
 
 
-def brant_tests(task: Task, clusters: float | None, contrasts: Sequence[np.ndarray]) -> list[wald.Test]:
+def brant_tests(task: Task, optimum: Optimum, contrasts: Sequence[np.ndarray]) -> list[wald.Test]:
     """Wald tests on a separate logistic regression at each cutpoint, allowing for the rows that they share.
 
     Each of `contrasts`, (m, location columns), picks the slopes that one test compares.
@@ -161,7 +180,7 @@ def brant_tests(task: Task, clusters: float | None, contrasts: Sequence[np.ndarr
     def block(j: int, k: int) -> np.ndarray:
         return (x * (weights * (p[max(j, k)] - p[j] * p[k]))) @ x.T
 
-    if problem.robust:
+    if problem.sampling.robust:
         scores = ((above - p)[:, None] * x).reshape(-1, n_rows).T
         if problem.clusters is None:
             sums = scores * np.sqrt(weights)[:, None]
@@ -176,5 +195,6 @@ def brant_tests(task: Task, clusters: float | None, contrasts: Sequence[np.ndarr
     for chosen in contrasts:
         rows = np.kron(np.diff(np.eye(n_cuts), axis=0), np.pad(chosen / spread, ((0, 0), (1, 0))))
         rows = wald.independent_rows(rows @ bread @ rows.T, np.zeros(len(rows))) @ rows if len(rows) else rows
-        tests.append(wald.joint_test(rows @ np.ravel(estimates), rows @ bread @ filling @ bread @ rows.T, clusters))
+        covariance = rows @ bread @ filling @ bread @ rows.T
+        tests.append(wald.joint_test(rows @ np.ravel(estimates), covariance, _freedom(optimum), rows[:, :0]))
     return tests

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, reduce
 from itertools import chain
+from operator import add
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -75,8 +76,11 @@ class Latent:
     def take(self, rows: np.ndarray) -> "Latent":
         return replace(self, design=self.design.take(rows))
 
-    def by_slab(self, work: Callable[[slice, Slab], T], numbers_in_row: int = 0) -> list[T]:
-        """`work` on each slab, across the cores. `numbers_in_row` is the size of its result, by default K."""
+    def by_slab(self, work: Callable[[slice, Slab], T], numbers_in_row: int = 0, *, summed: bool = False) -> list[T]:
+        """`work` on each slab, across the cores. `numbers_in_row` is the size of its result, by default K.
+
+        With `summed`, each core adds its results up as it goes.
+        """
         n_rows, tuning = self.design.n_rows, Devices().tuning
         affordable = tuning.prediction_numbers // (numbers_in_row or len(self.parameters.thresholds) + 1)
         most = max(min(tuning.prediction_rows, affordable, tuning.budget // (16 * len(self.design.columns) + 16)), 1)
@@ -84,7 +88,8 @@ class Latent:
         runs = spans(n_rows, height)
 
         def run(numbers: Iterable[int]) -> list[T]:
-            return [work(runs[number], self._slab(runs[number], height)) for number in numbers]
+            results = (work(runs[number], self._slab(runs[number], height)) for number in numbers)
+            return [reduce(add, results)] if summed and runs else list(results)
 
         with in_float64():
             if n_rows <= SMALL_DATA:
@@ -195,7 +200,7 @@ def _ranges(parameters: Parameters, slab: Slab) -> tuple[Array, Array, Array]:
 @compiled
 def _crossed_pairs(cuts: Array, batch: Batch) -> Array:
     found = gaps(cuts, batch)
-    return jnp.where(found.min(0) < 0, found.argmin(0), -1).astype(jnp.int32)
+    return jnp.where((found < 0).any(0), found.argmin(0), -1).astype(jnp.int32)
 
 
 @compiled_by_model

@@ -13,6 +13,7 @@ from jaxordinal.errors import DataError, OrdinalError
 from jaxordinal.fitting.search import Search
 from jaxordinal.fitting.solve import settle
 from jaxordinal.fitting.status import FitFailure, Status
+from jaxordinal.fitting.support import innermost, open_levels, supported_levels
 from jaxordinal.fitting.task import Task
 from jaxordinal.inference.optimum import Optimum, maximize
 from jaxordinal.inference.prediction import Latent
@@ -24,6 +25,7 @@ from jaxordinal.optim.loops import minimize
 from jaxordinal.runtime.compilation import compiled
 from jaxordinal.runtime.threads import across_cores
 from jaxordinal.sources.problem import Problem
+from jaxordinal.sources.sampling import Strata
 from jaxordinal.sources.sizes import bytes_in_row
 from jaxordinal.sources.stacked import Stacked
 
@@ -54,6 +56,20 @@ def by_clusters(problem: Problem, clusters: np.ndarray, generator: np.random.Gen
     return replace(drawn, design=replace(drawn.design, groupings=groupings))
 
 
+def by_strata(problem: Problem, strata: Strata, clusters: np.ndarray, generator: np.random.Generator) -> Problem:
+    """Rao and Wu's (JASA, 1988): n - 1 of each stratum's n units, with weights rescaled to the design's variance."""
+    stratum = strata.of_cluster[clusters] if strata.rows_are_units else strata.of_cluster
+    draws, first = np.maximum(strata.sizes - 1, 0), np.cumsum(strata.sizes) - strata.sizes
+    drawn = np.repeat(first, draws) + generator.integers(np.repeat(strata.sizes, draws))
+    # The units that have fitted rows are the first of their stratum.
+    order, fitted = np.argsort(stratum, kind="stable"), np.bincount(stratum, minlength=len(first))
+    places = np.empty(len(stratum), int)
+    places[order] = np.arange(len(stratum)) + np.repeat(first - (np.cumsum(fitted) - fitted), fitted)
+    times = np.bincount(drawn, minlength=strata.sizes.sum())[places] * (strata.sizes / np.maximum(draws, 1))[stratum]
+    factors = 1 + np.sqrt(strata.unsampled[stratum]) * (times - 1)
+    return replace(problem, weights=problem.frequencies * (factors if strata.rows_are_units else factors[clusters]))
+
+
 def by_model(problem: Problem, latent: Latent, generator: np.random.Generator) -> Problem:
     return replace(problem, y=latent.with_new_effects(generator).draw(generator))
 
@@ -73,7 +89,7 @@ def refit_all(
 ) -> list[Outcome]:
     """Without random effects the replicates share `task`'s design, and differ in responses and weights."""
     model, outcomes = task.model, list[Outcome]()
-    if model.random or model.sparse_cuts or not model.link.log_concave:
+    if model.random or model.sparse_cuts or task.problem.top is not None or not model.link.log_concave:
         for replicate in replicates:
             outcomes.append(_refit_one(task, replicate))
             advance(1)
@@ -89,17 +105,43 @@ def refit_all(
     return outcomes
 
 
+def may_lack_levels(model: Model) -> bool:
+    """Whether a fit without some level is a fit of this model, in which that level's thresholds are tied."""
+    return model.family.can_cross and model.thresholds == "flexible" and not model.varying
+
+
 def _refit_one(task: Task, replicate: Problem) -> Outcome:
-    if not replicate.counts().all():
-        return "a level of the response is absent"
     if replicate.weights is not None:
         replicate = replicate.take(np.flatnonzero(replicate.weights))
+    levels = np.arange(replicate.n_categories)  # Those of the fit that the replicate still has.
+    kept = np.isin(levels, innermost(replicate.y, replicate.highest)[1]) if replicate.n_rows else levels < 0
+    if kept.sum() < 2 or not (kept.all() or may_lack_levels(task.model)):
+        return "a level of the response is absent"
+    task = replace(task, rows=replicate)
     try:
-        return maximize(replace(task, rows=replicate)).parameters.flat()
+        task, levels = _with_levels(task, kept), levels[kept]
+        kept = supported_levels(task)
+        while True:
+            task, levels = _with_levels(task, kept), levels[kept]
+            parameters = maximize(task).parameters
+            if (kept := open_levels(task, parameters)).all():
+                break
     except FitFailure as failure:
         return failure.status.name.lower()
     except OrdinalError as error:
         return str(error)
+    if len(levels) < replicate.n_categories:
+        if not may_lack_levels(task.model):
+            return "a level of the response is absent"
+        below = np.searchsorted(levels, np.arange(replicate.n_categories - 1), "right")
+        parameters = parameters._replace(thresholds=np.concatenate([[-np.inf], parameters.thresholds, [np.inf]])[below])
+    return parameters.flat()
+
+
+def _with_levels(task: Task, kept: np.ndarray) -> Task:
+    if kept.all():
+        return task
+    return replace(task, model=replace(task.model, cutpoints=int(kept.sum()) - 1), rows=task.problem.with_levels(kept))
 
 
 def _refit_mapped(

@@ -32,8 +32,8 @@ class Restricted:
 
     def __init__(self, search: Search, optimum: Optimum) -> None:
         self._search, self._optimum, model = search, optimum, search.model
-        self._band = model.band_size
-        self._directions = np.eye(model.size, model.size - self._band, -self._band)
+        self._band = model.cutpoints if model.banded else 0
+        self._directions = np.eye(model.size, model.size - model.band_size, -model.band_size)
         self._start = optimum.warm_start(search.task)
         self._modes: Any = None  # Each refit starts from the modes of the last.
 
@@ -59,15 +59,16 @@ class Restricted:
             last_miss = np.abs(miss).max()
         raise ConvergenceError("The hypothesis could not be imposed: no valid model may satisfy it.")
 
-    def interval(self, position: int, critical: float) -> tuple[float, float]:
-        """Where the signed root of the deviance is -critical and +critical. An end never reached is infinite."""
+    def interval(self, position: int, level: float) -> tuple[float, float]:
+        """Where the signed root of the deviance reaches its critical values. An end never reached is infinite."""
         centred, model = self._optimum.at_mean_scale(), self._search.model
         flat, power = centred.parameters.flat(), centred.parameters.unit_powers()[position]
-        error, variance = np.sqrt(centred.covariance.variances()[position]), power == 2
+        (error,), reference = centred.covariance.errors(np.eye(1, len(flat), position))
+        critical, variance = reference.ratio_critical(level), power == 2
         if variance:  # On the boundary its error is 0, so a tenth of a unit effect's variance stands in.
             unit = self._search.scaling.to_user(model.unpack(model.start(np.zeros(model.cutpoints)))).flat()
             error = error if flat[position] > 1e-3 * unit[position] else 0.4 * unit[position]
-        if not np.isfinite(error):
+        if not np.isfinite(error + critical):
             return np.nan, np.nan
         measure = self._linear(np.eye(1, len(flat), position) / error, at_mean_scale=True)
 
@@ -139,7 +140,7 @@ class Restricted:
         """At the point next to `params` where the measure is on its target. It bounds the profile from above."""
         slope = directional_derivatives(measure, params, self._directions)
         point = params + self._directions @ np.linalg.lstsq(slope, target - measure(params))[0]
-        return 2 * (float(self._search.objective(point, self._modes)[0].value) + self._optimum.loglik)
+        return 2 * (float(self._search.objective.value_and_gradient(point, self._modes)[0][0]) + self._optimum.loglik)
 
     def _linear(self, rows: np.ndarray, *, at_mean_scale: bool) -> Measure:
         model, scaling = self._search.model, replace(self._search.scaling, at_mean_scale=at_mean_scale)

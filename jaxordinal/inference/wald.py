@@ -1,15 +1,13 @@
-"""Wald intervals and tests, and the delta method for variance components.
-
-`clusters` is the number G of independent units behind a sandwich, or None. A sandwich from few
-units is noisy and too small, so its statistics are referred to Hotelling's distribution.
-"""
+"""Joint Wald tests, and the delta method for variance components."""
 
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import chdtrc, fdtrc, ndtri, stdtrit
 
-from jaxordinal.errors import DataError
+from jaxordinal.errors import DataError, warn
+from jaxordinal.inference.freedom import Freedom, Reference
+
+_SINGULAR = 1e-12  # Of the model's variance. A score of 0 is known to about 1e-8.
 
 
 class Test(NamedTuple):
@@ -21,37 +19,17 @@ class Test(NamedTuple):
 NOTHING_TO_TEST = Test(np.nan, 0, np.nan)  # As for a term whose columns are all aliased.
 
 
-def check_level(level: float) -> None:
-    if not isinstance(level, float | np.floating) or not 0 < level < 1:
-        raise DataError(f"level={level!r} must be a probability between 0 and 1, such as 0.95.")
+def likelihood_ratio_test(statistic: float, df: int, reference: Reference) -> Test:
+    """Rounding can leave the ratio just below 0."""
+    return Test(max(statistic, 0), df, reference.ratio_p_value(max(statistic, 0), df)) if df else NOTHING_TO_TEST
 
 
-def critical(level: float, clusters: float | None) -> float:
-    """How many standard errors an interval reaches to each side."""
-    check_level(level)
-    if clusters is None:
-        return float(ndtri((1 + level) / 2))
-    return float(stdtrit(clusters - 1, (1 + level) / 2) * np.sqrt(clusters / (clusters - 1)))
-
-
-def p_value(statistic: np.ndarray | float, df: int, clusters: float | None) -> np.ndarray:
-    """Of a Wald or likelihood-ratio statistic."""
-    if clusters is None:
-        return chdtrc(df, statistic)
-    check_enough_clusters(df, clusters)
-    return fdtrc(df, clusters - df, statistic * (clusters - df) / (df * clusters))
-
-
-def chi_squared_test(statistic: float, df: int) -> Test:
-    """Of a likelihood ratio, which rounding can leave just below 0."""
-    return Test(max(statistic, 0), df, float(chdtrc(df, max(statistic, 0)))) if df else NOTHING_TO_TEST
-
-
-def check_enough_clusters(df: int, clusters: float | None) -> None:
-    if clusters is not None and clusters <= df:
+def check_enough_clusters(df: int, freedom: Freedom) -> None:
+    if df > freedom.most_restrictions:
         raise DataError(
-            f"A joint test of {df} restrictions needs more than {df} clusters, but there are {clusters:g}: "
-            "their sandwich is singular. Test fewer terms at once."
+            f"A joint test of {df} restrictions needs more than {df} clusters, but there are "
+            f"{freedom.most_restrictions + 1:g}, counting one fewer for each further stratum: "
+            "their covariance is singular. Test fewer terms at once."
         )
 
 
@@ -71,18 +49,23 @@ def independent_rows(covariance: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     return (vectors[:, kept] / np.sqrt(values[kept])).T * scales
 
 
-def joint_test(estimate: np.ndarray, covariance: np.ndarray, clusters: float | None) -> Test:
-    """For standardised estimates, whose variance under the model is not far below 1."""
-    if not len(estimate):
+def joint_test(estimate: np.ndarray, covariance: np.ndarray, freedom: Freedom, loadings: np.ndarray) -> Test:
+    """For estimates that are uncorrelated and of variance 1 under the model."""
+    if not (count := len(estimate)):
         return NOTHING_TO_TEST
-    check_enough_clusters(len(estimate), clusters)
-    if clusters is not None and not np.linalg.eigvalsh(covariance)[0] > 1e-9:
+    check_enough_clusters(count, freedom)
+    values, vectors = np.linalg.eigh(np.nan_to_num(covariance))
+    parts = np.square(estimate @ vectors) / np.maximum(values, _SINGULAR)
+    reference = freedom.joint(vectors.T @ loadings, parts)
+    if np.isnan(reference.df) or np.isnan(covariance).any():
+        warn("A test is NaN, because too few clusters or groups bear on its slopes to show how much those vary.")
+        return Test(np.nan, count, np.nan)
+    if not values[0] > _SINGULAR * max(values[-1], 1):
         raise DataError(
             "The sandwich is singular for this test, as when a term gives clusters their own slopes: "
             "the clusters hold no replication of it. Use a random term instead."
         )
-    statistic = float(estimate @ np.linalg.solve(covariance, estimate))
-    return Test(statistic, len(estimate), float(p_value(statistic, len(estimate), clusters)))
+    return Test(float(parts.sum()), count, reference.joint_p_value(parts.sum(), count))
 
 
 def deviation(matrix: np.ndarray, covariance: np.ndarray, i: int, critical: float) -> tuple[float, float, float]:

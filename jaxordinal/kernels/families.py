@@ -43,7 +43,7 @@ class Family:
     """A way to turn K - 1 linear predictors into K probabilities.
 
     Attributes:
-        log_prob: of (link, predictors, y, K).
+        log_prob: of (link, predictors, y, K). One that touches two also takes `top`, as in `Batch`.
         null_thresholds: of (link, counts): the maximum-likelihood thresholds with no covariates.
         margins: of K: an array (K, m, touched). Category k loses no probability along a change of
             its touched predictors, however far it goes, exactly when `margins[k] @ change >= 0`.
@@ -55,7 +55,7 @@ class Family:
     """
 
     name: str
-    log_prob: Callable[[Link, Predictors, Array, int], Array] = field(repr=False)
+    log_prob: Callable[..., Array] = field(repr=False)
     null_thresholds: Callable[[Link, Array], Array] = field(repr=False)
     margins: Callable[[int], np.ndarray] = field(repr=False)
     equation: str
@@ -69,10 +69,11 @@ class Family:
         """Whether a probability is a difference of two curves, which must then be in order."""
         return self.touches_two
 
-    def touched(self, y: Array, n_categories: int) -> Array:
+    def touched(self, y: Array, n_categories: int, top: Array | None = None) -> Array:
         """The indices (touched, *rows) of the cutpoints that each row's probability depends on."""
         if self.touches_two:
-            return jnp.clip(y[None] - 1 + _positions(2, y), 0, n_categories - 2)
+            ends = y[None] - 1 + _positions(2, y) if top is None else jnp.stack([y - 1, top])
+            return jnp.clip(ends, 0, n_categories - 2)
         return _positions(n_categories - 1, y)
 
 
@@ -80,10 +81,10 @@ def _positions(count: int, y: Array) -> Array:
     return jax.lax.broadcasted_iota(y.dtype, (count, *y.shape), 0)
 
 
-def _cumulative(link: Link, predictors: Predictors, y: Array, n_categories: int) -> Array:
+def _cumulative(link: Link, predictors: Predictors, y: Array, n_categories: int, top: Array | None = None) -> Array:
     (below, above), location = predictors.cuts, predictors.location
     low, high, gap = map(predictors.rescaled, (below - location, above - location, above - below))
-    span = interval(low, high, gap, y > 0, y < n_categories - 1)
+    span = interval(low, high, gap, y > 0, (y if top is None else top) < n_categories - 1)
     return jnp.where(span.width < 0, jnp.nan, link.log_mass(span))
 
 

@@ -22,10 +22,19 @@ class RowDerivatives(NamedTuple):
     by_location: Predictors
     by_scale: Predictors | None
 
+    @property
+    def hessian(self) -> list[list[Array]]:
+        """In the order of `predictor_list`."""
+        by_cut = self.by_cut
+        if isinstance(by_cut, Predictors):
+            by_cut = [jax.tree.map(itemgetter(cut), by_cut) for cut in range(len(self.gradient.cuts))]
+        return [predictor_list(column) for column in (*by_cut, self.by_location, self.by_scale) if column is not None]
+
 
 def losses(model: Model, batch: Batch, point: Predictors) -> Array:
     """Each row's weighted negative log-probability."""
-    return -batch.weights * model.family.log_prob(model.link, point, batch.y, model.cutpoints + 1)
+    ranges = {"top": batch.top} if model.family.touches_two else {}
+    return -batch.weights * model.family.log_prob(model.link, point, batch.y, model.cutpoints + 1, **ranges)
 
 
 def row_derivatives(function: Callable[[Predictors], Array], point: Predictors) -> RowDerivatives:
@@ -60,7 +69,7 @@ def to_second_order(function: Callable[[Predictors], Array], point: Predictors) 
     return _stored_value(row_derivatives(function, jax.lax.stop_gradient(point)), point)
 
 
-def _parts(point: Predictors) -> list[Array]:
+def predictor_list(point: Predictors) -> list[Array]:
     return [*point.cuts, point.location, *([] if point.log_scale is None else [point.log_scale])]
 
 
@@ -71,20 +80,16 @@ def _stored_value(row: RowDerivatives, point: Predictors) -> Array:
 
 @_stored_value.defjvp
 def _stored_value_jvp(primals: Any, tangents: Any) -> tuple[Array, Any]:
-    pairs = zip(_stored_gradient(*primals), _parts(tangents[1]), strict=True)
+    pairs = zip(_stored_gradient(*primals), predictor_list(tangents[1]), strict=True)
     return _stored_value(*primals), sum(slope * change for slope, change in pairs)
 
 
 @jax.custom_jvp
 def _stored_gradient(row: RowDerivatives, point: Predictors) -> list[Array]:
-    return _parts(row.gradient)
+    return predictor_list(row.gradient)
 
 
 @_stored_gradient.defjvp
 def _stored_gradient_jvp(primals: Any, tangents: Any) -> tuple[list[Array], list[Any]]:
-    row, changes = primals[0], _parts(tangents[1])
-    by_cut = row.by_cut
-    if isinstance(by_cut, Predictors):
-        by_cut = [jax.tree.map(itemgetter(cut), by_cut) for cut in range(len(row.gradient.cuts))]
-    hessian = [_parts(column) for column in (*by_cut, row.by_location, row.by_scale) if column is not None]
-    return _parts(row.gradient), [sum(map(mul, column, changes)) for column in hessian]
+    row, changes = primals[0], predictor_list(tangents[1])
+    return predictor_list(row.gradient), [sum(map(mul, column, changes)) for column in row.hessian]

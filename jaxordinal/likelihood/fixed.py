@@ -7,6 +7,7 @@ predictors a and b have the designs X_a and X_b, the chain rule gives
 """
 
 from functools import partial
+from operator import add
 from typing import Any
 
 import jax
@@ -50,12 +51,17 @@ def evaluate_fixed(model: Model, params: Array, batch: Batch) -> Evaluation:
     border = _free(model, border)
 
     if model.banded:
-        diagonal, upper = _neighbour_blocks(model, batch, row.by_cut)
-        information = Information(slopes, Band(diagonal.ravel(), upper.ravel(), border))
+        information = Information(slopes, Band(*tridiagonal(model, batch, row.by_cut), border))
     else:
         cuts = _cut_information(model, batch, row.by_cut)
         information = Information(jnp.block([[cuts, border], [border.T, slopes]]))
     return Evaluation(row.value.sum(), jnp.concatenate(gradient), information)
+
+
+def tridiagonal(model: Model, batch: Batch, second: Any) -> tuple[Array, Array]:
+    """The thresholds' diagonal and the entries beside it, from the rows' `RowDerivatives.by_cut`."""
+    diagonal, upper = _neighbour_blocks(model, batch, second)
+    return diagonal.ravel(), upper.ravel()
 
 
 def _sum_by_cut(model: Model, batch: Batch, weights: Any, block: Block | None) -> Array:
@@ -65,15 +71,18 @@ def _sum_by_cut(model: Model, batch: Batch, weights: Any, block: Block | None) -
     """
     count = model.cutpoints
     if model.sparse_cuts:
-        if block is None:
-            by_category = sum_into(jnp.stack(weights, axis=1), batch.y, count + 1)[..., None]
-        else:
-            by_category = block.rmatvec_by_slot(jnp.stack(weights), batch.y, count + 1)
-        # Cutpoint j is the lower one of category j + 1, and the upper one of category j.
-        return (by_category[1:, 0] + by_category[:-1, 1])[:, None]
+
+        def by_slot(values: Array, slots: Array) -> Array:
+            if block is None:
+                return sum_into(values, slots, count)[:, None, None]
+            return block.rmatvec_by_slot(values[None], slots, count)
+
+        # A row at an end of the scale names a cutpoint that it does not depend on, and adds 0 there.
+        return add(*map(by_slot, weights, model.family.touched(batch.y, count + 1, batch.top)))
     if model.family.touches_two:
         cut, y = jnp.arange(count, dtype=batch.y.dtype)[:, None], batch.y[None]
-        weights = jnp.where(cut == y, weights[1][None], jnp.where(cut == y - 1, weights[0][None], 0))
+        top = y if batch.top is None else batch.top[None]
+        weights = jnp.where(cut == top, weights[1][None], jnp.where(cut == y - 1, weights[0][None], 0))
     if block is None:
         return (Dense(batch.cut_design).rmatvec(weights) if model.varying else weights.sum(1)[:, None])[..., None]
     if model.varying:
@@ -97,10 +106,22 @@ def _neighbour_blocks(model: Model, batch: Batch, second: Any) -> tuple[Array, A
     return _sum_by_cut(model, batch, diagonal, design), _sum_by_cut(model, batch, joint, design)[:-1]
 
 
+def _spanned_blocks(model: Model, batch: Batch, second: Any) -> Array:
+    """(K - 1, K - 1, 1 + q, 1 + q): all the blocks, when a row may touch any two cutpoints."""
+    count, design, (low, high) = model.cutpoints, batch.cut_design.T, second
+    below, above = model.family.touched(batch.y, count + 1, batch.top)
+    pairs = [(below, below), (below, above), (above, below), (above, above)]
+    entries = jnp.stack([*low.cuts, *high.cuts])[:, :, None, None] * (design[:, :, None] * design[:, None])[None]
+    slots = jnp.concatenate([first * count + other for first, other in pairs])
+    return sum_into(jnp.concatenate(entries), slots, count**2).reshape(count, count, *entries.shape[2:])
+
+
 def _cut_information(model: Model, batch: Batch, second: Any) -> Array:
-    basis = jnp.asarray(model.cut_basis, batch.weights.dtype)
     size = model.positions.cuts.stop
-    if model.family.touches_two:
+    if model.spanning and model.thresholds == "flexible":
+        return _spanned_blocks(model, batch, second).swapaxes(1, 2).reshape(size, size)
+    basis = jnp.asarray(model.cut_basis, batch.weights.dtype)
+    if model.family.touches_two and not model.spanning:
 
         def placed(left: Array, right: Array, blocks: Array) -> Array:
             return jnp.einsum("js,jt,jab->satb", left, right, blocks, precision="highest").reshape(size, size)
@@ -108,6 +129,9 @@ def _cut_information(model: Model, batch: Batch, second: Any) -> Array:
         diagonal, upper = _neighbour_blocks(model, batch, second)
         above = placed(basis[:-1], basis[1:], upper)
         return placed(basis, basis, diagonal) + above + above.T
-    design = Dense(batch.cut_design) if model.varying else None
-    blocks = jax.vmap(lambda column: _sum_by_cut(model, batch, column, design))(second.cuts)
+    if model.spanning:
+        blocks = _spanned_blocks(model, batch, second)
+    else:
+        design = Dense(batch.cut_design) if model.varying else None
+        blocks = jax.vmap(lambda column: _sum_by_cut(model, batch, column, design))(second.cuts)
     return jnp.einsum("js,kt,jkab->satb", basis, basis, blocks, precision="highest").reshape(size, size)

@@ -20,7 +20,7 @@ import math
 import operator
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -31,8 +31,9 @@ from scipy.special import roots_legendre
 
 from jaxordinal.kernels.families import Predictors
 from jaxordinal.kernels.tails import LOG_SQRT_TWO_PI
-from jaxordinal.likelihood.derivatives import losses, to_second_order
+from jaxordinal.likelihood.derivatives import losses, row_derivatives, to_second_order
 from jaxordinal.likelihood.elimination import Elimination, backward, pick, sum_by
+from jaxordinal.likelihood.fixed import tridiagonal
 from jaxordinal.model.batch import Batch, Modes
 from jaxordinal.model.model import MOST_HERMITE_NODES, Coefficients, Model
 from jaxordinal.model.predictors import loadings, touched_predictors
@@ -45,6 +46,21 @@ Inputs = tuple[Predictors, list[Array]]  # Each row's fixed predictors, and its 
 _MODE_STEPS = 200
 _TAIL_RISE = 32.0  # exp(-32) is lost in the rounding of the integral.
 _TAIL_BISECTIONS = 20
+
+
+class Products(NamedTuple):
+    """What stands in for an `Evaluation` of a model with knots.
+
+    Attributes:
+        products: the exact Hessian times some directions, a row for each.
+        diagonal, off_diagonal: the thresholds' information with the effects held at their modes.
+    """
+
+    value: Any
+    gradient: Any
+    products: Any
+    diagonal: Any
+    off_diagonal: Any
 
 
 def row_inputs(model: Model, coefficients: Coefficients, batch: Batch) -> Inputs:
@@ -79,6 +95,9 @@ class _Joint:
         loadings = jnp.concatenate(self._loadings)
         blocks = curvature[None, None] * loadings[:, None] * loadings[None]
         return loss.sum() + sum((u * u).sum() for u in effects) / 2, gradient, blocks
+
+    def threshold_band(self, effects: Effects) -> tuple[Array, Array]:
+        return tridiagonal(self._model, self._batch, row_derivatives(self._losses, self._point(effects)).by_cut)
 
     def hessian(self, effects: Effects) -> Elimination:
         return Elimination(self.expand(effects)[2], _priors(effects), self.groups)
@@ -169,6 +188,21 @@ def evaluate_marginal(
     along, modes, found = _at_modes(model, inputs, params, batch, start, stored=with_hessian)
     hessian = along.hessian() if with_hessian else jnp.zeros((len(params),) * 2, params.dtype)
     return Evaluation(jnp.where(found, along.value, jnp.nan), along.gradient, Information(hessian)), modes
+
+
+def marginal_products(
+    model: Model, params: Array, directions: Array, batch: Batch, start: Effects
+) -> tuple[Products, Modes]:
+    """As `evaluate_marginal`, at a cost that follows the directions and not the thresholds."""
+
+    def inputs(params: Array) -> Inputs:
+        return row_inputs(model, model.unpack(params), batch)
+
+    along, modes, found = _at_modes(model, inputs, params, batch, start, stored=True)
+    band = _Joint(model, inputs(params), batch).threshold_band(modes.values)
+    return Products(
+        jnp.where(found, along.value, jnp.nan), along.gradient, along.hessian_times(directions), *band
+    ), modes
 
 
 def marginal_sensitivities(model: Model, inputs: Inputs, batch: Batch, start: Effects) -> Inputs:

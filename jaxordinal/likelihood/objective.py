@@ -5,16 +5,18 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxordinal.likelihood.fixed import evaluate_fixed
-from jaxordinal.likelihood.laplace import evaluate_marginal
+from jaxordinal.likelihood.laplace import Products, evaluate_marginal, marginal_products
 from jaxordinal.model.batch import Batch, Modes
 from jaxordinal.model.model import Model
 from jaxordinal.model.penalty import Penalty
 from jaxordinal.optim.information import Band, Evaluation, Information
+from jaxordinal.optim.knots import Knots
 from jaxordinal.runtime.compilation import compiled
-from jaxordinal.runtime.control import is_traced, namespace
+from jaxordinal.runtime.control import is_traced
 from jaxordinal.sources.source import Pass, Source, add_trees
 
 
@@ -22,8 +24,9 @@ from jaxordinal.sources.source import Pass, Source, add_trees
 class Objective:
     """Evaluating it changes nothing: modes go in, and better ones come out. None stands for modes of 0.
 
-    The batches of a small table have idle columns, so that many models share one compiled program.
-    Those columns get slopes of 0 on the way in, and are cut from the results, so no caller sees them.
+    The batches of a small table have idle columns, and a model of many levels has idle cutpoints, so that many
+    models share one compiled program. Those get parameters of 0 on the way in, and are cut from the results, so
+    no caller sees them.
     """
 
     model: Model
@@ -32,7 +35,11 @@ class Objective:
 
     def __call__(self, params: Any, modes: Any = None) -> tuple[Evaluation, Any]:
         """The value, the gradient and the Hessian."""
-        return self._total(_no_evaluation(self.padded_model.size, self.model.band_size, params.dtype), params, modes)
+        if self.model.knots:
+            return self._by_knots(Knots.among(params[: self.model.cutpoints], self.model.knots), params, modes)
+        return self._total(
+            _no_evaluation(self.padded_model.size, self.padded_model.band_size, params.dtype), params, modes
+        )
 
     def value_and_gradient(self, params: Any, modes: Any = None) -> tuple[tuple[Any, Any], Any]:
         """Without the Hessian, which is most of the cost of a wide or a mixed model."""
@@ -40,52 +47,84 @@ class Objective:
 
     @cached_property
     def padded_model(self) -> Model:
-        shared = self.source.n_location - self.model.varying
-        return self.model if shared == self.model.shared else replace(self.model, shared=shared)
+        model, shared = self.model, self.source.n_location - self.model.varying
+        cutpoints = model.padded_cutpoints if self.source.allows_idle_cuts else model.cutpoints
+        return (
+            model
+            if (shared, cutpoints) == (model.shared, model.cutpoints)
+            else replace(model, shared=shared, cutpoints=cutpoints)
+        )
 
     @cached_property
     def real(self) -> np.ndarray:
         """The positions of the model's own parameters among those of `padded_model`."""
-        places = np.arange(self.model.size)
-        return places + (self.padded_model.size - self.model.size) * (places >= self.model.positions.shared.stop)
+        blocks = zip(self.model.positions, self.padded_model.positions, strict=True)
+        return np.concatenate([padded.start + np.arange(own.stop - own.start) for own, padded in blocks])
 
     def padded(self, params: Any) -> Any:
+        """Parameters, or directions of them, along the first axis."""
         if self.padded_model is self.model:
             return params
-        params, end = params if is_traced(params) else np.asarray(params), self.model.positions.shared.stop
-        idle = np.zeros(self.padded_model.size - self.model.size, params.dtype)
-        return namespace(params).concatenate([params[:end], idle, params[end:]])
+        shape = self.padded_model.size, *params.shape[1:]
+        if is_traced(params):
+            return jnp.zeros(shape, params.dtype).at[self.real].set(params)
+        padded = np.zeros(shape, params.dtype)
+        padded[self.real] = params
+        return padded
 
     def _total(self, empty: Any, params: Any, modes: Any) -> tuple[Any, Any]:
-        """A total of the form of `empty`. It is traced, or small and on the host, or large and on the device."""
+        """A total of the form of `empty`. It is traced, or on the host, or large and dense and on the device."""
         modes = self.source.zero_modes if modes is None else modes
         total, modes = self.source.fold(_EVALUATION, self.padded_model, empty, self.padded(params), modes)
-        if self.padded_model is not self.model:
-            total = self._unpadded(
-                total if is_traced(params) or isinstance(total[1], np.ndarray) else jax.device_get(total)
-            )
-        if self.penalty is not None:
-            on_device = isinstance(total[1], jax.Array) and not is_traced(total[1])
-            total = (_penalised_on_device if on_device else _penalised)(total, self.penalty, params)
-        return total, modes if self.model.random else None
+        padded = self.padded_model is not self.model
+        if (padded or self.model.banded) and not (is_traced(params) or isinstance(total[1], np.ndarray)):
+            total = jax.device_get(total)
+        return self._with_penalty(
+            self._unpadded(total) if padded else total, params
+        ), modes if self.model.random else None
+
+    def _with_penalty(self, total: Any, params: Any) -> Any:
+        if self.penalty is None:
+            return total
+        on_device = isinstance(total[1], jax.Array) and not is_traced(total[1])
+        return (_penalised_on_device if on_device else _penalised)(total, self.penalty, params)
 
     def _unpadded(self, total: Any) -> Any:
         value, gradient = total[0], total[1][self.real]
         if not isinstance(total, Evaluation):
             return value, gradient
-        (dense, band), kept = total.information, self.real[self.model.band_size :] - self.model.band_size
-        band = band and band._replace(border=band.border[:, kept])
+        (dense, band), size = total.information, self.model.band_size
+        kept = self.real[size:] - self.padded_model.band_size
+        band = band and Band(band.diagonal[:size], band.off_diagonal[: size - 1], band.border[:size, kept])
         return Evaluation(value, gradient, Information(dense.take(kept, 0).take(kept, 1), band))
+
+    def _by_knots(self, knots: Knots, params: np.ndarray, modes: Any) -> tuple[Evaluation, Any]:
+        """The information is exact along the knots and the other parameters, and across to the departures.
+
+        Among the departures it is that of the rows at their modes. The gradient is exact, and so is the optimum.
+        """
+        size, padded = self.model.band_size, self.padded_model
+        directions = self.padded(knots.to_parameters(np.eye(self.model.size, self.model.size - size, -size))).T
+        shapes: Any = (), padded.size, directions.shape, padded.cutpoints, padded.cutpoints - 1
+        empty = Products(*map(np.zeros, shapes))
+        constants = self.padded(params), np.ascontiguousarray(directions)
+        total, modes = self.source.fold(_PRODUCTS, padded, empty, constants, modes or self.source.zero_modes)
+        total = jax.device_get(total)
+
+        border, dense = np.split(knots.pull_back(total.products.T[self.real]), [size])
+        off_diagonal = np.where(np.diff(knots.between) == 1, total.off_diagonal[knots.between[:-1]], 0)
+        information = Information((dense + dense.T) / 2, Band(total.diagonal[knots.between], off_diagonal, border))
+        value, gradient, (dense, band) = self._with_penalty(
+            Evaluation(total.value, total.gradient[self.real], information), params
+        )
+        return Evaluation(value, gradient, Information(dense, band._replace(knots=knots))), modes
 
 
 @lru_cache(maxsize=2)
 def _no_evaluation(size: int, band: int, dtype: Any) -> Evaluation:
     """That of no rows."""
-    shapes = band, band - 1, (band, size - band)
-    empty = Band(*(np.zeros(shape, dtype) for shape in shapes)) if band else None
-    return Evaluation(
-        np.zeros((), dtype), np.zeros(size, dtype), Information(np.zeros((size - band,) * 2, dtype), empty)
-    )
+    information = Information(np.zeros((size - band,) * 2, dtype), Band.zeros(band, size - band, dtype))
+    return Evaluation(np.zeros((), dtype), np.zeros(size, dtype), information)
 
 
 def _add_batch(model: Model, total: Any, params: Any, batch: Batch, modes: Modes | None) -> tuple[Any, Modes | None]:
@@ -98,10 +137,16 @@ def _add_batch(model: Model, total: Any, params: Any, batch: Batch, modes: Modes
     return add_trees(total, evaluation if whole else (evaluation.value, evaluation.gradient)), modes
 
 
+def _add_products(model: Model, total: Products, constants: Any, batch: Batch, modes: Modes) -> tuple[Products, Modes]:
+    params, directions = constants
+    products, modes = marginal_products(model, params, directions, batch, modes.values)
+    return add_trees(total, products), modes
+
+
 def _penalised(total: Any, penalty: Penalty, params: Any) -> Any:
     term = penalty.evaluate(params if is_traced(params) else np.asarray(params))
     return add_trees(total, term if isinstance(total, Evaluation) else (term.value, term.gradient))
 
 
-_EVALUATION = Pass(_add_batch)
+_EVALUATION, _PRODUCTS = Pass(_add_batch), Pass(_add_products)
 _penalised_on_device = compiled(_penalised)

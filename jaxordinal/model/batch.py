@@ -5,6 +5,9 @@ from typing import Any, NamedTuple
 from jaxordinal.model.blocks import Block, Dense
 from jaxordinal.runtime.control import namespace
 
+NO_TOP = 2**30
+"""The `top` of a row that reaches the highest level. It leaves a model free to have idle cutpoints after its own."""
+
 
 class CrossedCells(NamedTuple):
     """Where the largest crossed factor meets the effects of the others, which are the dense columns.
@@ -53,6 +56,8 @@ class Batch(NamedTuple):
         y, weights: None in rows that are only predicted.
         scale_means: with both an offset and scale terms, the m by which those were centred, repeated
             for every row. The offset's slope of 1 is then exp(-m'gamma) at the mean scale.
+        top: where the response is known only to lie in a range of levels, the highest; `y` is the lowest.
+            Only the cumulative family reads it.
     """
 
     varying: Any
@@ -63,6 +68,7 @@ class Batch(NamedTuple):
     weights: Any = None
     scale_means: Any = None
     groups: Groups | None = None
+    top: Any = None
 
     @property
     def cut_design(self) -> Any:

@@ -12,11 +12,17 @@ from jaxordinal.errors import DataError
 from jaxordinal.kernels.arrays import matmul
 from jaxordinal.kernels.families import Family
 from jaxordinal.kernels.links import Link
+from jaxordinal.runtime.tuning import rounded_up
 
 THRESHOLDS = ("flexible", "equidistant", "symmetric")
 MAX_DENSE_PARAMETERS = 10_000
 MAX_COUPLED_CUTPOINTS = 500
-_MANY_CUTPOINTS = 32  # From here a scatter is faster than a product with a mask.
+MAX_SPANNED_CUTPOINTS = 2000
+MANY_CUTPOINTS = 32  # From here a scatter is faster than a product with a mask.
+_MOST_DENSE_MIXED_CUTPOINTS = (
+    96  # A mixed model's Hessian costs a product for each. It is a size of `padded_cutpoints`.
+)
+_KNOTS = 40
 _START_DEVIATION = 0.5  # Not 0, where the likelihood is stationary whatever the data.
 MOST_HERMITE_NODES = 150  # Rules with more nodes are Gauss-Legendre.
 MAX_EFFECTS = 50  # Of one row, over all factors. Their elimination is compiled step by step.
@@ -59,6 +65,9 @@ class Model:
         varying, shared, scale: the numbers of columns q, p and r.
         random: for each grouping factor, the sizes of its independent blocks of effects.
         nodes: quadrature nodes for each effect. 1 is the Laplace approximation.
+        spanning: whether some row's response is a range of several levels that reaches neither end. Such a
+            row ties together two thresholds that are not neighbours.
+        allows_knots: whether the information may be held by `knots`, which only Python's loop can use.
     """
 
     family: Family
@@ -70,16 +79,30 @@ class Model:
     scale: int = 0
     random: tuple[tuple[int, ...], ...] = ()
     nodes: int = 1
+    spanning: bool = False
+    allows_knots: bool = False
 
     @property
     def sparse_cuts(self) -> bool:
         """Whether sums by cutpoint should scatter, because a row meets two thresholds of many."""
-        return self.family.touches_two and not self.varying and self.cutpoints > _MANY_CUTPOINTS
+        return self.family.touches_two and not self.varying and self.cutpoints > MANY_CUTPOINTS
 
     @property
     def banded(self) -> bool:
         """Whether the thresholds' information is held as a tridiagonal matrix."""
-        return self.sparse_cuts and self.thresholds == "flexible" and not self.random
+        knotted = self.allows_knots and self.cutpoints > _MOST_DENSE_MIXED_CUTPOINTS
+        return self.sparse_cuts and self.thresholds == "flexible" and not self.spanning and (knotted or not self.random)
+
+    @property
+    def knots(self) -> int:
+        """Random effects tie all thresholds together, but smoothly. Between so many knots, they are a band still."""
+        return _KNOTS if self.banded and self.random else 0
+
+    @property
+    def padded_cutpoints(self) -> int:
+        """With idle ones, so that responses of about as many levels share their compiled programs."""
+        padded = self.sparse_cuts and self.thresholds == "flexible"
+        return rounded_up(self.cutpoints, sizes=2) if padded else self.cutpoints
 
     @property
     def free_cuts(self) -> int:
@@ -88,8 +111,8 @@ class Model:
 
     @property
     def band_size(self) -> int:
-        """How many leading parameters have a tridiagonal information."""
-        return self.cutpoints if self.banded else 0
+        """How many leading parameters, or departures from `knots`, have a tridiagonal information."""
+        return self.cutpoints - self.knots if self.banded else 0
 
     @property
     def can_cross(self) -> bool:
@@ -106,6 +129,19 @@ class Model:
             return np.vander(np.linspace(-1, 1, count), self.free_cuts, increasing=True)
         lower_half = np.eye(count, count // 2)
         return np.column_stack([np.ones(count), lower_half[::-1] - lower_half])
+
+    @cached_property
+    def constant_cuts(self) -> np.ndarray:
+        """The free cuts that are 1 at every cutpoint."""
+        if self.thresholds == "flexible":
+            return np.ones(self.cutpoints)
+        return np.linalg.lstsq(self.cut_basis, np.ones(self.cutpoints))[0]
+
+    def along_location(self, slopes: np.ndarray) -> np.ndarray:
+        """The directions (size, m) that add [1, x] @ slopes to each row's location, alike at every cutpoint."""
+        constant, varying, shared = np.split(slopes, [1, 1 + self.varying])
+        cuts = np.kron(self.constant_cuts[:, None], np.vstack([-constant, varying]))
+        return np.pad(np.vstack([cuts, shared]), ((0, self.size - self.positions.shared.stop), (0, 0)))
 
     @cached_property
     def root_bases(self) -> tuple[np.ndarray, ...]:
@@ -137,7 +173,7 @@ class Model:
         """For each effect of this model. 1 if it cannot use quadrature."""
         return _MOST_NODES.get(sum(self.random[0]) if len(self.random) == 1 else 0, 1)
 
-    def check(self, *, offset: bool, robust: bool = False) -> None:
+    def check(self, *, offset: bool) -> None:
         """Refuse a model that has no meaning, or that would exhaust the machine."""
         extras = {
             "random effects": self.random,
@@ -160,12 +196,17 @@ class Model:
                 f"The random terms give each row {effects:,} effects; the limit is {MAX_EFFECTS}. For a factor v with "
                 "many levels, write (1 | g) + (1 | g:v) in place of (v | g)."
             )
-        simple = self.sparse_cuts and not self.random and self.thresholds != "symmetric" and not robust
+        simple = self.sparse_cuts and self.thresholds != "symmetric" and (self.banded or not self.random)
+        if self.spanning and self.cutpoints > (most := MAX_SPANNED_CUTPOINTS if simple else MAX_COUPLED_CUTPOINTS):
+            raise DataError(
+                f"The ends of the response's ranges make {self.cutpoints + 1:,} levels. With ranges that are bounded "
+                f"on both sides, this model can have {most + 1:,}. Round the ends outwards."
+            )
         if self.cutpoints > MAX_COUPLED_CUTPOINTS and not simple:
             raise DataError(
                 f"The response has {self.cutpoints + 1:,} levels. Over {MAX_COUPLED_CUTPOINTS + 1} need the "
-                "cumulative family, with shared slopes, no random effects, no sandwich and thresholds that are not "
-                "symmetric. Use that model, or merge levels."
+                "cumulative family with shared slopes, and thresholds that are not symmetric; with random effects, "
+                "flexible thresholds and jo.fit. Use that model, or merge levels."
             )
         dense = self.size - self.band_size
         if dense > MAX_DENSE_PARAMETERS:

@@ -77,7 +77,8 @@ class Leading:
     def evaluate(self, params: Any) -> Evaluation:
         whole = namespace(params).concatenate([params, np.zeros(self.omitted, params.dtype)])
         value, gradient, (dense, _) = self.penalty.evaluate(whole)
-        kept, band = slice(self.band, len(params)), _empty_band(self.band, len(params) - self.band, params)
+        end, count = len(dense) - self.omitted, len(params) - self.band
+        kept, band = slice(end - count, end), Band.zeros(self.band, count, params.dtype)
         return Evaluation(value, gradient[: len(params)], Information(dense[kept, kept], band))
 
 
@@ -105,12 +106,7 @@ class Quadratic(NamedTuple):
             if len(self.weights)
             else self.matrix
         )
-        return Evaluation(value, gradient, Information(hessian, _empty_band(band, len(free), params)))
-
-
-def _empty_band(size: int, others: int, params: Any) -> Band | None:
-    shapes = size, size - 1, (size, others)
-    return Band(*(namespace(params).zeros(shape, params.dtype) for shape in shapes)) if size else None
+        return Evaluation(value, gradient, Information(hessian, Band.zeros(band, len(free), params.dtype)))
 
 
 @jax.tree_util.register_dataclass
@@ -199,7 +195,7 @@ def _unrotating(model: Model, rotation: Any) -> Any:
     if not q:
         return matrix
     # A shared column borrows from the cutpoint-specific ones, and so moves their slopes at every cutpoint alike.
-    alike = np.linalg.lstsq(model.cut_basis, np.ones((model.cutpoints, 1)))[0].astype(dtype)
+    alike = model.constant_cuts[:, None].astype(dtype)
     among_cuts = xp.kron(np.eye(model.free_cuts, dtype=dtype), xp.pad(rotation[:q, :q], (1, 0)))
     from_shared = xp.kron(alike, xp.pad(rotation[:q, q:], ((1, 0), (0, 0))))
     return matrix + xp.pad(xp.concatenate([among_cuts, from_shared], axis=1), ((0, len(matrix) - before), (0, after)))

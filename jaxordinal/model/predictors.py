@@ -31,7 +31,7 @@ def touched_predictors(model: Model, coefficients: Coefficients, batch: Batch) -
     predictors = all_predictors(coefficients, batch)
     if not model.family.touches_two:
         return predictors
-    touched = model.family.touched(batch.y, model.cutpoints + 1)
+    touched = model.family.touched(batch.y, model.cutpoints + 1, batch.top)
     if model.varying:
         cuts = (jnp.take_along_axis(predictors.cuts, index[None], axis=0, mode="clip")[0] for index in touched)
     else:

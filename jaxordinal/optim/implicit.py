@@ -57,25 +57,44 @@ class AlongSolution:
     ) -> None:
         self._function, self._solve, self._point = function, solve, (params, solution)
         (value, condition), self._change = jax.linearize(function, params, solution)
-        pull_back = jax.linear_transpose(self._change, params, solution)
+        self._pull_back = pull_back = jax.linear_transpose(self._change, params, solution)
         self._still = jax.tree.map(jnp.zeros_like, condition)
         self._multipliers = self._against(pull_back((jnp.ones_like(value), self._still))[1])
         self.value = self._lagrangian(value, condition)
         self.gradient = pull_back((jnp.ones_like(value), self._multipliers))[0]
 
     def hessian(self) -> Array:
-        params = self._point[0]
-        gradients = jax.grad(lambda *point: self._lagrangian(*self._function(*point)), (0, 1))
-        _, second = jax.linearize(gradients, *self._point)
+        params, along = self._point[0], self._second_derivatives()
 
         def column(unit: Array) -> tuple[Array, Array, Array]:
-            drift = self._against(self._change(unit, self._still)[1])
-            direct, indirect = second(unit, drift)
+            direct, indirect, drift = along(unit)
             return direct, ravel_pytree(indirect)[0], ravel_pytree(drift)[0]
 
         direct, indirect, drift = jax.lax.map(column, jnp.eye(len(params), dtype=params.dtype))
         hessian = direct + jnp.matmul(indirect, drift.T, precision="highest")
         return (hessian + hessian.T) / 2
+
+    def hessian_times(self, directions: Array) -> Array:
+        """The Hessian times each row of `directions`. With only some of D's columns at hand, D' costs a solve."""
+        along = self._second_derivatives()
+
+        def product(direction: Array) -> Array:
+            direct, indirect, _ = along(direction)
+            return direct + self._pull_back((jnp.zeros_like(self.value), self._against(indirect)))[0]
+
+        return jax.lax.map(product, directions)
+
+    def _second_derivatives(self) -> Callable[[Array], tuple[Array, Unknowns, Unknowns]]:
+        """From a direction d to (L_pp + L_pu D) d, (L_up + L_uu D) d and D d."""
+        gradients = jax.grad(lambda *point: self._lagrangian(*self._function(*point)), (0, 1))
+        _, second = jax.linearize(gradients, *self._point)
+
+        def along(direction: Array) -> tuple[Array, Unknowns, Unknowns]:
+            drift = self._against(self._change(direction, self._still)[1])
+            direct, indirect = second(direction, drift)
+            return direct, indirect, drift
+
+        return along
 
     def _against(self, vector: Unknowns) -> Unknowns:
         return tuple(-part for part in self._solve(vector))

@@ -12,21 +12,31 @@ import numpy as np
 from jax import Array
 from jax.scipy.linalg import cho_solve
 
-from jaxordinal.runtime.compilation import compiled
+from jaxordinal.optim.knots import Knots
 from jaxordinal.runtime.control import namespace, repeat
 
 LARGEST_SMALL_SIZE = 64
-"""With up to so many parameters, an evaluation is handled in NumPy, which needs no compilation."""
+"""With up to so many parameters, or with a band, an evaluation is handled in NumPy, which needs no compilation."""
 _FIRM = 100  # Rounding errors, that a pivot must exceed to be surely positive.
 _EXACT = jax.lax.Precision.HIGHEST
 
 
 class Band(NamedTuple):
-    """A tridiagonal block of size a, and its coupling (a, b) to the dense block that follows."""
+    """A tridiagonal block of size a, and its coupling (a, b) to the dense block that follows.
+
+    Attributes:
+        knots: if the whole matrix is in their coordinates, and not in the parameters themselves. NumPy only.
+    """
 
     diagonal: Any
     off_diagonal: Any
     border: Any
+    knots: Knots | None = None
+
+    @classmethod
+    def zeros(cls, size: int, others: int, dtype: Any) -> "Band | None":
+        """None if there is no such block."""
+        return cls(np.zeros(size, dtype), np.zeros(size - 1, dtype), np.zeros((size, others), dtype)) if size else None
 
 
 class Information(NamedTuple):
@@ -37,7 +47,19 @@ class Information(NamedTuple):
 
     def diagonal(self) -> Array:
         dense = self.dense.diagonal()
-        return dense if self.band is None else jnp.concatenate([self.band.diagonal, dense])
+        return dense if self.band is None else namespace(dense).concatenate([self.band.diagonal, dense])
+
+    def between(self, left: np.ndarray, right: np.ndarray) -> np.ndarray:
+        """left' H right, for directions of the parameters as columns. NumPy only."""
+        if (band := self.band) is None:
+            return left.T @ self.dense @ right
+        if band.knots is not None:
+            left, right = band.knots.to_coordinates(left), band.knots.to_coordinates(right)
+        head, tail = np.split(right, [len(band.diagonal)])
+        upper = band.diagonal[:, None] * head + band.border @ tail
+        upper[1:] += band.off_diagonal[:, None] * head[:-1]
+        upper[:-1] += band.off_diagonal[:, None] * head[1:]
+        return left.T @ np.concatenate([upper, band.border.T @ head + self.dense @ tail])
 
     def shifted(self, amounts: Array) -> "Information":
         """The matrix with `amounts` added to its diagonal."""
@@ -75,27 +97,27 @@ class Factor(NamedTuple):
     firmness: Any
 
     def solve(self, vector: Any) -> Any:
-        if isinstance(self.lower, np.ndarray):
-            return _lapack().dpotrs(self.lower, vector, lower=True)[0]
-        if self.band is None:
-            return cho_solve((self.lower, True), vector)
-        head, tail = jnp.split(vector, [len(self.band.diagonal)])
-        tail = cho_solve((self.lower, True), tail - jnp.matmul(head, self.band.border, precision=_EXACT))
-        head = _solve_band(self.band, head[:, None])[:, 0] - jnp.matmul(self.band.border, tail, precision=_EXACT)
-        return jnp.concatenate([head, tail])
+        if (band := self.band) is None:
+            return _solve_dense(self.lower, vector)
+        xp = namespace(self.lower)
+        head, tail = xp.split(band.knots.pull_back(vector) if band.knots else vector, [len(band.diagonal)])
+        tail = _solve_dense(self.lower, tail - _product(head, band.border))
+        solution = xp.concatenate([solve_band(band, head[:, None])[:, 0] - _product(band.border, tail), tail])
+        return band.knots.to_parameters(solution) if band.knots else solution
 
 
 def factorize(information: Information) -> Factor:
     dense, band = information
+    xp = namespace(dense)
     if band is None:
         lower = _cholesky(dense)
         pivots = lower.diagonal() ** 2
     else:
-        solved = _solve_band(band, band.border) if dense.size else band.border
-        lower = jnp.linalg.cholesky(dense - jnp.matmul(band.border.T, solved, precision=_EXACT))
-        pivots = jnp.concatenate([_pivots(band.diagonal, band.off_diagonal), jnp.diagonal(lower) ** 2])
+        solved = solve_band(band, band.border) if dense.size else band.border
+        lower = _cholesky(dense - _product(band.border.T, solved))
+        pivots = xp.concatenate([band_pivots(band.diagonal, band.off_diagonal), lower.diagonal() ** 2])
         band = band._replace(border=solved)
-    xp, shares = namespace(pivots), pivots / abs(information.diagonal())
+    shares = pivots / abs(information.diagonal())
     return Factor(lower, band, xp.where(xp.isnan(shares), -1, shares).min())
 
 
@@ -139,15 +161,11 @@ def _lapack() -> Any:
     return lapack
 
 
-@compiled
-def band_inverse_diagonal(band: Band) -> Array:
-    """The diagonal of the inverse of the tridiagonal block, from its pivots in both directions."""
-    forward = _pivots(band.diagonal, band.off_diagonal)
-    backward = _pivots(band.diagonal[::-1], band.off_diagonal[::-1])[::-1]
-    return 1 / (forward + backward - band.diagonal)
+def band_pivots(diagonal: Any, off_diagonal: Any) -> Any:
+    """D of the tridiagonal matrix L D L'. Those after one that is not positive mean nothing."""
+    if isinstance(diagonal, np.ndarray):
+        return _lapack().dpttrf(diagonal, off_diagonal)[0]
 
-
-def _pivots(diagonal: Array, off_diagonal: Array) -> Array:
     def eliminate(previous: Array, entries: tuple[Array, Array]) -> tuple[Array, Array]:
         pivot = entries[0] - entries[1] ** 2 / previous
         return pivot, pivot
@@ -155,6 +173,20 @@ def _pivots(diagonal: Array, off_diagonal: Array) -> Array:
     return jax.lax.scan(eliminate, jnp.ones_like(diagonal[0]), (diagonal, jnp.pad(off_diagonal, (1, 0))))[1]
 
 
-def _solve_band(band: Band, columns: Array) -> Array:
+def solve_band(band: Band, columns: Any) -> Any:
+    """The inverse of the tridiagonal block times some columns."""
+    if isinstance(band.diagonal, np.ndarray):
+        pivots, multipliers, _ = _lapack().dpttrf(band.diagonal, band.off_diagonal)
+        return _lapack().dpttrs(pivots, multipliers, columns)[0]
     below, above = jnp.pad(band.off_diagonal, (1, 0)), jnp.pad(band.off_diagonal, (0, 1))
     return jax.lax.linalg.tridiagonal_solve(below, band.diagonal, above, columns)
+
+
+def _solve_dense(lower: Any, vector: Any) -> Any:
+    if not isinstance(lower, np.ndarray):
+        return cho_solve((lower, True), vector)
+    return _lapack().dpotrs(lower, vector, lower=True)[0] if lower.size else vector
+
+
+def _product(left: Any, right: Any) -> Any:
+    return left @ right if namespace(left, right) is np else jnp.matmul(left, right, precision=_EXACT)

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxordinal.optim.information import LARGEST_SMALL_SIZE, Evaluation, Information
+from jaxordinal.optim.information import LARGEST_SMALL_SIZE, Evaluation
 from jaxordinal.optim.newton import Hessian, NewtonState, NewtonStatus, newton
 from jaxordinal.runtime.compilation import compiled
 from jaxordinal.runtime.control import is_traced, namespace, repeat
@@ -111,11 +111,10 @@ def _step(params: Any, state: NewtonState, point: Point, tolerance: float | None
 
 
 def _step_from_python(params: Any, state: NewtonState, evaluation: Evaluation) -> tuple[Any, NewtonState]:
-    value, gradient, (dense, band) = evaluation
-    if len(params) > LARGEST_SMALL_SIZE or band is not None:
+    if len(params) > LARGEST_SMALL_SIZE and evaluation.information.band is None:
         return _compiled_step(params, state, evaluation, None)
     with np.errstate(all="ignore"):  # A trial may be out of bounds.
-        return _step(params, state, (np.asarray(value), np.asarray(gradient), Information(np.asarray(dense))), None)
+        return _step(params, state, jax.tree.map(np.asarray, evaluation), None)
 
 
 _compiled_step = compiled(_step, static_argnames="tolerance")

@@ -13,7 +13,7 @@ from jaxordinal.errors import DataError, check_choice
 from jaxordinal.frames.domains.extents import check_names, describe_point
 from jaxordinal.frames.options import ParsedTerms
 from jaxordinal.frames.tables.columns import read_numbers
-from jaxordinal.inference import wald
+from jaxordinal.inference.freedom import Reference
 from jaxordinal.plot.style import GUIDE, INK, axes, few, places, shades, text
 
 if TYPE_CHECKING:
@@ -126,7 +126,7 @@ def modes(
     effect = effect or fit.modes[group].columns[0]
     check_choice("effect", effect, list(fit.modes[group].columns))
     estimate = fit.modes[group][effect].sort_values()
-    critical = wald.critical(level, None) * np.sqrt(fit.mode_variances[group][effect].loc[estimate.index])
+    critical = Reference().critical(level) * np.sqrt(fit.mode_variances[group][effect].loc[estimate.index])
     ax = _forest(axes(ax), estimate.index, estimate, estimate - critical, estimate + critical, null=0)
     ax.set(xlabel=f"conditional mode of {text(effect)}", ylabel=text(group))
     return ax

@@ -40,11 +40,22 @@ def _is_plain_array(value: Any) -> bool:
     return isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject
 
 
+def _sparse(entries: Any, shape: tuple[int, int]) -> Any:
+    from scipy import sparse  # Slow to import, and array users never need it.
+
+    return sparse.csr_array(entries, shape)
+
+
 KINDS = {
     "array": Kind(
         _is_plain_array,
         lambda array: [array.dtype.str, list(array.shape), array.tobytes()],
         lambda dtype, shape, raw: np.frombuffer(raw, dtype).reshape(shape).copy()[()],
+    ),
+    "sparse": Kind(
+        lambda value: type(value).__name__ == "csr_array",
+        lambda matrix: [(matrix.data, matrix.indices, matrix.indptr), tuple(map(int, matrix.shape))],
+        _sparse,
     ),
     "record": Kind(_is_record, _record_parts, _record),
     "list": Kind(lambda value: isinstance(value, list), list, lambda *items: list(items)),

@@ -237,6 +237,7 @@ class Sliced:
     scaling: Scaling
     n_batches: int
     zero_modes = None
+    allows_idle_cuts = False
 
     @property
     def batch_rows(self) -> int:

@@ -7,8 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxordinal.model.batch import Batch
+from jaxordinal.model.batch import NO_TOP, Batch
 from jaxordinal.model.blocks import Dense
+from jaxordinal.model.model import MANY_CUTPOINTS
 from jaxordinal.model.scaling import Basis, Scaling
 from jaxordinal.runtime.threads import across_cores
 from jaxordinal.sources.problem import Columns, Design, Problem
@@ -29,6 +30,8 @@ def pack_rows(
     design = problem.design
     store = _aligned_zeros((len(members), 1 + _height(design, shape), shape.rows))
     codes = np.zeros((len(members), shape.rows), np.int32)
+    highest = problem.n_categories - 1
+    tops = np.zeros_like(codes) if problem.top is not None or highest > MANY_CUTPOINTS else None
     means = None
     if design.scale and design.offset is not None:
         means = np.outer(scaling.scale.at_centre(scaling.scale.slopes(np.eye(len(design.scale)))), np.ones(shape.rows))
@@ -39,6 +42,10 @@ def pack_rows(
         codes[number, : len(y)] = y
         weights[: len(y)] = 1 if problem.weights is None else problem.weights[rows]
         batch = pack_design(design, rows, len(y), shape, scaling, store[number, 1:])
+        if tops is not None:
+            top = y if problem.top is None else problem.top[rows]
+            tops[number, : len(y)] = np.where(top == highest, NO_TOP, top)
+            batch = batch._replace(top=tops[number])
         return batch._replace(y=codes[number], weights=weights, scale_means=means)
 
     def pack_share(numbers: Iterable[int]) -> list[Batch]:

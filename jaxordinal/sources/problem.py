@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jaxordinal.runtime.control import namespace
+from jaxordinal.sources.sampling import Sampling
 
 T = TypeVar("T")
 Columns = Sequence[np.ndarray]
@@ -73,24 +74,31 @@ class Problem:
     """A design with its responses, coded 0..K-1, and weights. A `Stream` can stand in for it.
 
     Attributes:
-        robust: whether errors come from the sandwich.
-        clusters: each row's cluster, if they are not the rows themselves.
+        top: if a response may be a range of levels, each row's highest. `y` is its lowest.
+        spanning: as in `Model`, for all the rows of which these may be a part.
+        sampling: how the rows were drawn, which decides their errors.
+        clusters: each row's cluster under `sampling`, if it has any.
+        replicates: a survey's replicate weights.
     """
 
     design: Design
     y: np.ndarray
     n_categories: int
     weights: np.ndarray | None = None
-    robust: bool = False
+    top: np.ndarray | None = None
+    spanning: bool = False
+    sampling: Sampling = Sampling()  # noqa: RUF009
     clusters: np.ndarray | None = None
+    replicates: Columns = ()
 
     @property
     def n_rows(self) -> int:
         return len(self.y)
 
     @property
-    def n_clusters(self) -> int | None:
-        return None if self.clusters is None else int(self.clusters.max()) + 1
+    def highest(self) -> np.ndarray:
+        """The highest level that each row's response may have."""
+        return self.y if self.top is None else self.top
 
     @property
     def in_memory(self) -> "Problem":
@@ -113,11 +121,16 @@ class Problem:
         return (self.weights != 0).astype(self.weights.dtype)
 
     def take(self, rows: np.ndarray) -> "Problem":
-        weights = None if self.weights is None else self.weights[rows]
-        clusters = None if self.clusters is None else self.clusters[rows]
-        return replace(self, design=self.design.take(rows), y=self.y[rows], weights=weights, clusters=clusters)
+        by_row = {name: getattr(self, name) for name in ("y", "top", "weights", "clusters")}
+        taken: dict[str, Any] = {name: None if values is None else values[rows] for name, values in by_row.items()}
+        return replace(self, design=self.design.take(rows), replicates=[c[rows] for c in self.replicates], **taken)
+
+    def independent(self) -> "Problem":
+        """The same rows for a fit whose errors nobody reads."""
+        return replace(self, sampling=Sampling(), clusters=None, replicates=())
 
     def counts(self) -> np.ndarray:
+        """The weight of each level. A range counts at its lowest."""
         return np.bincount(self.y, self.weights, self.n_categories).astype(float)
 
     def sample(self, batch_rows: int) -> "Problem":
@@ -139,6 +152,12 @@ class Problem:
     def with_merged_levels(self, bins: np.ndarray) -> "Problem":
         """`bins` is the new category of each old one."""
         return replace(self, y=bins[self.y], n_categories=int(bins[-1]) + 1)
+
+    def with_levels(self, kept: np.ndarray) -> "Problem":
+        """Without the levels outside a mask, which have no mass. Each row's range must hold one that is kept."""
+        so_far = np.cumsum(kept)
+        top = None if self.top is None else so_far[self.top] - 1
+        return replace(self, y=(so_far - kept)[self.y], top=top, n_categories=int(so_far[-1]))
 
     def reduce(self, measure: Callable[["Problem"], T], combine: Callable[[T, T], T]) -> T:
         """`measure` of every part of the rows, combined. Here there is one part."""

@@ -50,6 +50,7 @@ class Resident:
     n_location: int
     of_stream: bool
     zero_modes: Any = None
+    allows_idle_cuts = True
 
     @classmethod
     def of(
@@ -143,6 +144,7 @@ class Streamed:
     devices: Devices
     n_batches = 0
     zero_modes = None
+    allows_idle_cuts = True
 
     @property
     def batch_rows(self) -> int:

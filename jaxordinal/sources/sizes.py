@@ -59,5 +59,7 @@ def bytes_in_row(model: Model) -> int:
     if model.random:
         # Each node keeps a row's Hessian in its predictors, and each parameter moves every group's modes.
         predictors = touched + 1 + (model.scale > 0)
-        numbers += model.nodes**effects * (3 * predictors**2 + 8) + effects * (16 * effects + 2 * model.size)
+        numbers += model.nodes**effects * (3 * predictors**2 + 8) + effects * (
+            16 * effects + 2 * (model.size - model.band_size)
+        )
     return 8 * numbers

@@ -43,6 +43,10 @@ class Source(Protocol):
         """A batch's cutpoint-specific and shared columns, with any padding."""
 
     @property
+    def allows_idle_cuts(self) -> bool:
+        """Whether its batches of many levels have a `top`."""
+
+    @property
     def zero_modes(self) -> Any:
         """States for a first evaluation: every batch's `Modes` at 0. None without random effects."""
 

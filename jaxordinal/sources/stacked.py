@@ -37,6 +37,10 @@ class Stacked:
     def n_location(self) -> int:
         return self.batches.varying.shape[1] + self.batches.shared.columns.shape[1]
 
+    @property
+    def allows_idle_cuts(self) -> bool:
+        return self.batches.top is not None
+
     def fold(self, work: Pass, model: Any, empty: Any, constants: Any, states: Any = None) -> tuple[Any, Any]:
         if self.n_batches == 1:
             total, state = work.step(model, empty, constants, *jax.tree.map(itemgetter(0), (self.batches, states)))

@@ -35,7 +35,6 @@ class Stream:
     outline: Problem
     n_rows: int
     totals: np.ndarray
-    n_clusters: int | None
 
     @property
     def in_memory(self) -> Problem:
@@ -56,6 +55,10 @@ class Stream:
     def with_merged_levels(self, bins: np.ndarray) -> "Stream":
         merged = self.changed(partial(Problem.with_merged_levels, bins=bins))
         return replace(merged, totals=np.bincount(bins, self.totals))
+
+    def with_levels(self, kept: np.ndarray) -> "Stream":
+        totals = np.bincount(np.cumsum(kept) - kept, self.totals)[: kept.sum()]
+        return replace(self.changed(partial(Problem.with_levels, kept=kept)), totals=totals)
 
 
 def _reduce_changed(reduce: Reduction, change: Callable[[Problem], Problem], measure: Any, combine: Any) -> Any:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from operator import attrgetter
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import pandas as pd
@@ -15,6 +15,8 @@ import pandas as pd
 from jaxordinal.api.options import checked_options
 from jaxordinal.api.record import Record, Schema
 from jaxordinal.api.regions import Withheld
+from jaxordinal.api.saving.checks import require, shaped
+from jaxordinal.api.saving.covariances import described_covariance, errors_from_version_1, read_covariance
 from jaxordinal.api.saving.json_values import is_plain
 from jaxordinal.api.saving.transform_states import described_states, read_states, states_from_version_1
 from jaxordinal.errors import DataError, check_count, listing
@@ -28,20 +30,23 @@ from jaxordinal.frames.formula.vetting import needed_objects
 from jaxordinal.frames.groups import GroupFactor, by_group, encode_effects
 from jaxordinal.frames.options import Options
 from jaxordinal.frames.plan import Plan, Terms
+from jaxordinal.frames.ranges import KINDS, Censoring
 from jaxordinal.frames.response import Response
+from jaxordinal.frames.survey import Survey
 from jaxordinal.frames.tables.selection import Tally
-from jaxordinal.inference.covariance import Covariance
 from jaxordinal.inference.optimum import Optimum, RandomEffects
 from jaxordinal.model.penalty import Ridge
 from jaxordinal.model.scaling import Basis, Parameters, Scaling
-from jaxordinal.optim.information import Band
+from jaxordinal.sources.sampling import ErrorKind
 
 _OPTIONS = (
     *("formula", "levels", "family", "link", "nonparallel", "scale", "thresholds", "weights", "offset"),
-    *("quadrature", "cluster", "robust", "missing", "max_steps", "progress"),
+    *("quadrature", "cluster", "robust", "covariance", "subset", "missing", "max_steps", "progress"),
 )
 _DEPENDENCE = ("dropped", "recipes", "constants", "spreads")
-_TALLY = ("used", "empty", "zero_weight", "incomplete")
+_TALLY = ("used", "empty", "zero_weight", "incomplete", "outside")
+_SURVEY = ("weights", "strata", "psu", "fpc", "replicates", "multiplier")
+_CENSORING = ("counts", "bounds", "declared", "loose", "merged")
 _EVIDENCE = {"loglik": float, "n_params": int, "passes": int, "decrement": float, "nodes": int}
 
 
@@ -50,6 +55,7 @@ def described(record: Record) -> dict[str, Any]:
     options, domain = {name: _listed(getattr(schema.options, name)) for name in _OPTIONS}, schema.options.valid_on
     if isinstance(domain, Mapping):
         domain = {name: _distinct(_listed(extent)) for name, extent in domain.items()}
+    censoring = blueprint.response.censoring
     environments, context = [encoding.environment for encoding in blueprint.encodings], blueprint.shared.context
     states = {text: state for environment in environments for text, state in environment.states.items()}
     categories = {code: levels for environment in environments for code, levels in environment.categories.items()}
@@ -60,9 +66,11 @@ def described(record: Record) -> dict[str, Any]:
             schema.options.penalty.differences,
             schema.options.penalty.standardize,
         ],
+        "survey": schema.options.survey and {name: getattr(schema.options.survey, name) for name in _SURVEY},
         "valid_on": domain if isinstance(domain, dict | None) else "table",
         "rows": {name: getattr(record.tally, name) for name in _TALLY},
         "response": {"levels": blueprint.response.levels, "counts": blueprint.response.counts},
+        "censoring": censoring and {name: getattr(censoring, name) for name in _CENSORING},
         "variables": {name: _describe_variable(variable) for name, variable in blueprint.variables.items()},
         "dot": blueprint.dot,
         "constants": {name: value for name, value in context.items() if is_plain(value)},
@@ -81,10 +89,9 @@ def described(record: Record) -> dict[str, Any]:
         "scale_means": optimum.scale_means,
         "probe": blueprint.probe(),
         "estimates": dict(zip(("thresholds", "varying", "shared", "scale"), optimum.parameters, strict=False)),
-        "covariance": _describe_covariance(optimum.model_covariance),
-        "sandwich": {"clusters": optimum.clusters, **_describe_covariance(optimum.covariance)}
-        if record.robust
-        else None,
+        "covariance": described_covariance(optimum.model_covariance),
+        "errors": {"kind": optimum.errors, "clusters": optimum.clusters, "weighted": optimum.weighted},
+        "robust_covariance": described_covariance(optimum.covariance) if record.robust else None,
         "active": sorted(optimum.active),
         **{name: getattr(optimum, name) for name in _EVIDENCE},
     }
@@ -104,7 +111,8 @@ def migrated(saved: dict[str, Any], version: int) -> dict[str, Any]:
         # These files do not say where the scale terms had their means, nor whether a number took only two values.
         variables = {name: {"two_valued": None, **variable} for name, variable in saved["variables"].items()}
         added = {"aliased": None, "scale_means": np.zeros_like(saved["estimates"]["scale"]), "variables": variables}
-        saved = saved | added | {"penalty": [*saved["penalty"], True]}
+        added |= {"survey": None, "censoring": None, "rows": saved["rows"] | {"outside": 0}}
+        saved = saved | added | {"penalty": [*saved["penalty"], True]} | errors_from_version_1(saved)
         saved["transforms"] = states_from_version_1(
             saved["transforms"], variables, saved["constants"], saved["functions"]
         )
@@ -114,7 +122,8 @@ def migrated(saved: dict[str, Any], version: int) -> dict[str, Any]:
 def rebuilt(saved: dict[str, Any], functions: Mapping[str, Any]) -> Record:
     domain = Withheld() if saved["valid_on"] == "table" else saved["valid_on"]
     stated = {name: saved["options"][name] for name in _OPTIONS}
-    options = checked_options(Options(**stated, penalty=Ridge(*saved["penalty"]), valid_on=domain))
+    survey = saved["survey"] and Survey(**{name: saved["survey"][name] for name in _SURVEY})
+    options = checked_options(Options(**stated, penalty=Ridge(*saved["penalty"]), survey=survey, valid_on=domain))
     schema = Schema(options, _blueprint(saved, options, functions))
     tally = {name: saved["rows"][name] for name in _TALLY}
     for name, count in tally.items():
@@ -143,21 +152,8 @@ def _variable(name: str, saved: dict[str, Any]) -> Variable:
     if "levels" in saved:
         return Variable.of_levels(name, _levels(saved["levels"]), saved["categorical"], saved["ordered"])
     lower, upper, mean = map(float, (*saved["range"], saved["mean"]))
-    _require(-np.inf < lower <= mean <= upper < np.inf, f"the range of {name!r}")
+    require(-np.inf < lower <= mean <= upper < np.inf, f"the range of {name!r}")
     return Variable(name, None, (lower, upper), mean, two_valued=saved["two_valued"] and True)
-
-
-def _describe_covariance(covariance: Covariance) -> dict[str, Any]:
-    band = covariance.band and [covariance.band.diagonal, covariance.band.off_diagonal, covariance.band_variances]
-    return {"root": covariance.root, "band": band}
-
-
-def _covariance(saved: dict[str, Any], schema: Schema) -> Covariance:
-    root, count = _shaped(saved["root"], len(schema.flat_names), saved["root"].shape[1]), len(schema.cutpoints)
-    if saved["band"] is None:
-        return Covariance(root)
-    diagonal, off_diagonal, variances = map(_shaped, saved["band"], (count, count - 1, count))
-    return Covariance(root, Band(diagonal, off_diagonal, None), variances)
 
 
 def _blueprint(saved: dict[str, Any], options: Options, functions: Mapping[str, Any]) -> Blueprint:
@@ -167,8 +163,12 @@ def _blueprint(saved: dict[str, Any], options: Options, functions: Mapping[str, 
     states = read_states(saved["transforms"], terms.all, context)
     environment = Environment(context, states, {code: list(levels) for code, levels in saved["categories"].items()})
     levels = _levels(saved["response"]["levels"])
-    response = Response(parse(options.formula).response, levels, _shaped(saved["response"]["counts"], len(levels)))
-    _require(response.seen.sum() > 1 and (response.counts >= 0).all(), "the response's counts")
+    parsed, counts = parse(options.formula), shaped(saved["response"]["counts"], len(levels))
+    require((saved["censoring"] is None) == (not parsed.ends), "the response's ranges")
+    response = Response(
+        parsed.response, levels, counts, saved["censoring"] and _censoring(saved["censoring"], len(levels))
+    )
+    require(response.seen.sum() > 1 and (response.counts >= 0).all(), "the response's counts")
 
     nothing = {name: variable.decode(variable.spread(np.zeros(0))) for name, variable in variables.items()}
     plan = Plan(options, tuple(saved["dot"]), terms, Usage())
@@ -176,7 +176,7 @@ def _blueprint(saved: dict[str, Any], options: Options, functions: Mapping[str, 
     for group in saved["groups"]:
         members, keys = {name: _levels(labels) for name, labels in group["members"].items()}, group["keys"]
         sizes = np.array([len(labels) for labels in members.values()])
-        _require(
+        require(
             keys.dtype.kind == "i" and keys.shape[1:] == sizes.shape and ((keys >= 0) & (keys < sizes)).all(),
             "the groups",
         )
@@ -187,7 +187,7 @@ def _blueprint(saved: dict[str, Any], options: Options, functions: Mapping[str, 
 
     # A transform whose state the file lacks has just learned one from no rows at all.
     learned = any(encoding.environment.states.keys() - states.keys() for encoding in blueprint.encodings)
-    _require(not random and not learned and blueprint.column_names == saved["columns"], "the formula's columns")
+    require(not random and not learned and blueprint.column_names == saved["columns"], "the formula's columns")
     probed = replace(blueprint, probed=saved["probe"])
     probed.check_unchanged()
     blueprint = probed if context else blueprint
@@ -196,12 +196,20 @@ def _blueprint(saved: dict[str, Any], options: Options, functions: Mapping[str, 
     )
 
 
+def _censoring(saved: dict[str, Any], n_levels: int) -> Censoring:
+    bounds = None if saved["bounds"] is None else shaped(saved["bounds"], n_levels, 2)
+    check_count("merged", saved["merged"])
+    return Censoring(
+        shaped(saved["counts"], len(KINDS)), bounds, bool(saved["declared"]), bool(saved["loose"]), saved["merged"]
+    )
+
+
 def _dependence(saved: dict[str, Any], blueprint: Blueprint) -> Dependence:
     dropped, size = saved["dropped"], sum(len(encoding.column_names) for encoding in blueprint.fixed)
-    _require(dropped.shape == (size,) and dropped.dtype == bool and dropped.any(), "the aliased columns")
+    require(dropped.shape == (size,) and dropped.dtype == bool and dropped.any(), "the aliased columns")
     count = int(dropped.sum())
-    recipes = _shaped(saved["recipes"], size - count, count)
-    return Dependence(dropped, recipes, _shaped(saved["constants"], count), _shaped(saved["spreads"], count))
+    recipes = shaped(saved["recipes"], size - count, count)
+    return Dependence(dropped, recipes, shaped(saved["constants"], count), shaped(saved["spreads"], count))
 
 
 def _context(
@@ -213,7 +221,7 @@ def _context(
 ) -> Context:
     """A name such as pd.cut gets a stand-in for `pd` that holds nothing else."""
     # An attribute of a constant must be passed too, and no name may fall through to Python's builtins.
-    _require(all(name.isidentifier() for name in (*constants, *callers)), "the caller's names")
+    require(all(name.isidentifier() for name in (*constants, *callers)), "the caller's names")
     names = [name for name in needed_objects(terms.all, variables, {*constants, *callers}) if name not in constants]
     if lacking := [name for name in names if name not in given]:
         example = ", ".join(f"{name!r}: {name}" for name in lacking)
@@ -226,7 +234,7 @@ def _context(
         owner = holder
         for part in owners:
             owner = vars(owner).setdefault(part, SimpleNamespace())
-            _require(isinstance(owner, SimpleNamespace), f"the uses of {part}")
+            require(isinstance(owner, SimpleNamespace), f"the uses of {part}")
         setattr(owner, last, given[name])
     return Context(constants | vars(holder))
 
@@ -238,27 +246,30 @@ def _optimum(saved: dict[str, Any], schema: Schema) -> Optimum:
     random, effects = [], []
     for factor, group in zip(blueprint.factors, saved["groups"], strict=True):
         count, d = len(factor.keys), len(factor.effects)
-        modes, covariances = _shaped(group["modes"], count, d), _shaped(group["mode_covariances"], count, d, d)
-        random.append(_shaped(group["covariance"], d, d))
+        modes, covariances = shaped(group["modes"], count, d), shaped(group["mode_covariances"], count, d, d)
+        random.append(shaped(group["covariance"], d, d))
         effects.append(RandomEffects(modes, covariances, bool(group["singular"])))
-    parameters = Parameters._make(
-        [*(_shaped(estimates[name], *shape) for name, shape in shapes.items()), tuple(random)]
-    )
-    _require(np.isfinite(parameters.flat()).all(), "the estimates")
+    parameters = Parameters._make([*(shaped(estimates[name], *shape) for name, shape in shapes.items()), tuple(random)])
+    require(np.isfinite(parameters.flat()).all(), "the estimates")
     active = frozenset((int(region), int(pair)) for region, pair in saved["active"])
-    _require(all(region in (0, 1) and 0 <= pair < cuts - 1 for region, pair in active), "the active constraints")
+    require(all(region in (0, 1) and 0 <= pair < cuts - 1 for region, pair in active), "the active constraints")
 
-    sandwich, covariance, unused = saved["sandwich"], _covariance(saved["covariance"], schema), Basis((), ())
-    _require((sandwich is not None) == (schema.options.robust or schema.options.cluster is not None), "the errors")
-    _require(sandwich is None or 1 < sandwich["clusters"] < np.inf, "the number of clusters")
+    errors, robust, unused = saved["errors"], saved["robust_covariance"], Basis((), ())
+    covariance = read_covariance(saved["covariance"], schema)
+    require(errors["kind"] in get_args(ErrorKind) and (robust is None) == (errors["kind"] == "model"), "the errors")
+    options = schema.options
+    require(robust is not None or not (options.robust or options.cluster or options.survey), "the errors")
+    require(robust is None or 1 <= errors["clusters"] < np.inf, "the number of clusters")
     return Optimum(
         parameters=parameters,
-        covariance=covariance if sandwich is None else _covariance(sandwich, schema),
+        covariance=covariance if robust is None else read_covariance(robust, schema),
         model_covariance=covariance,
-        clusters=None if sandwich is None else float(sandwich["clusters"]),
+        errors=errors["kind"],
+        clusters=None if robust is None else float(errors["clusters"]),
+        weighted=bool(errors["weighted"]),
         scaling=Scaling(unused, unused),  # Only tools that have the rows use these two.
         internal=np.zeros(0),
-        scale_means=_shaped(saved["scale_means"], r),
+        scale_means=shaped(saved["scale_means"], r),
         effects=tuple(effects),
         active=active,
         **{name: kind(saved[name]) for name, kind in _EVIDENCE.items()},
@@ -266,15 +277,5 @@ def _optimum(saved: dict[str, Any], schema: Schema) -> Optimum:
 
 
 def _levels(levels: Any) -> pd.Index:
-    _require(isinstance(levels, pd.Index) and len(levels) and levels.is_unique and not levels.hasnans, "some levels")
+    require(isinstance(levels, pd.Index) and len(levels) and levels.is_unique and not levels.hasnans, "some levels")
     return levels
-
-
-def _shaped(array: np.ndarray, *shape: int) -> np.ndarray:
-    _require(array.shape == shape and array.dtype == float, "the sizes of its arrays")
-    return array
-
-
-def _require(condition: Any, subject: str) -> None:
-    if not condition:
-        raise DataError(f"Its parts disagree about {subject}.")

@@ -78,7 +78,10 @@ def load(path: str | os.PathLike[str], functions: Mapping[str, Any]) -> Record:
 
 def with_rows(record: Record, data: Any) -> Record:
     """The saved estimates, with all that a refit of the same rows knows."""
-    again = refit(record, {"data": data, "quadrature": record.optimum.nodes})
+    changes = {"data": data, "quadrature": record.optimum.nodes}
+    if not record.robust:  # In version 1, fractional weights could have the model's errors by default.
+        changes["covariance"] = "model"
+    again = refit(record, changes)
     saved, found = record.optimum, again.optimum
     if not _same_fit(record, again):
         raise DataError(

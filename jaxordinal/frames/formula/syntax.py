@@ -11,6 +11,7 @@ from jaxordinal.frames.formula.expressions import is_plain_name
 
 # R's as.factor and is.na begin with a keyword of Python's, so they cannot even be parsed.
 _R_KEYWORD_CALL = re.compile(r"(?<![\w.])((?:as|is)\.[\w.]+)\s*\(")
+_INTERVAL = re.compile(r"interval\s*\(\s*(`[^`]+`|[^\W\d]\w*)\s*,\s*(`[^`]+`|[^\W\d]\w*)\s*\)")
 _R_HABITS = {
     "factor": "write C(x)",
     "as.factor": "write C(x)",
@@ -48,11 +49,16 @@ class RandomTerm:
 
 @dataclass(frozen=True)
 class ParsedFormula:
-    """`fixed` is the right-hand side without its random terms."""
+    """`fixed` is the right-hand side without its random terms. `ends` are the columns of interval(lo, hi)."""
 
     response: str
     fixed: str
     random: tuple[RandomTerm, ...]
+    ends: tuple[str, ...] = ()
+
+    @property
+    def response_columns(self) -> tuple[str, ...]:
+        return self.ends or (self.response,)
 
     @property
     def groups(self) -> list[str]:
@@ -66,10 +72,12 @@ class ParsedFormula:
 @lru_cache(maxsize=256)
 def parse(formula: str) -> ParsedFormula:
     tokens = _tokens(formula)
-    if len(tokens) < 3 or tokens[0].role != "name" or not tokens[1].text.startswith("~"):
+    ends = _ends(tokens[0]) if tokens else ()
+    if len(tokens) < 3 or not (ends or tokens[0].role == "name") or not tokens[1].text.startswith("~"):
         hint = "Put a name with spaces between backticks."
         if tokens and tokens[0].role == "code":
-            hint = "Write the column's name alone, as in 'y ~ x'. Its order is numeric, or that of levels=."
+            hint = "Write the column's name alone, as in 'y ~ x'. Its order is numeric, or that of levels=. "
+            hint += "For a censored response, name two columns: 'interval(lo, hi) ~ x'."
         raise DataError(
             f"The formula {formula!r} must read 'response ~ terms', with one column as the response. {hint}"
         )
@@ -85,7 +93,14 @@ def parse(formula: str) -> ParsedFormula:
             random += _random_terms(formula, tokens, opened, at)
             # A 1 stands in for the random term, so that the signs around it still parse.
             fixed, start = f"{fixed}{formula[start : tokens[opened].start]}1", token.end
-    return ParsedFormula(response.text, fixed + formula[start:], tuple(random))
+    name = f"interval({', '.join(ends)})" if ends else response.text
+    return ParsedFormula(name, fixed + formula[start:], tuple(random), ends)
+
+
+def _ends(token: Token) -> tuple[str, ...]:
+    """The two columns of interval(lo, hi), which is read and never run."""
+    found = _INTERVAL.fullmatch(token.text) if token.role == "code" else None
+    return tuple(name.strip("`") for name in found.groups()) if found else ()
 
 
 @lru_cache(maxsize=256)

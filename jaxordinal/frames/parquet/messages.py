@@ -30,6 +30,11 @@ def add_kinds() -> None:
             lambda kind: [pa.schema([("column", kind)]).serialize().to_pybytes()],
             lambda raw: pa.ipc.read_schema(pa.py_buffer(raw)).field(0).type,
         ),
+        ranges=Kind(
+            lambda value: isinstance(value, pd.Series) and value.index.dtype.kind == "c",
+            lambda series: [series.to_numpy(), series.index.to_numpy()],
+            pd.Series,
+        ),
         series=Kind(lambda value: isinstance(value, pd.Series), _as_table, lambda table: table.to_pandas()["value"]),
         objects=Kind(
             lambda value: isinstance(value, np.ndarray),

@@ -18,15 +18,17 @@ from jaxordinal.frames.blueprint import Blueprint
 from jaxordinal.frames.design_matrix import check_level_count, learn, learn_variables
 from jaxordinal.frames.formula.adapter import Values, expression
 from jaxordinal.frames.formula.encoding import Environment
+from jaxordinal.frames.formula.syntax import parse
 from jaxordinal.frames.formula.variables import Variable
 from jaxordinal.frames.parquet.files import Files, Part
 from jaxordinal.frames.parquet.transform_state import settle_transforms
 from jaxordinal.frames.plan import Plan
+from jaxordinal.frames.ranges import kind_counts
+from jaxordinal.frames.sampling import NO_CLUSTERS, Drawing
 from jaxordinal.frames.tables.columns import Labels, Numbers
-from jaxordinal.frames.tables.labels import distinct
-from jaxordinal.frames.tables.selection import Selection, Tally
-from jaxordinal.frames.tables.spelling import check_spelling
+from jaxordinal.frames.tables.selection import Selection, Tally, are_fractional
 from jaxordinal.frames.tables.table import Table
+from jaxordinal.frames.units import Cells, coded_labels, looked_up
 from jaxordinal.sources.problem import Problem
 from jaxordinal.sources.stream import Stream
 
@@ -37,13 +39,14 @@ _LEARNING_ROWS = 2048
 
 
 @dataclass(frozen=True)
-class _Survey:
+class _Overview:
     """What some rows showed.
 
     Attributes:
         witnesses, drawn: Arrow tables. The latter is a random sample.
         counts: the weight of each label of the response.
         clusters: their labels, in parts that may overlap.
+        cells: a survey's.
     """
 
     witnesses: Any
@@ -51,10 +54,11 @@ class _Survey:
     tally: Tally
     counts: pd.Series
     clusters: list[np.ndarray]
+    cells: Cells | None
 
 
-def learn_stream(plan: Plan, files: Files) -> tuple[Blueprint, Stream, Selection]:
-    """As `learn` does for a table. The selection holds only some rows, but tallies them all."""
+def learn_stream(plan: Plan, files: Files) -> tuple[Blueprint, Stream, Tally]:
+    """As `learn` does for a table."""
     import pyarrow as pa
 
     if plan.terms.random:
@@ -64,40 +68,43 @@ def learn_stream(plan: Plan, files: Files) -> tuple[Blueprint, Stream, Selection
         )
     _check_orders(plan, files)
     width = len(plan.readers)
-    measure = partial(_survey, plan, _SAMPLE_NUMBERS / width / max(files.n_rows, 1))
-    survey = files.reduce(_columns(plan), _height(width), measure, partial(_joined, plan))
-    (survey.tally if survey else Tally(0, 0, 0, 0)).check()
-    assert survey is not None
-    drawn = pa.concat_tables(survey.drawn)
+    measure = partial(_overview, plan, _SAMPLE_NUMBERS / width / max(files.n_rows, 1))
+    overview = files.reduce(plan.columns, _height(width), measure, partial(_joined, plan))
+    (overview.tally if overview else Tally(0, 0, 0, 0)).check()
+    assert overview is not None
+    drawn = pa.concat_tables(overview.drawn)
 
     def sample(count: int) -> Selection:
         spread = drawn.take(np.arange(0, len(drawn), max(len(drawn) // count, 1)))
         # A small table is its own sample, with no row twice, so that its fit takes the same path as in memory.
-        rows = spread if len(spread) == survey.tally.used else pa.concat_tables([survey.witnesses, spread])
-        return replace(plan.select(Table(rows)), tally=survey.tally)
+        rows = spread if len(spread) == overview.tally.used else pa.concat_tables([overview.witnesses, spread])
+        return replace(plan.select(Table(rows)), tally=overview.tally)
 
     few = sample(_LEARNING_ROWS)
     variables = learn_variables(plan, few.settled())
     floats = {
-        name: _float_codes(labels, partial(variables[name].matched, table=few.table))
+        name: _codes_by_label(labels, variables[name].matched(labels.without_unseen(), few.table).array)
         for name, labels in few.labels("variable").items()
         if labels.levels.dtype.kind == "f"
     }
-    reading = _Reading(plan, files, variables, survey.tally, floats)
+    reading = _Reading(plan, files, variables, overview.tally, floats)
     state = settle_transforms(plan.terms.all, plan.usage.context, reading.values(few), reading.reduce_values)
     blueprint, problem = learn(plan, few, Environment(plan.usage.context, state))
 
-    response = blueprint.response
-    codes = response.matched(Labels(np.arange(len(survey.counts)), survey.counts.index))
-    totals, counts = np.bincount(codes, survey.counts, problem.n_categories), np.zeros(len(response.levels))
+    labels = few.labels("response")[plan.response]
+    ends = [_codes_by_label(labels, codes) for codes in (problem.y, problem.top) if codes is not None]
+    responses = ends if labels.levels.dtype.kind in "fc" else None
+    parts = _Parts(reading, blueprint, problem.spanning, _drawing(plan, overview, few), responses)
+
+    response, censoring = blueprint.response, blueprint.response.censoring
+    codes = parts.response_codes(Labels(np.arange(len(overview.counts)), overview.counts.index))[0]
+    totals, counts = np.bincount(codes, overview.counts, problem.n_categories), np.zeros(len(response.levels))
     counts[response.seen] = totals
-    blueprint = replace(blueprint, response=replace(response, counts=counts))
-    clusters = _cluster_codes(plan, survey)
-    responses = pd.Series(codes, survey.counts.index) if survey.counts.index.dtype.kind == "f" else None
-    parts = _Parts(reading, blueprint, problem.robust, clusters, responses)
+    if censoring is not None:
+        censoring = censoring._replace(counts=kind_counts(overview.counts.index.to_numpy(), overview.counts.to_numpy()))
+    blueprint = replace(blueprint, response=replace(response, counts=counts, censoring=censoring))
     outline = parts.problem(sample(_SAMPLE_NUMBERS // parts.width))
-    stream = Stream(parts.reduce, outline, survey.tally.used, totals, None if clusters is None else clusters.nunique())
-    return blueprint, stream, few
+    return blueprint, Stream(parts.reduce, outline, overview.tally.used, totals), overview.tally
 
 
 @dataclass(frozen=True)
@@ -121,7 +128,7 @@ class _Reading:
             return (selection.tally.used, measure(selection)) if selection.tally.used else None
 
         found = self.files.reduce(
-            _columns(plan), _height(width), counted, lambda a, b: (a[0] + b[0], combine(a[1], b[1]))
+            plan.columns, _height(width), counted, lambda a, b: (a[0] + b[0], combine(a[1], b[1]))
         )
         if found is None or found[0] != self.tally.used:
             raise DataError("The files changed while the fit was reading them.")
@@ -130,7 +137,7 @@ class _Reading:
     def codes(self, selection: Selection) -> dict[str, np.ndarray]:
         columns = {name: column for (role, name), column in selection.columns.items() if role == "variable"}
         return {
-            name: _looked_up(self.floats[name], column)
+            name: looked_up(self.floats[name], column)
             if name in self.floats and isinstance(column, Labels)
             else self.variables[name].matched(column, selection.table).array
             for name, column in columns.items()
@@ -152,14 +159,14 @@ class _Parts:
     """Each part as a problem of its own.
 
     Attributes:
-        clusters, responses: the code of every label. A response has them only if it holds floats.
+        responses: the code of every label, if they are floats or ranges. A range has two.
     """
 
     reading: _Reading
     blueprint: Blueprint
-    robust: bool
-    clusters: pd.Series | None
-    responses: pd.Series | None
+    spanning: bool
+    drawing: Drawing
+    responses: list[pd.Series] | None
 
     @property
     def width(self) -> int:
@@ -171,36 +178,33 @@ class _Parts:
         )
 
     def problem(self, selection: Selection) -> Problem:
-        response, clusters = self.blueprint.response, None
+        response = self.blueprint.response
         design = self.blueprint.design(self.reading.codes(selection), selection.offset, (), selection.table)
-        labels = selection.labels("response")[response.name]
-        y = response.matched(labels) if self.responses is None else _looked_up(self.responses, labels)
-        if self.clusters is not None:
-            (labels,) = selection.labels("cluster").values()
-            clusters = _looked_up(self.clusters, labels)
-        return Problem(design, y, int(response.seen.sum()), selection.weights, self.robust, clusters)
+        y, *top = self.response_codes(selection.labels("response")[response.name])
+        problem = Problem(
+            design, y, int(response.seen.sum()), selection.weights, top[0] if top else None, self.spanning
+        )
+        return self.drawing.applied(problem, selection)
+
+    def response_codes(self, labels: Labels) -> list[np.ndarray]:
+        """Each row's level, or the lowest and the highest of its range."""
+        if self.responses is None:
+            return [self.blueprint.response.matched(labels)]
+        return [looked_up(codes, labels) for codes in self.responses]
 
 
-def _float_codes(labels: Labels, match: Callable[[Labels], Labels | Numbers]) -> pd.Series:
-    """The code that `match` gives each value of the labels, when it sees them all at once."""
+def _codes_by_label(labels: Labels, codes: np.ndarray) -> pd.Series:
+    """From each row's code, which was found with all the labels in view."""
     labels = labels.without_unseen()
-    codes = np.zeros(len(labels.levels), int)
-    codes[labels.codes] = match(labels).array
-    return pd.Series(codes, labels.levels)
-
-
-def _looked_up(codes: pd.Series, labels: Labels) -> np.ndarray:
-    """Each row's code. The first pass saw every label, so a new one means that the rows have changed."""
-    found = codes.index.get_indexer(labels.levels)[labels.codes]
-    if (found < 0).any():
-        raise DataError("The files changed while the fit was reading them.")
-    return codes.to_numpy()[found]
+    by_label = np.zeros(len(labels.levels), int)
+    by_label[labels.codes] = codes
+    return pd.Series(by_label, labels.levels)
 
 
 def _check_orders(plan: Plan, files: Files) -> None:
     """Sorted order in place of a declared one could flip every slope, or move a reference level."""
     cause = "It was written as an ordered categorical, but the files do not list its levels."
-    if plan.options.levels is None and files.has_lost_order(plan.response):
+    if plan.options.levels is None and any(map(files.has_lost_order, parse(plan.options.formula).response_columns)):
         raise DataError(
             f"The order of the response {plan.response!r} is unknown. {cause} Pass levels=[lowest, ..., highest]."
         )
@@ -237,27 +241,24 @@ def _names_reference(contrasts: ast.AST | None) -> bool:
     return bool(contrasts.args or contrasts.keywords)
 
 
-def _columns(plan: Plan) -> list[str]:
-    return [name for _, name in plan.readers]
-
-
 def _height(width: int) -> int:
     """The number of rows in a part. It is a power of two, so that a part fills whole batches."""
     return min(2 ** max(_PART_NUMBERS // width, 1024).bit_length() // 2, 2**17)
 
 
-def _survey(plan: Plan, share: float, part: Part) -> _Survey:
+def _overview(plan: Plan, share: float, part: Part) -> _Overview:
     selection = plan.select(part.table)
     kept = selection.table.index.to_numpy() - part.first
     drawn = kept[np.random.default_rng(part.first).random(len(kept)) < share]
     response = selection.labels("response")[plan.response].without_unseen()
     counts = pd.Series(np.bincount(response.codes, selection.weights, len(response.levels)), response.levels, float)
     clusters = [labels.without_unseen().levels.to_numpy() for labels in selection.labels("cluster").values()]
+    cells = Cells.of(plan.options.survey, part.table, selection)
     witnesses = part.arrow.take(kept[_witnesses(selection)])
-    return _Survey(witnesses, [part.arrow.take(drawn)], selection.tally, counts, clusters)
+    return _Overview(witnesses, [part.arrow.take(drawn)], selection.tally, counts, clusters, cells)
 
 
-def _joined(plan: Plan, first: _Survey, second: _Survey) -> _Survey:
+def _joined(plan: Plan, first: _Overview, second: _Overview) -> _Overview:
     import pyarrow as pa
 
     both, tally = pa.concat_tables([first.witnesses, second.witnesses]), first.tally + second.tally
@@ -267,16 +268,17 @@ def _joined(plan: Plan, first: _Survey, second: _Survey) -> _Survey:
         clusters = [pd.unique(np.concatenate(clusters))]
     witnesses = both.take(_witnesses(plan.select(Table(both))))
     counts = counts.groupby(level=0, sort=False).sum()
-    return _Survey(witnesses, [*first.drawn, *second.drawn], tally, counts, clusters)
+    cells = first.cells and second.cells and first.cells.joined(second.cells)
+    return _Overview(witnesses, [*first.drawn, *second.drawn], tally, counts, clusters, cells)
 
 
 def _witnesses(selection: Selection) -> np.ndarray:
     """The positions of rows that show every level, every extreme, a value between them and any fractional weight."""
     if not selection.tally.used:
         return np.zeros(0, int)
-    rows: list[Any] = [] if selection.weights is None else [(selection.weights % 1).argmax()]
+    rows: list[Any] = [] if selection.weights is None else [are_fractional(selection.weights).argmax()]
     for (role, name), column in selection.columns.items():
-        if isinstance(column, Numbers) or role == "cluster":
+        if isinstance(column, Numbers) or role in ("cluster", "design"):
             rows += [column.array.argmin(), column.array.argmax()]
             rows += column.between_bounds() if isinstance(column, Numbers) else []
             continue
@@ -291,12 +293,11 @@ def _witnesses(selection: Selection) -> np.ndarray:
     return np.unique(rows)
 
 
-def _cluster_codes(plan: Plan, survey: _Survey) -> pd.Series | None:
-    """The cluster of each label that any part has."""
-    if plan.options.cluster is None:
-        return None
-    found = np.sort(pd.unique(np.concatenate(survey.clusters)))
-    labels = pd.Index(found, found.dtype)
-    codes, levels = distinct(labels)
-    check_spelling(plan.options.cluster, Labels(codes, levels))
-    return pd.Series(codes, labels)
+def _drawing(plan: Plan, overview: _Overview, few: Selection) -> Drawing:
+    name = plan.options.cluster
+    drawing = Drawing.of(plan.options, few, overview.cells, mixed=False)
+    if name is not None:
+        return drawing.with_codes(name, coded_labels(name, np.concatenate(overview.clusters))[0])
+    if drawing.sampling.errors == "jackknife":
+        raise DataError(NO_CLUSTERS)
+    return drawing

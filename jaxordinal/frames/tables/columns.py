@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 import pandas as pd
@@ -65,10 +66,10 @@ class Labels:
     def missing(self) -> np.ndarray | None:
         return self.codes < 0 if self.codes.min(initial=0) < 0 else None
 
-    def take(self, rows: np.ndarray) -> "Labels":
+    def take(self, rows: np.ndarray) -> Self:
         return replace(self, codes=self.codes[rows])
 
-    def recoded(self, new_codes: np.ndarray, levels: pd.Index) -> "Labels":
+    def recoded(self, new_codes: np.ndarray, levels: pd.Index) -> Self:
         return replace(self, codes=np.append(new_codes, -1)[self.codes], levels=levels)
 
     def merged(self) -> "Labels":
@@ -79,7 +80,7 @@ class Labels:
     def seen(self) -> np.ndarray:
         return np.bincount(self.codes + 1, minlength=len(self.levels) + 1)[1:] > 0
 
-    def without_unseen(self) -> "Labels":
+    def without_unseen(self) -> Self:
         seen = self.seen()
         return self if seen.all() else self.recoded(np.cumsum(seen) - 1, self.levels[seen])
 

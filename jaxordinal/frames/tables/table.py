@@ -2,7 +2,7 @@
 
 import os
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import narwhals as nw
@@ -97,12 +97,12 @@ class Table:
         data = self._data.copy(deep=not _COPY_ON_WRITE) if isinstance(self._data, pd.DataFrame) else self._data.clone()
         return Table(data, self._rows)
 
-    def only(self, names: Iterable[str], blanks: Iterable[str] = (), response: str | None = None) -> "Table":
+    def only(self, names: Iterable[str], blanks: Iterable[str] = (), response: Collection[str] = ()) -> "Table":
         """A copy of these columns at the chosen rows, with no trace of any other column or row.
 
         Args:
             blanks: columns that keep their names and lose their values.
-            response: the column that keeps any declared levels that no row has.
+            response: the columns that keep any declared levels that no row has.
         """
         index = self.index
         index = index.remove_unused_levels() if isinstance(index, pd.MultiIndex) else index
@@ -110,7 +110,7 @@ class Table:
         columns = {self.header(name): np.full(self.n_rows, np.nan) for name in blanks if name in self}
         for name in names:
             array = self[name].array.take(np.arange(self.n_rows))  # A slice would still hold all of its source.
-            trimmed = isinstance(array, pd.Categorical) and name != response
+            trimmed = isinstance(array, pd.Categorical) and name not in response
             columns[self.header(name)] = array.remove_unused_categories() if trimmed else array
         columns = {name: columns[name] for name in self.names if name in columns}
         return Table(pd.DataFrame(columns, index.take(np.arange(self.n_rows))))

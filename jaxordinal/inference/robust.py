@@ -1,0 +1,38 @@
+"""The covariance that suits how the rows were drawn, where the model's own does not."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from jaxordinal.fitting.search import Search
+from jaxordinal.fitting.solve import Solution
+from jaxordinal.inference.covariance import Covariance, in_user_units, internal_covariance
+from jaxordinal.inference.freedom import Even
+from jaxordinal.inference.jackknife import jackknife
+from jaxordinal.inference.replicate_weights import replicate_covariance
+from jaxordinal.inference.sandwich import meat, sandwich
+from jaxordinal.inference.scores import Scores
+
+_ROUNDING = 1e-14  # Of the model's variance. Scores that are all 0 leave less than this.
+
+
+def robust_covariance(search: Search, solution: Solution, plain: Covariance) -> tuple[Covariance, float]:
+    """In the user's parameters, as `plain` is; and the number of units or replicates behind it."""
+    rows: Any = search.task.rows
+    sampling, strata, total = rows.outline.sampling, rows.outline.sampling.strata, search.counts.sum()
+    if sampling.errors == "jackknife":
+        return in_user_units(search.model, solution, jackknife(search, solution)), float(sampling.n_clusters)
+    if sampling.errors == "replicates":
+        covariance, count = replicate_covariance(search, solution), len(sampling.multipliers)
+    else:
+        count = strata.n_units if strata else sampling.n_clusters or total
+        freedom = Even(max(count - strata.n_strata, 1)) if strata else Even.of_sandwich(count)
+        inverse = internal_covariance(solution)
+        filling = meat(Scores(search, solution.minimum.params, inverse.root, solution.minimum.warm))
+        internal = replace(sandwich(inverse.root, inverse.band, filling), freedom=freedom)
+        covariance = in_user_units(search.model, solution, internal)
+    if strata is None or strata.unsampled.any():  # Only a census has errors of 0.
+        unreplicated = covariance.variances() < _ROUNDING * min(total / rows.n_rows, 1) * plain.variances()
+        covariance = replace(covariance, root=np.where(unreplicated[:, None], np.nan, covariance.root))
+    return covariance, float(count)
