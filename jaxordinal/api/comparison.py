@@ -79,7 +79,7 @@ def _responses(record: Record) -> np.ndarray:
     if response.censoring is None:
         return response.levels[response.seen].to_numpy()[record.problem.y]
     ranges = read_ranges(parse(options.formula).ends, options.levels, record.rows, response.name)
-    return ranges.levels.to_numpy()[ranges.codes]
+    return ranges.levels.to_frame().to_numpy()[ranges.codes]
 
 
 def _same_codes(first: Record, second: Record) -> bool:

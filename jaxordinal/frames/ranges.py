@@ -23,7 +23,7 @@ KINDS = ("exact", "censored below", "censored above", "in a range")
 
 @dataclass(frozen=True)
 class Ranges(Labels):
-    """Labels whose levels are pairs of ends, held as the two parts of complex numbers.
+    """Labels whose levels are a `MultiIndex` of lower and upper ends.
 
     Attributes:
         scale: the declared levels of the response, if it has any. The ends are then positions among them.
@@ -54,16 +54,18 @@ def read_ranges(names: Sequence[str], levels: Sequence[Any] | None, table: Table
     """A row that lacks both ends is missing."""
     columns = [read_labels(table, name) for name in names]
     scale = _scale(names, columns, levels)
-    low, high = (np.append(_ends(name, c, scale), np.nan)[c.codes] for name, c in zip(names, columns, strict=True))
-    if (half := np.flatnonzero(np.isnan(low) != np.isnan(high))).size:
+    columns = [_as_ends(name, column, scale) for name, column in zip(names, columns, strict=True)]
+    lows, highs = (column.codes for column in columns)
+    if (half := np.flatnonzero((lows < 0) != (highs < 0))).size:
         raise DataError(
             f"{response} lacks one of its ends in {table.describe(half)}. Write inf for no upper end, -inf for no "
             "lower end, and an exact value in both columns."
         )
-    present = ~np.isnan(low)
-    codes, pairs = np.full(len(low), -1), np.column_stack([low[present], high[present]]).view(complex)[:, 0] + 0
-    codes[present], pairs = pd.factorize(pairs)
-    low, high = _same_ends(pairs) if (pairs.real > pairs.imag).any() else (pairs.real, pairs.imag)
+    present, codes, width = lows >= 0, np.full(len(lows), -1), max(len(columns[1].levels), 1)
+    codes[present], keys = pd.factorize((lows * width + highs)[present])
+    pairs = pd.MultiIndex([column.levels for column in columns], np.divmod(keys, width), verify_integrity=False)
+    low, high = _stated_ends(pairs)
+    low, high = _same_ends(pairs) if (low > high).any() else (low, high)
     last = np.inf if scale is None else len(scale) - 1
     faults = {
         "has its lower end above its upper end": low > high,
@@ -75,10 +77,10 @@ def read_ranges(names: Sequence[str], levels: Sequence[Any] | None, table: Table
         if faulty.any():
             rows = np.flatnonzero(np.append(faulty, False)[codes])
             raise DataError(f"{response} {fault} in {table.describe(rows)}. Correct or remove those rows.")
-    return Ranges(codes, pd.Index(pairs), scale=scale)
+    return Ranges(codes, pairs, scale=scale)
 
 
-def kind_counts(pairs: np.ndarray, weights: np.ndarray) -> np.ndarray:
+def kind_counts(pairs: pd.Index, weights: np.ndarray) -> np.ndarray:
     """The weight of each of `KINDS`, from that of each pair of ends."""
     low, high = _same_ends(pairs)
     return np.bincount(np.select([low == high, np.isinf(low), np.isinf(high)], [0, 1, 2], 3), weights, len(KINDS))
@@ -86,7 +88,7 @@ def kind_counts(pairs: np.ndarray, weights: np.ndarray) -> np.ndarray:
 
 def levels_of(ranges: Ranges, weights: np.ndarray | None) -> tuple[pd.Index, Censoring, np.ndarray, np.ndarray]:
     """The levels, and the lowest and the highest that each row may have. Declared levels are all listed."""
-    pairs, scale = ranges.levels.to_numpy(), ranges.scale
+    pairs, scale = ranges.levels, ranges.scale
     low, high = _same_ends(pairs)
     step = np.nextafter if scale is None else lambda end, towards: end + np.sign(towards)
     low, high = np.where(np.isinf(high), step(low, np.inf), low), np.where(np.isinf(low), step(high, -np.inf), high)
@@ -121,8 +123,8 @@ def _scale(names: Sequence[str], columns: Sequence[Labels], levels: Sequence[Any
     return orders[0] if orders else None
 
 
-def _ends(name: str, column: Labels, scale: pd.Index | None) -> np.ndarray:
-    """The value of each of a column's levels, or its position on the scale."""
+def _as_ends(name: str, column: Labels, scale: pd.Index | None) -> Labels:
+    """With each level as a number: its value, or its position on the scale."""
     ends, seen = as_numbers(column.levels).copy(), column.seen()
     if scale is not None:
         finite = seen & ~np.isinf(ends)
@@ -132,22 +134,27 @@ def _ends(name: str, column: Labels, scale: pd.Index | None) -> np.ndarray:
             f"The order of {name!r} is unknown, as it has {listing(column.levels[words])}. Pass "
             "levels=[lowest, ..., highest], or make it numeric or an ordered categorical."
         )
-    return ends
+    codes, values = pd.factorize(ends + 0.0)
+    return column.recoded(codes, pd.Index(values))
 
 
-def _same_ends(pairs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _stated_ends(pairs: pd.Index) -> tuple[np.ndarray, np.ndarray]:
+    return pairs.get_level_values(0).to_numpy(), pairs.get_level_values(1).to_numpy()
+
+
+def _same_ends(pairs: pd.Index) -> tuple[np.ndarray, np.ndarray]:
     """The lower and the upper ends, with one value for those that differ only by rounding."""
-    codes, values = pd.factorize(np.append(pairs.real, pairs.imag))
+    codes, values = pd.factorize(np.append(*_stated_ends(pairs)))
     low, high = np.split(values[representatives(values)][codes], 2)
     return low, high
 
 
-def _named_values(lower: np.ndarray, upper: np.ndarray, pairs: np.ndarray) -> pd.Index:
+def _named_values(lower: np.ndarray, upper: np.ndarray, pairs: pd.Index) -> pd.Index:
     """A level is named by its value if it has only one, and else by text such as ">36" or "2 to 3"."""
     wide = np.flatnonzero(lower < upper)
     if not wide.size:
         return pd.Index(lower)
-    names, ends = lower.astype(object), np.append(pairs.real, pairs.imag)
+    names, ends = lower.astype(object), np.append(*_stated_ends(pairs))
     closed = np.isin([lower[wide], upper[wide]], ends)
     for at, has_low, has_high in zip(wide, *closed, strict=True):
         low = label(lower[at]) if has_low else f">{label(np.nextafter(lower[at], -np.inf))}"

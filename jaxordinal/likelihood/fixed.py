@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxordinal.kernels.slots import sum_into
-from jaxordinal.likelihood.derivatives import losses, row_derivatives
+from jaxordinal.likelihood.derivatives import RowDerivatives, losses, row_derivatives
 from jaxordinal.model.batch import Batch
 from jaxordinal.model.blocks import Block, Dense
 from jaxordinal.model.model import Model
@@ -29,8 +29,11 @@ def evaluate_fixed(model: Model, params: Array, batch: Batch) -> Evaluation:
     row = row_derivatives(partial(losses, model, batch), touched_predictors(model, coefficients, batch))
     x, s = batch.shared, batch.scale
 
-    cut_gradient = _free(model, _sum_by_cut(model, batch, row.gradient.cuts, None))
-    gradient = [cut_gradient[:, 0], x.rmatvec(row.gradient.location)]
+    if model.banded:
+        cut_gradient, diagonal, off_diagonal = band_sums(model, batch, row)
+    else:
+        cut_gradient = _free(model, _sum_by_cut(model, batch, row.gradient.cuts, None))[:, 0]
+    gradient = [cut_gradient, x.rmatvec(row.gradient.location)]
     border = _sum_by_cut(model, batch, row.by_location.cuts, x)
     slopes = x.gram(row.by_location.location, x)
     if row.by_scale is not None:
@@ -51,17 +54,19 @@ def evaluate_fixed(model: Model, params: Array, batch: Batch) -> Evaluation:
     border = _free(model, border)
 
     if model.banded:
-        information = Information(slopes, Band(*tridiagonal(model, batch, row.by_cut), border))
+        information = Information(slopes, Band(diagonal, off_diagonal, border))
     else:
         cuts = _cut_information(model, batch, row.by_cut)
         information = Information(jnp.block([[cuts, border], [border.T, slopes]]))
     return Evaluation(row.value.sum(), jnp.concatenate(gradient), information)
 
 
-def tridiagonal(model: Model, batch: Batch, second: Any) -> tuple[Array, Array]:
-    """The thresholds' diagonal and the entries beside it, from the rows' `RowDerivatives.by_cut`."""
-    diagonal, upper = _neighbour_blocks(model, batch, second)
-    return diagonal.ravel(), upper.ravel()
+def band_sums(model: Model, batch: Batch, row: RowDerivatives) -> tuple[Array, Array, Array]:
+    """The thresholds' gradient, their diagonal and the entries beside it. A scatter costs by the row, so they share."""
+    (low, high), (below, above) = row.by_cut, model.family.touched(batch.y, model.cutpoints + 1, batch.top)
+    lower = sum_into(jnp.stack([row.gradient.cuts[0], *low.cuts], axis=1), below, model.cutpoints)
+    upper = sum_into(jnp.stack([row.gradient.cuts[1], high.cuts[1]], axis=1), above, model.cutpoints)
+    return lower[:, 0] + upper[:, 0], lower[:, 1] + upper[:, 1], lower[:-1, 2]
 
 
 def _sum_by_cut(model: Model, batch: Batch, weights: Any, block: Block | None) -> Array:

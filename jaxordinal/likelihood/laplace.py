@@ -33,7 +33,7 @@ from jaxordinal.kernels.families import Predictors
 from jaxordinal.kernels.tails import LOG_SQRT_TWO_PI
 from jaxordinal.likelihood.derivatives import losses, row_derivatives, to_second_order
 from jaxordinal.likelihood.elimination import Elimination, backward, pick, sum_by
-from jaxordinal.likelihood.fixed import tridiagonal
+from jaxordinal.likelihood.fixed import band_sums
 from jaxordinal.model.batch import Batch, Modes
 from jaxordinal.model.model import MOST_HERMITE_NODES, Coefficients, Model
 from jaxordinal.model.predictors import loadings, touched_predictors
@@ -97,7 +97,7 @@ class _Joint:
         return loss.sum() + sum((u * u).sum() for u in effects) / 2, gradient, blocks
 
     def threshold_band(self, effects: Effects) -> tuple[Array, Array]:
-        return tridiagonal(self._model, self._batch, row_derivatives(self._losses, self._point(effects)).by_cut)
+        return band_sums(self._model, self._batch, row_derivatives(self._losses, self._point(effects)))[1:]
 
     def hessian(self, effects: Effects) -> Elimination:
         return Elimination(self.expand(effects)[2], _priors(effects), self.groups)

@@ -17,7 +17,8 @@ def _table_bytes(table: Any) -> list[bytes]:
 
 
 def _as_table(series: pd.Series) -> list[Any]:
-    return [pa.Table.from_pandas(series.rename_axis("label").to_frame("value"), preserve_index=True)]
+    names = [f"label {level}" for level in range(series.index.nlevels)]
+    return [pa.Table.from_pandas(series.rename_axis(names).to_frame("value"), preserve_index=True)]
 
 
 def add_kinds() -> None:
@@ -29,11 +30,6 @@ def add_kinds() -> None:
             lambda value: isinstance(value, pa.DataType),
             lambda kind: [pa.schema([("column", kind)]).serialize().to_pybytes()],
             lambda raw: pa.ipc.read_schema(pa.py_buffer(raw)).field(0).type,
-        ),
-        ranges=Kind(
-            lambda value: isinstance(value, pd.Series) and value.index.dtype.kind == "c",
-            lambda series: [series.to_numpy(), series.index.to_numpy()],
-            pd.Series,
         ),
         series=Kind(lambda value: isinstance(value, pd.Series), _as_table, lambda table: table.to_pandas()["value"]),
         objects=Kind(

@@ -23,7 +23,7 @@ from jaxordinal.frames.formula.variables import Variable
 from jaxordinal.frames.parquet.files import Files, Part
 from jaxordinal.frames.parquet.transform_state import settle_transforms
 from jaxordinal.frames.plan import Plan
-from jaxordinal.frames.ranges import kind_counts
+from jaxordinal.frames.ranges import Ranges, kind_counts
 from jaxordinal.frames.sampling import NO_CLUSTERS, Drawing
 from jaxordinal.frames.tables.columns import Labels, Numbers
 from jaxordinal.frames.tables.selection import Selection, Tally, are_fractional
@@ -93,7 +93,7 @@ def learn_stream(plan: Plan, files: Files) -> tuple[Blueprint, Stream, Tally]:
 
     labels = few.labels("response")[plan.response]
     ends = [_codes_by_label(labels, codes) for codes in (problem.y, problem.top) if codes is not None]
-    responses = ends if labels.levels.dtype.kind in "fc" else None
+    responses = ends if labels.levels.dtype.kind == "f" or isinstance(labels, Ranges) else None
     parts = _Parts(reading, blueprint, problem.spanning, _drawing(plan, overview, few), responses)
 
     response, censoring = blueprint.response, blueprint.response.censoring
@@ -101,7 +101,7 @@ def learn_stream(plan: Plan, files: Files) -> tuple[Blueprint, Stream, Tally]:
     totals, counts = np.bincount(codes, overview.counts, problem.n_categories), np.zeros(len(response.levels))
     counts[response.seen] = totals
     if censoring is not None:
-        censoring = censoring._replace(counts=kind_counts(overview.counts.index.to_numpy(), overview.counts.to_numpy()))
+        censoring = censoring._replace(counts=kind_counts(overview.counts.index, overview.counts.to_numpy()))
     blueprint = replace(blueprint, response=replace(response, counts=counts, censoring=censoring))
     outline = parts.problem(sample(_SAMPLE_NUMBERS // parts.width))
     return blueprint, Stream(parts.reduce, outline, overview.tally.used, totals), overview.tally
@@ -267,7 +267,7 @@ def _joined(plan: Plan, first: _Overview, second: _Overview) -> _Overview:
     if sum(map(len, clusters[1:])) > sum(map(len, clusters[:1])):  # Waiting so long keeps the cost linear.
         clusters = [pd.unique(np.concatenate(clusters))]
     witnesses = both.take(_witnesses(plan.select(Table(both))))
-    counts = counts.groupby(level=0, sort=False).sum()
+    counts = counts.groupby(level=list(range(counts.index.nlevels)), sort=False).sum()
     cells = first.cells and second.cells and first.cells.joined(second.cells)
     return _Overview(witnesses, [*first.drawn, *second.drawn], tally, counts, clusters, cells)
 
