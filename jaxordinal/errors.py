@@ -19,6 +19,14 @@ class DataError(OrdinalError, ValueError):
     """The data, the formula or an option cannot be used as given."""
 
 
+class UnseenLevelError(DataError):
+    """Some rows of new data have a level that the fit never saw. `rows` are their positions."""
+
+    def __init__(self, message: str, rows: Any = ()) -> None:
+        super().__init__(message)
+        self.rows = rows
+
+
 class SeparationError(OrdinalError):
     """The likelihood keeps rising as some slopes grow, so no finite estimate exists."""
 

@@ -1,13 +1,13 @@
 """`Fit.predict`: new rows to labelled probabilities."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from jaxordinal.api.record import Record, Schema
-from jaxordinal.errors import CrossingError, DataError, check_choice, listing
-from jaxordinal.frames.new_rows import NewRows, Reads
+from jaxordinal.errors import CrossingError, DataError, UnseenLevelError, check_choice, listing
+from jaxordinal.frames.new_rows import NewRows, Reads, needed_columns
 from jaxordinal.frames.response import Response
 from jaxordinal.frames.tables.labels import as_numbers
 from jaxordinal.frames.tables.table import Table
@@ -15,38 +15,75 @@ from jaxordinal.inference.freedom import check_level
 from jaxordinal.inference.prediction import Latent
 from jaxordinal.inference.summaries import Summaries
 from jaxordinal.runtime.devices import check_memory
+from jaxordinal.sources.problem import Design
 
 _READS: dict[str, Reads] = {"fitted": "groups", "zero": "none", "average": "effects"}
 _KINDS = ("probability", "cumulative", "exceedance", "class", "mean", "quantile")
 
 
-def predict(
-    record: Record, data: Any, random: str, kind: str, q: float, y: Any, interval: float | None, on_crossing: str
-) -> Any:
-    check_choice("kind", kind, _KINDS)
-    check_choice("on_crossing", on_crossing, ("raise", "nan"))
-    response, table = record.schema.blueprint.response, record.table(data)
-    columns = _columns(response, kind, y)
+class Request(NamedTuple):
+    """The arguments of `Fit.predict` that say what to predict."""
+
+    random: str
+    kind: str
+    q: float
+    y: Any
+    interval: float | None
+    on_crossing: str
+    on_unknown: str
+
+    def checked(self) -> "Request":
+        check_choice("random", self.random, _READS)
+        check_choice("kind", self.kind, _KINDS)
+        check_choice("on_crossing", self.on_crossing, ("raise", "nan"))
+        check_choice("on_unknown", self.on_unknown, ("raise", "nan"))
+        return self._replace(y=list(self.y)) if pd.api.types.is_list_like(self.y) else self
+
+
+def predict(record: Record, table: Table, request: Request) -> Any:
+    response, kind, interval = record.schema.blueprint.response, request.kind, request.interval
+    columns = result_columns(response, request)
     if columns is not None:
         size, numbers = f"{table.n_rows:,} rows of {len(columns):,} levels", table.n_rows * len(columns)
         check_memory(size, (2 if interval is None else 9) * numbers, "Ask for a mean or a quantile, or for fewer rows.")
-    new = read_rows(record, table, random)
-    latent = record.latent(new.design())
-    sound = sound_rows(record.schema, latent, new.table, on_crossing)
-    summaries = Summaries(latent) if interval is None else _with_intervals(record, latent, kind, random, interval)
+    rows, new, design = _known_rows(record, table, request)
+    latent = record.latent(design)
+    sound = sound_rows(record.schema, latent, new.table, request.on_crossing)
+    summaries = (
+        Summaries(latent) if interval is None else _with_intervals(record, latent, kind, request.random, interval)
+    )
 
     def labelled(values: np.ndarray) -> Any:
         if len(values) < table.n_rows or not sound.all():
             complete, values = values, np.full((table.n_rows, *values.shape[1:]), np.nan)
-            values[new.rows[sound]] = complete[sound]
+            values[rows[sound]] = complete[sound]
         if columns is not None:
             return pd.DataFrame(values, table.index, columns, copy=False)
         if kind == "mean":
             return pd.Series(values, table.index, name=response.name)
         return as_levels(response, np.nan_to_num(values, nan=-1).astype(int), table.index)
 
-    lines = [labelled(values) for values in _lines(summaries, response, kind, q, y)]
+    lines = [labelled(values) for values in _lines(summaries, response, request)]
     return lines[0] if interval is None else pd.concat(lines, axis=1, keys=["estimate", "lower", "upper"])
+
+
+def _known_rows(record: Record, table: Table, request: Request) -> tuple[np.ndarray, NewRows, Design]:
+    """The positions of the complete rows whose levels the fit knows, those rows, and their design."""
+    kept, known = np.arange(table.n_rows), table
+    while True:
+        new = None
+        try:
+            new = read_rows(record, known, request.random)
+            return kept[new.rows], new, new.design()
+        except UnseenLevelError as error:
+            if request.on_unknown == "raise" or not len(error.rows):
+                raise DataError(f"{error} To blank such rows, pass on_unknown='nan'.") from None
+            kept = np.delete(kept, error.rows if new is None else new.rows[error.rows])
+            known = table.take(kept)
+
+
+def columns_read(record: Record, random: str) -> list[str]:
+    return needed_columns(record.schema.blueprint, _READS[random])
 
 
 def read_rows(record: Record, table: Table, random: str) -> NewRows:
@@ -87,13 +124,14 @@ def as_levels(response: Response, codes: np.ndarray, index: pd.Index) -> pd.Seri
     return pd.Series(values, index, name=response.name)
 
 
-def _columns(response: Response, kind: str, y: Any) -> pd.Index | None:
+def result_columns(response: Response, request: Request) -> pd.Index | None:
     """Those of a prediction that is a table."""
+    kind, y = request.kind, request.y
     if y is None:
         return response.levels.rename(response.name) if kind in ("probability", "cumulative", "exceedance") else None
     if kind != "exceedance":
         raise DataError(f"y= gives the values for kind='exceedance', and has no meaning for kind={kind!r}.")
-    values = pd.Index(list(y) if pd.api.types.is_list_like(y) else [y], name=response.name)
+    values = pd.Index(y if isinstance(y, list) else [y], name=response.name)
     if values.hasnans or values.empty:
         raise DataError("y must be one or more values of the response, and none may be missing.")
     return values
@@ -108,9 +146,9 @@ def _with_intervals(record: Record, latent: Latent, kind: str, random: str, leve
     return Summaries(latent, record.optimum.covariance, level)
 
 
-def _lines(summaries: Summaries, response: Response, kind: str, q: float, y: Any) -> np.ndarray:
+def _lines(summaries: Summaries, response: Response, request: Request) -> np.ndarray:
     """The estimate and any bounds, for the declared levels. Only the seen ones are modelled."""
-    seen = response.seen
+    seen, kind, q = response.seen, request.kind, request.q
     if kind == "class":
         return summaries.classes()
     if kind == "mean":
@@ -128,8 +166,8 @@ def _lines(summaries: Summaries, response: Response, kind: str, q: float, y: Any
         return full
 
     # How many modelled levels lie below each column's boundary. With none or all, its probability is certain.
-    above, values = kind == "exceedance", _columns(response, kind, y)
-    below = np.cumsum(seen) - above * seen if y is None else response.first_at_least(values)  # type: ignore[arg-type]
+    above, values = kind == "exceedance", result_columns(response, request)
+    below = np.cumsum(seen) - above * seen if request.y is None else response.first_at_least(values)  # type: ignore[arg-type]
     inner = (below > 0) & (below < seen.sum())
     found = summaries.tails(below[inner] - 1, above=above)
     full = np.empty((*found.shape[:2], len(below)))

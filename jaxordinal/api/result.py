@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxordinal.api import likelihood, odds, prediction, tables
+from jaxordinal.api import bulk_prediction, likelihood, odds, prediction, tables
 from jaxordinal.api.record import Record
 from jaxordinal.api.saving import file
 from jaxordinal.api.summary import Summary, summarize
 from jaxordinal.api.table_to_record import caller_names, refit
 from jaxordinal.errors import DataError, check_choice
+from jaxordinal.frames.parquet.files import names_files
 from jaxordinal.runtime.devices import check_memory
 
 
@@ -172,10 +173,14 @@ class Fit:
         y: Any = None,
         interval: float | None = None,
         on_crossing: str = "raise",
+        on_unknown: str = "raise",
+        to: str | os.PathLike[str] | None = None,
+        keep: str | Sequence[str] = (),
     ) -> Any:
         """Predictions for each row of `data`, or of the fitted rows. A row with a missing value gets NaN.
 
         Args:
+            data: a table, or Parquet files as for `fit`.
             random: "fitted" uses a known group's mode and integrates over a new group; "zero" sets
                 the effects to 0; "average" integrates over them all.
             kind: "probability", "cumulative" (P(Y <= y)) or "exceedance" (P(Y >= y)) give a DataFrame with a
@@ -186,11 +191,21 @@ class Fit:
             interval: a confidence level. The result then holds "estimate", "lower" and "upper",
                 each shaped like the plain prediction. The bounds stay inside the possible range.
             on_crossing: "raise", or "nan" to blank the rows where a probability would be negative.
+            on_unknown: "raise", or "nan" to blank the rows with a factor's level that the fit never saw.
+            to: a Parquet file to write the predictions to, part by part, in place of returning them.
+            keep: columns of `data` to copy into that file, such as identifiers.
 
         Raises:
             CrossingError: cumulative curves cross at some row.
         """
-        return prediction.predict(self._record, data, random, kind, q, y, interval, on_crossing)
+        request = prediction.Request(random, kind, q, y, interval, on_crossing, on_unknown).checked()
+        if to is not None:
+            return bulk_prediction.to_file(self._record, data, request, to, keep)
+        if len(keep):
+            raise DataError("keep= names columns to copy into the file of to=. Pass that, or leave keep out.")
+        if names_files(data):
+            return bulk_prediction.from_files(self._record, data, request)
+        return prediction.predict(self._record, self._record.table(data), request)
 
     def summary(self, level: float = 0.95) -> Summary:
         """A report that prints in a terminal and displays in a notebook."""

@@ -8,12 +8,23 @@ import numpy as np
 
 from jaxordinal.frames.blueprint import Blueprint
 from jaxordinal.frames.formula.encoding import Encoding
+from jaxordinal.frames.formula.variables import Variable
 from jaxordinal.frames.tables.columns import read_numbers
 from jaxordinal.frames.tables.table import Table
 from jaxordinal.sources.problem import Design
 
 Reads = Literal["none", "effects", "groups"]
 """What is read of the random terms: nothing, the variables of their effects, or their groups as well."""
+
+
+def needed_columns(blueprint: Blueprint, random: Reads) -> list[str]:
+    """Those that `NewRows` reads."""
+    groups = [name for factor in blueprint.factors for name in factor.members] if random == "groups" else []
+    return [*(variable.name for variable in _variables(blueprint, random)), *filter(None, [blueprint.offset]), *groups]
+
+
+def _variables(blueprint: Blueprint, random: Reads) -> list[Variable]:
+    return blueprint.variables_of(*(blueprint.fixed if random == "none" else blueprint.encodings))
 
 
 class NewRows:
@@ -27,8 +38,7 @@ class NewRows:
     def __init__(self, blueprint: Blueprint, table: Table, random: Reads) -> None:
         self._blueprint, self._factors = blueprint, () if random == "none" else blueprint.factors
         blueprint.check_unchanged()
-        used = blueprint.variables_of(*(blueprint.encodings if self._factors else blueprint.fixed))
-        variables = {variable.name: variable.read(table) for variable in used}
+        variables = {variable.name: variable.read(table) for variable in _variables(blueprint, random)}
         offsets = [] if blueprint.offset is None else [read_numbers(table, blueprint.offset)]
         located = self._factors if random == "groups" else ()
         groups = {name: labels for factor in located for name, labels in factor.read(table).items()}

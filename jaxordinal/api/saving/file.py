@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import uuid
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -17,6 +16,7 @@ from jaxordinal.api.saving.document import described, migrated, needed_functions
 from jaxordinal.api.table_to_record import refit
 from jaxordinal.errors import DataError
 from jaxordinal.frames.tables.labels import label
+from jaxordinal.runtime.drafts import replacing
 
 FORMAT, VERSION = "jaxordinal fit", 2
 
@@ -27,31 +27,8 @@ def save(record: Record, path: str | os.PathLike[str]) -> None:
     # A file that could not be loaded must fail now, while the fit still exists.
     rebuilt(json_values.decoded(body), needed_functions(record))
     text = json.dumps({"format": FORMAT, "version": VERSION, "sha256": checksum(body), "fit": body}, indent=1)
-    target = _ordinary_file(path)
-    draft = target.with_name(f".{uuid.uuid4().hex}.draft")
-    try:
-        with draft.open("x", encoding="ascii") as file:
-            if target.exists():
-                draft.chmod(target.stat().st_mode)
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(target)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, os.fspath(path)) from error
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-def _ordinary_file(path: str | os.PathLike[str]) -> Path:
-    """The file that a path leads to. Renaming the draft would put a file in the place of anything else."""
-    given, target = Path(path), Path(path).resolve()
-    # A link such as /dev/fd/3 may open a pipe or a deleted file, and then resolves to a name that does not exist.
-    if given.exists() and not target.is_file():
-        raise DataError(
-            f"{os.fspath(path)!r} is a folder, a pipe or a device. A fit is saved only to an ordinary file with a name."
-        )
-    return target
+    with replacing(path) as file:
+        file.write(text.encode("ascii"))
 
 
 def load(path: str | os.PathLike[str], functions: Mapping[str, Any]) -> Record:

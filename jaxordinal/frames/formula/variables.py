@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxordinal.errors import DataError, listing
+from jaxordinal.errors import DataError, UnseenLevelError, listing
 from jaxordinal.frames.formula.adapter import BUILT_IN_NAMES, Term, expression, factors_of, is_built_in
 from jaxordinal.frames.formula.expressions import functions_in, names_in
 from jaxordinal.frames.formula.syntax import r_spelling
@@ -98,9 +98,10 @@ class Variable:
         codes = positions(labels.levels, self.levels)
         if (codes < 0).any():
             rows = np.flatnonzero(np.isin(labels.codes, np.flatnonzero(codes < 0)))
-            raise DataError(
+            raise UnseenLevelError(
                 f"Column {self.name!r} has {listing(labels.levels[codes < 0])} in {table.describe(rows)}, "
-                f"which the fit never saw. Its levels are {listing(self.levels, 12)}."
+                f"which the fit never saw. Its levels are {listing(self.levels, 12)}.",
+                rows,
             )
         return labels.recoded(codes, self.levels)
 

@@ -3,13 +3,15 @@
 import os
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeVar
 
 from jaxordinal.errors import DataError
 from jaxordinal.frames.tables.table import UNLISTED_LEVELS, Table
 from jaxordinal.runtime.devices import Devices
-from jaxordinal.runtime.progress import progress_bar
+from jaxordinal.runtime.progress import Bar, progress_bar
 from jaxordinal.runtime.threads import across_cores
 
 T = TypeVar("T")
@@ -110,13 +112,9 @@ class Files:
         combine: Callable[[T, T], T],
     ) -> T | None:
         """`measure` of every part of about `height` rows, combined in the files' order. None counts for nothing."""
-        import pyarrow as pa
-
-        from jaxordinal.frames.parquet.pieces import naming
-
         if self.devices.n_hosts != self._n_hosts:
             raise DataError("The rows of this fit lie on several hosts, which a copy of it cannot reach. Fit it anew.")
-        schema = pa.schema(map(self._field, dict.fromkeys(map(self.header.header, columns))))
+        schema = self._schema(columns)
 
         def combined(results: Iterable[T | None]) -> T | None:
             total = None
@@ -124,19 +122,50 @@ class Files:
                 total = result if total is None else total if result is None else combine(total, result)
             return total
 
-        def measured(numbers: Iterable[int], advance: Callable[[int], object]) -> Iterator[T | None]:
-            pieces = self._pieces
-            for piece in (pieces[number] for number in numbers):
-                with naming(piece.name):
-                    for first, arrow in piece.batches(schema, height):
-                        yield measure(Part(arrow, first))
-                        advance(len(arrow))
-
         def on_host() -> T | None:
-            with progress_bar("reading", "rows", self._progress, sum(piece.n_rows for piece in self._pieces)) as bar:
-                return combined(across_cores(lambda share: combined(measured(share, bar.update)), len(self._pieces)))
+            with self._bar() as bar:
+
+                def of_share(numbers: Iterable[int]) -> T | None:
+                    return combined(self._measured(numbers, schema, height, measure, bar))
+
+                return combined(across_cores(of_share, len(self._pieces)))
 
         return combined(self.devices.share(on_host))
+
+    def in_order(self, columns: Iterable[str], height: int, measure: Callable[[Part], T]) -> Iterator[T]:
+        """`measure` of one part after another. Files with no rows have one empty part."""
+        schema = self._schema(columns)
+        if not self.n_rows:
+            yield measure(Part(schema.empty_table(), 0))
+        with self._bar() as bar:
+            yield from self._measured(range(len(self._pieces)), schema, height, measure, bar)
+
+    def includes(self, path: str | os.PathLike[str]) -> bool:
+        """Whether a file at this path is one of these, or would be if they were listed again."""
+        target = Path(path).resolve()
+        given = [self.given] if isinstance(self.given, str | os.PathLike) else []
+        places = [*given, *(piece.fragment.path for piece in self._pieces if hasattr(piece.fragment, "path"))]
+        return any(target.is_relative_to(Path(place).expanduser().resolve()) for place in places)
+
+    def _schema(self, columns: Iterable[str]) -> Any:
+        import pyarrow as pa
+
+        return pa.schema(map(self._field, dict.fromkeys(map(self.header.header, columns))))
+
+    def _bar(self) -> AbstractContextManager[Bar]:
+        return progress_bar("reading", "rows", self._progress, sum(piece.n_rows for piece in self._pieces))
+
+    def _measured(
+        self, numbers: Iterable[int], schema: Any, height: int, measure: Callable[[Part], T], bar: Bar
+    ) -> Iterator[T]:
+        from jaxordinal.frames.parquet.pieces import naming
+
+        pieces = self._pieces
+        for piece in (pieces[number] for number in numbers):
+            with naming(piece.name):
+                for first, arrow in piece.batches(schema, height):
+                    yield measure(Part(arrow, first))
+                    bar.update(len(arrow))
 
 
 def _dealt(keys: Collection[Any], listings: Sequence[Collection[Any]], host: int) -> set[Any]:

@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import dataset, parquet
 
-from jaxordinal.errors import DataError, listing
+from jaxordinal.errors import CrossingError, DataError, listing
 from jaxordinal.frames.parquet.column_types import (
     Unlisted,
     dataset_key_type,
@@ -90,8 +90,8 @@ def naming(name: str) -> Iterator[None]:
     """Turn any failure into a `DataError` that says where it was."""
     try:
         yield
-    except DataError as error:
-        raise DataError(f"In {name}: {error}") from error
+    except (DataError, CrossingError) as error:
+        raise type(error)(f"In {name}: {error}") from error
     except FileNotFoundError as error:
         raise DataError(f"{error.filename or error} does not exist.") from error
     except (OSError, pa.ArrowException) as error:

@@ -14,7 +14,7 @@ from formulaic.errors import FormulaicError
 from formulaic.materializers import PandasMaterializer
 from formulaic.parser.types import Factor, Term
 
-from jaxordinal.errors import DataError, listing
+from jaxordinal.errors import DataError, UnseenLevelError, listing
 from jaxordinal.frames.formula.adapter.built_in import BUILT_IN
 from jaxordinal.frames.formula.adapter.evaluation import Runner, Values, read_only
 from jaxordinal.frames.formula.adapter.parsing import expression, factors_of
@@ -131,7 +131,7 @@ class _Materializer(PandasMaterializer):
             levels = _without_twins(levels, known)
             merged = FactorValues(levels.to_numpy()[codes], metadata=evaluated.metadata)
             evaluated = self.factor_cache[code] = replace(evaluated, values=merged)
-        _check_known(code, levels, known)
+        _check_known(code, levels, known, codes)
         self.levels_taken[code] = levels
         return evaluated
 
@@ -156,9 +156,11 @@ def _without_twins(levels: pd.Index, known: list[Any] | None) -> pd.Index:
     return pd.Index([level if at < 0 else known[at] for level, at in zip(levels, found, strict=True)])
 
 
-def _check_known(code: str, taken: pd.Index, known: list[Any] | None) -> None:
-    if known is not None and (unseen := set(taken) - set(known)):
-        raise DataError(f"{code} takes the values {listing(unseen)}, but its levels are {listing(known)}.")
+def _check_known(code: str, taken: pd.Index, known: list[Any] | None, codes: Any = ()) -> None:
+    """`codes` are the rows', into the levels that they take."""
+    if known is not None and (unseen := set(taken) - (listed := set(known))):
+        rows = np.flatnonzero(np.isin(codes, [at for at, level in enumerate(taken) if level not in listed]))
+        raise UnseenLevelError(f"{code} takes the values {listing(unseen)}, but its levels are {listing(known)}.", rows)
 
 
 def _outside_spline(states: States, frame: pd.DataFrame) -> str:
