@@ -206,6 +206,25 @@ def test_tools_work_or_say_why_not():
         loose.confint(method="profile")
 
 
+def test_structured_thresholds_need_a_level_for_each_value():
+    data = coarsened(3)
+    together = data.assign(lo=data.lo.mask(data.lo == 2, 1), hi=data.hi.mask(data.hi == 1, 2))
+    never_alone = data.assign(lo=data.lo.mask(data.lo == 2, 1))
+    for rows in (together, never_alone, visits(0)):
+        for thresholds in ("equidistant", "symmetric"):
+            with pytest.raises(jo.DataError, match="a level for each value"):
+                jo.fit("interval(lo, hi) ~ x", rows).update(thresholds=thresholds)
+    capped = data.assign(lo=data.y.clip(upper=3), hi=data.y.mask(data.y > 3, INF))
+    assert_allclose(*(jo.fit(f"{y} ~ x", capped, thresholds="equidistant").params for y in ("interval(lo, hi)", "y")))
+
+
+def test_uneven_weights_are_repeated_rows():
+    data = visits(0, exact=0.1).assign(w=np.where(np.arange(80) % 7 == 0, 10**5, 1))
+    fit = jo.fit("interval(lo, hi) ~ x", data, weights="w")
+    halves = pd.concat([data.assign(w=data.w // 2), data.assign(w=data.w - data.w // 2)])
+    assert fit.loglik == pytest.approx(fit.update(data=halves).loglik, abs=1e-2)
+
+
 def test_separation_by_ranges_is_named():
     data = {"lo": [1, 1, 2, 1, 3, 4, 3], "hi": [1, 2, 2, 2, 4, 4, 3], "x": [0, 0, 0, 0, 1, 1, 1]}
     with pytest.raises(jo.SeparationError, match="separated by 'x'"):

@@ -75,7 +75,7 @@ def test_errors_and_intervals():
     fit = jo.fit("y ~ x + z", DATA)
     assert_allclose(fit.cov, TOOLS["vcov"], atol=1e-8)
     assert_allclose(fit.confint(method="profile", names=["x", "z"]), TOOLS["confint"], atol=1e-4)
-    assert_allclose(fit.update(cluster="g").se, TOOLS["robcov"], rtol=1e-5)
+    assert_allclose(fit.update(cluster="g", covariance="sandwich").se, TOOLS["robcov"], rtol=1e-5)
     # Each of the two has a simulation error of about 1.2%.
     assert_allclose(jo.bootstrap(fit, 4000).se, TOOLS["bootcov"], rtol=0.06)
 

@@ -50,7 +50,7 @@ def test_a_cumulative_interval_is_that_of_its_logit():
 @pytest.mark.parametrize("family", ["cumulative", "continuation", "adjacent", "multinomial"])
 def test_effects_go_through_the_formula(family):
     data = simulated(2, levels=3)
-    fit = jo.fit("y ~ x * z + log(z)", data, family=family, nonparallel=True, weights="w", cluster="g")
+    fit = jo.fit("y ~ x * z + log(z)", data, family=family, nonparallel=True, weights="w", cluster="g", covariance="sandwich")
 
     def average(params, z):
         design = np.column_stack([data.x, z, np.log(z), data.x * z])
@@ -160,7 +160,7 @@ def test_the_bootstrap_of_a_mixed_model(method):
 
 
 def test_failed_replicates_are_counted_and_kept():
-    fit = jo.fit("y ~ x", rows({0: (5, 1, 5), 1: (1, 0, 10)}))
+    fit = jo.fit("y ~ x", rows({0: (5, 1, 5), 1: (1, 0, 10)}), family="continuation")
     with pytest.warns(jo.OrdinalWarning, match=r"200 replicates, \d+ failed.*absent"):
         result = jo.bootstrap(fit, 200)
     assert result.draws.index[result.draws.isna().any(axis=1)].tolist() == result.failures.index.tolist()

@@ -84,7 +84,6 @@ def test_two_treated_among_many_small_clusters(monkeypatch, by_rows):
 
 
 def test_the_jackknife_is_close_to_real_refits():
-    data = trial(2, np.full(30, 40), 15)
     for formula, levels in (("y ~ x + treated", 4), ("y ~ x + treated", 60), ("y ~ x + treated + (1 | g)", 4)):
         data = trial(2, np.full(30, 40), 15, levels)
         fit = jo.fit(formula, data, cluster="g", quadrature=1)
@@ -94,10 +93,21 @@ def test_the_jackknife_is_close_to_real_refits():
         )
 
 
-@pytest.mark.parametrize(("levels", "random"), [(4, ""), (100, ""), (4, " + (1 | g)")])
-def test_one_treated_cluster_supports_no_error(levels, random):
+@pytest.mark.parametrize(
+    ("levels", "random", "options"),
+    [
+        (4, "", {"cluster": "g"}),
+        (100, "", {"cluster": "g"}),
+        (4, " + (1 | g)", {"cluster": "g"}),
+        (4, "", {"cluster": "g", "penalty": jo.Ridge(1.0)}),
+        (4, "", {"survey": jo.Survey("w", psu="g")}),
+    ],
+)
+def test_one_treated_cluster_supports_no_error(tmp_path, levels, random, options):
     data = trial(3, np.full(20, 30), 1, levels)
-    fit = jo.fit("y ~ x + treated" + random, data, cluster="g", quadrature=1)
+    fit = jo.fit("y ~ x + treated" + random, data, quadrature=1, **options)
+    fit.save(tmp_path / "fit.json")
+    assert jo.load(tmp_path / "fit.json").confint().equals(fit.confint())
     assert fit.se.isna().tolist() == [False] * levels + [True]
     assert fit.confint().loc["treated"].isna().all()
     assert fit.cov["treated"].isna().all()
@@ -118,6 +128,28 @@ def test_two_sites_cannot_be_compared(options):
     fit = jo.fit("y ~ g", trial(4, [40, 50], 1, levels=2), **options)
     assert fit.se.isna().all()
     assert "single cluster" in str(fit.summary())
+
+
+@pytest.mark.parametrize("by_rows", [False, True])
+@pytest.mark.parametrize(
+    ("n", "response", "random"), [(33, "y", ""), (200, "interval(lo, hi)", ""), (240, "y", " + (1 | g)")]
+)
+def test_levels_of_one_row_do_not_run_away(monkeypatch, n, response, random, by_rows):
+    monkeypatch.setattr(leverages, "_CHEAP_DIFFERENCES", 0 if by_rows else np.inf)
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame({"x": rng.normal(size=n), "g": np.arange(n) % 15})
+    data["y"] = data["lo"] = data["hi"] = data.x + rng.normal(size=15)[data.g] + rng.logistic(size=n)
+    data.loc[0, ["lo", "hi"]] = -0.5, 0.5
+    fit = jo.fit(f"{response} ~ x{random}", data, cluster="g", quadrature=1)
+    assert (fit.se / fit.update(covariance="sandwich").se).between(0.9, 1.4).all()
+
+
+def test_other_tools_do_not_outrun_the_clusters():
+    fit = jo.fit("y ~ x + treated", trial(3, np.full(20, 30), 1), cluster="g")
+    with pytest.warns(jo.OrdinalWarning, match="too few clusters"):
+        assert jo.proportional_odds_test(fit, "brant").p_value.isna().tolist() == [False, True, True]
+    with pytest.warns(jo.OrdinalWarning, match="draws of 'treated' are NaN|replicates"):
+        assert jo.bootstrap(fit, 20).se.isna().equals(fit.se.isna())
 
 
 def test_slopes_within_clusters_survive_the_clusters_own_effects():

@@ -27,11 +27,11 @@ def test_known_statistics_of_proportional_odds(nonparallel):
 
 def test_rows_repeated_as_clusters():
     data = rows(B).reset_index().iloc[np.repeat(np.arange(80), 5)]
-    naive, clustered = jo.fit("y ~ x", data), jo.fit("y ~ x", data, cluster="index")
+    naive, clustered = jo.fit("y ~ x", data), jo.fit("y ~ x", data, cluster="index", covariance="sandwich")
     assert overall(naive, "wald").statistic == pytest.approx(38.87, abs=5e-3)
     for method in ("wald", "brant"):
         assert_allclose(overall(clustered, method), [7.774, 1, stats.f.sf(7.774 * 79 / 80, 1, 79)], atol=5e-4)
-    robust = jo.fit("y ~ x", counts(B), weights="n", robust=True)
+    robust = jo.fit("y ~ x", counts(B), weights="n", covariance="sandwich")
     assert_allclose(clustered.cov, robust.cov)
     assert_allclose(overall(clustered), overall(robust))
     assert "sandwich over 80 clusters of 'index'" in str(clustered.summary())
@@ -41,7 +41,7 @@ def test_rows_repeated_as_clusters():
 @pytest.mark.parametrize("model", [{"link": "probit"}, {"family": "adjacent"}])
 def test_the_score_test_and_sandwich_match_finite_differences(model, cluster):
     data = simulated(1, n=1500, levels=3, groups=25)
-    fit = jo.fit("y ~ x + z", data, scale="shift", weights="w", cluster=cluster, **model)
+    fit = jo.fit("y ~ x + z", data, scale="shift", weights="w", cluster=cluster, covariance=cluster and "sandwich", **model)
     x, z, s = (data[[name]].to_numpy() for name in ("x", "z", "shift"))
 
     def by_cluster(p):
@@ -126,9 +126,7 @@ def test_contradictions_and_singular_sandwiches_are_refused():
     with pytest.raises(jo.DataError, match="contradict"):
         jo.contrast_test(jo.fit("y ~ x", data), [{"x": 1}, {"x": 2}], [0.5, 2.2])
     with pytest.raises(jo.DataError, match="sandwich is singular"):
-        jo.term_tests(jo.fit("y ~ C(h)", data.assign(y=data.y > 1), cluster="h"))
-    with pytest.raises(jo.DataError, match="not whole"):
-        jo.fit("y ~ x", data.assign(w=1 / 300), weights="w", robust=True)
+        jo.term_tests(jo.fit("y ~ x + C(h)", data.assign(y=data.y > 1), cluster="h", covariance="sandwich"))
     survey = jo.fit("y ~ x", data.assign(w=1 / 300), weights="w", cluster="g")
     assert_allclose(jo.bootstrap(survey, 50).draws, jo.bootstrap(survey.update(weights=None), 50).draws, atol=1e-7)
 

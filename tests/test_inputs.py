@@ -131,9 +131,14 @@ def test_zero_weights_are_absent_rows_and_twos_double_them():
     assert_allclose([fit.loglik, *fit.se], [2 * plain.loglik, *plain.se / np.sqrt(2)])
 
 
-def test_fractional_weights_warn():
-    with pytest.warns(jo.OrdinalWarning, match="not as survey weights") as caught:
-        assert is_fit_a(jo.fit("y ~ x", counts(A).assign(n=lambda d: d.n * 1e-9), weights="n"))
+def test_tiny_weights_give_the_same_estimates():
+    assert is_fit_a(jo.fit("y ~ x", counts(A).assign(n=lambda d: d.n * 1e-9), weights="n"))
+
+
+def test_a_warning_points_at_the_callers_line():
+    data = rows(A).assign(arm=pd.Categorical(["a", "A"] * 40))
+    with pytest.warns(jo.OrdinalWarning, match="kept apart") as caught:
+        jo.fit("y ~ x + arm", data)
     assert caught[0].filename == __file__
 
 

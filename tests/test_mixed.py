@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from samples import rows, simulated
+from scipy import stats
 from scipy import integrate, linalg, special
 
 import jaxordinal as jo
@@ -121,7 +122,9 @@ def test_quadrature_matches_brute_force(data, random, options, points):
     dense = Dense(fit, data, options)
     covariance = check_optimum(fit, lambda params: dense.exact(params, points), dense.params, 1e-5)
     deviation, error = dense.params[dense.n_fixed], np.sqrt(covariance[dense.n_fixed, dense.n_fixed])
-    expected = deviation * np.exp(np.array([0, -1.959964, 1.959964]) * error / deviation)
+    # The intercept, and x if it has a random slope, each take one group from their own variance.
+    critical = stats.t.ppf(0.975, data.g.nunique() - 1)
+    expected = deviation * np.exp(np.array([0, -critical, critical]) * error / deviation)
     assert_allclose(fit.variance_components().iloc[0, 2:].astype(float), expected, rtol=2e-3)
 
 

@@ -11,7 +11,7 @@ from scipy import optimize
 from jaxordinal.optim.constrained import Cone
 from jaxordinal.optim.first_order import descend
 from jaxordinal.optim.implicit import AlongSolution, implicit_solution
-from jaxordinal.optim.information import Band, Evaluation, Information, band_inverse_diagonal, damped_factor, factorize
+from jaxordinal.optim.information import Band, Evaluation, Information, damped_factor, factorize
 from jaxordinal.optim.loops import minimize
 from jaxordinal.optim.mapping import mapped_few_at_a_time
 from jaxordinal.optim.newton import NewtonStatus
@@ -77,7 +77,8 @@ def test_a_banded_matrix_is_solved_as_the_dense_one():
     dense, vector = positive_definite(rng, 3) + np.eye(3), rng.normal(size=12)
     whole = np.block([[tridiagonal, band.border], [band.border.T, dense]])
     assert_allclose(factorize(Information(dense, band)).solve(vector), np.linalg.solve(whole, vector))
-    assert_allclose(band_inverse_diagonal(band), np.diag(np.linalg.inv(tridiagonal)))
+    on_device = jax.tree.map(jnp.asarray, Information(dense, band))
+    assert_allclose(factorize(on_device).solve(jnp.asarray(vector)), np.linalg.solve(whole, vector))
 
 
 def test_only_a_matrix_that_is_not_positive_definite_is_damped():

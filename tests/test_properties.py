@@ -129,7 +129,8 @@ def test_an_awkward_table_gives_a_verified_optimum_or_an_ordinal_error():
         assert np.isfinite(fit._record.optimum.parameters.flat()).all(), seed
         assert np.isfinite(fit.params).all() or "Aliased" in str(fit.summary()), seed
         assert str(fit.summary())
-        assert -fit.n_obs * jo.scores(fit).log == pytest.approx(fit.loglik, rel=1e-8), seed
+        total_weight = fit._record.problem.frequencies.sum()
+        assert -total_weight * jo.scores(fit).log == pytest.approx(fit.loglik, rel=1e-8), seed
         if "nonparallel" not in options:
             assert_no_step_is_better(fit._record, rng)
     assert fitted > demanded > 30 * EFFORT

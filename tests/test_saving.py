@@ -55,7 +55,7 @@ def forge(path, change):
     ("formula", "options"),
     [
         ("y ~ 1", {"levels": range(5)}),
-        ("y ~ . - band - flag - g - h", {"weights": "w", "offset": "shift", "robust": True}),
+        ("y ~ . - band - flag - g - h", {"weights": "w", "offset": "shift", "covariance": "sandwich"}),
         ("y ~ bs(`dose (mg)`, df=4) + poly(x, 2) * flag + C(arm, Treatment('b')) + C(x > 1)", {"cluster": "g"}),
         ("y ~ cr(z, df=3, constraints='center') + C(band, contr.sum) + C(h) + x.clip(0, 1)", {"scale": "scale(x)"}),
         ("y ~ x + np.log(z) + arm", {"nonparallel": ["x", "arm"], "valid_on": {"x": (-np.inf, 9), "arm": {"a", "b"}}}),
@@ -326,7 +326,7 @@ def test_the_file_of_each_format_version_still_opens():
         eta = np.array([p[cut] - p[f"x@{cut}"] * new.x - location for cut in ("0|1", "1|2", "2|3")]).T
         assert_allclose(fit.predict(new), np.diff(expit(eta), prepend=0, append=1), atol=1e-12)
         assert jo.check_validity(fit, {"x": (-5, 5)}).valid
-        assert "sandwich over 12 clusters" in str(fit.summary())
+        assert f"{'sandwich' if file.stem == 'version-1' else 'jackknife'} over 12 clusters" in str(fit.summary())
         assert_allclose(fit.se, jo.load(file, data).update().se, rtol=1e-5)
 
 

@@ -53,7 +53,7 @@ def data():
             {},
         ),
         ("y ~ x + z", {"nonparallel": "x", "valid_on": {"x": (-90, 90)}, "cluster": "site"}),
-        ("y ~ x + z + I(2 * z)", {"penalty": jo.Ridge(30.0), "weights": "w", "robust": True}),
+        ("y ~ x + z + I(2 * z)", {"penalty": jo.Ridge(30.0), "weights": "w", "covariance": "sandwich"}),
         ("y ~ x + I(z + 1e4) + I((z + 1e4) ** 2)", {"scale": "flag", "link": "cauchit"}),
     ],
 )

@@ -146,6 +146,26 @@ def test_nothing_depends_on_the_scale_of_sampling_weights():
     assert "AIC" not in str(fits[0].summary())
 
 
+def test_a_surveys_penalty_does_not_depend_on_the_scale_of_its_weights():
+    data, ridge = drawn(), jo.Ridge(50.0)
+    expected = jo.fit("y ~ x", data.assign(pw=data.pw / data.pw.mean()), weights="pw", penalty=ridge)
+    found = jo.fit("y ~ x", data.assign(pw=data.pw * 1e4), survey=jo.Survey("pw"), penalty=ridge)
+    assert_allclose([found.params, found.se], [expected.params, expected.se], rtol=1e-6)
+
+
+def test_negative_replicate_weights_take_one_step():
+    """Departures from the full weights enter linearly, so tripling them and their divisor changes nothing."""
+    data, names, _ = delete_one(drawn(), "pw", None, "h")
+    tripled = data.assign(**{name: data.pw + 3 * (data[name] - data.pw) for name in names})
+    found = jo.fit("y ~ x", tripled, survey=jo.Survey("pw", replicates=names, multiplier=6 / 7 / 9))
+    assert_allclose(found.cov, jo.fit("y ~ x", data, survey=jo.Survey("pw", psu="h")).cov)
+
+
+def test_a_pickle_knows_that_it_lacks_the_rows_outside_its_subset():
+    with pytest.raises(jo.DataError, match="data="):
+        pickle.loads(pickle.dumps(jo.fit("y ~ x", drawn(), subset="inside"))).update(subset=None)
+
+
 def test_whole_weights_are_frequencies_unless_a_survey_says_otherwise():
     data = simulated(0)
     repeated = jo.fit("y ~ x", data.loc[data.index.repeat(data.w)])
@@ -208,7 +228,8 @@ def test_the_bootstrap_follows_the_design(survey):
         ({"survey": jo.Survey("pw", "h", replicates=["w", "z"], multiplier=1)}, "stand for the strata"),
         ({"survey": jo.Survey("pw", replicates=["w", "z"], multiplier=[1])}, "one for each of 2"),
         ({"survey": jo.Survey("fpc", replicates=["w", "z"], multiplier="brr")}, "full set of weights"),
-        ({"survey": jo.Survey("pw", replicates=["w", "x"], multiplier="brr")}, "'x' are negative"),
+        ({"survey": jo.Survey("pw", replicates=["w", "z"], multiplier=[1, [2]])}, "one for each of 2"),
+        ({"data": drawn().assign(w=1 / 600), "weights": "w", "covariance": "sandwich"}, "a sandwich needs several"),
         ({"subset": "h"}, "must be true or false"),
     ],
 )

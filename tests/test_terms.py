@@ -207,10 +207,13 @@ def test_subtracting_what_was_added(terms):
 
 def test_subtracting_a_column_that_has_another_role_and_options_as_people_write_them():
     data = simulated(6)[["y", "x", "z", "g", "w"]]
-    expected = jo.fit("y ~ x + z", data, weights="w", nonparallel="x", robust=True)
+    expected = jo.fit("y ~ x + z", data, weights="w", nonparallel="x", covariance="sandwich")
     marked = {"x": True, "z": np.False_}
     assert_same_fit(
-        jo.fit("y ~ . - g - w", data, weights="w", nonparallel=marked, scale=None, robust=np.True_), expected
+        jo.fit(
+            "y ~ . - g - w", data, weights="w", nonparallel=marked, scale=None, robust=np.True_, covariance="sandwich"
+        ),
+        expected,
     )
     with pytest.raises(jo.DataError, match="True or False"):
         jo.fit("y ~ x", data, nonparallel={"x": 0})

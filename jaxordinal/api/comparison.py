@@ -56,9 +56,11 @@ def compare(*fits: Fit) -> pd.DataFrame:
 
 
 def _size(record: Record) -> int:
-    """The parameters, with the thresholds that a fit to ranges merged. They were free, and came out equal."""
+    """The parameters, with the cutpoints that a fit to ranges merged. They were free, and came out equal."""
     censoring = record.schema.blueprint.response.censoring
-    return record.optimum.n_params + (censoring.merged if censoring else 0)
+    return record.optimum.n_params + (censoring.merged if censoring else 0) * (
+        1 + len(record.optimum.parameters.varying)
+    )
 
 
 def _added_slopes(small: Record, large: Record) -> Hypothesis | None:

@@ -52,8 +52,8 @@ def _sampling(record: Record) -> Iterator[str]:
     options, freedom = record.schema.options, record.optimum.covariance.freedom
     if record.optimum.weighted and options.survey is None:
         yield (
-            f"The weights {options.weights!r} are not whole numbers, so they have the errors of sampling weights, "
-            "whose scale does not matter. For frequencies, pass covariance='model'; for strata, a jo.Survey."
+            f"The weights {options.weights!r} are not whole numbers, so they have the errors of sampling weights. "
+            "For frequencies, pass covariance='model'; for strata, a jo.Survey."
         )
     if not isinstance(freedom, Even):
         bias = "the jackknife's excess" if record.robust else "the variances' bias in few groups"

@@ -146,7 +146,8 @@ def _without_refit(
     n_varying, n_shared = len(schema.blueprint.varying.column_names), len(schema.blueprint.shared.column_names)
     if method == "score":
         if null.optimum.active:
-            raise DataError("The fit lies on a validity constraint, so its score is not 0. Use method='lr'.")
+            instead = "Test a fit that no constraint binds." if null.robust else "Use method='lr'."
+            raise DataError(f"The fit lies on a validity constraint, so its score is not 0. {instead}")
         spans = [aliases.span(tested)[n_varying : n_varying + n_shared] for tested in columns]
         return score_tests(null.task(), null.optimum, spans, stretches)
     if schema.blueprint.factors:

@@ -37,7 +37,12 @@ class Request(NamedTuple):
         check_choice("kind", self.kind, _KINDS)
         check_choice("on_crossing", self.on_crossing, ("raise", "nan"))
         check_choice("on_unknown", self.on_unknown, ("raise", "nan"))
-        return self._replace(y=list(self.y)) if pd.api.types.is_list_like(self.y) else self
+        if self.y is None:
+            return self
+        values = list(self.y) if pd.api.types.is_list_like(self.y) else np.atleast_1d(self.y).tolist()
+        if not values or not all(pd.api.types.is_scalar(value) and pd.notna(value) for value in values):
+            raise DataError("y must be one value of the response or a list of them, and none may be missing.")
+        return self._replace(y=values)
 
 
 def predict(record: Record, table: Table, request: Request) -> Any:
@@ -131,10 +136,7 @@ def result_columns(response: Response, request: Request) -> pd.Index | None:
         return response.levels.rename(response.name) if kind in ("probability", "cumulative", "exceedance") else None
     if kind != "exceedance":
         raise DataError(f"y= gives the values for kind='exceedance', and has no meaning for kind={kind!r}.")
-    values = pd.Index(y if isinstance(y, list) else [y], name=response.name)
-    if values.hasnans or values.empty:
-        raise DataError("y must be one or more values of the response, and none may be missing.")
-    return values
+    return pd.Index(y, name=response.name)
 
 
 def _with_intervals(record: Record, latent: Latent, kind: str, random: str, level: float) -> Summaries:

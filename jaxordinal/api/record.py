@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxordinal.api.regions import compile_domain
-from jaxordinal.errors import DataError
+from jaxordinal.errors import DataError, listing
 from jaxordinal.fitting.aliasing import Aliases
 from jaxordinal.fitting.task import Task, model_of
 from jaxordinal.frames.blueprint import Blueprint
@@ -149,12 +149,23 @@ class Schema:
             model_of(data.outline, *resolve(self.options.family, self.options.link), self.options.thresholds),
             self._region,
         )
+        response = self.blueprint.response
+        if response.censoring and model.thresholds not in response.censoring.structures:
+            raise DataError(
+                f"thresholds={model.thresholds!r} needs a level for each value, but the ranges of {response.name} do not "
+                f"tell all values apart: they make the levels {listing(response.levels[response.seen])}. Use flexible "
+                "thresholds, or code the ends as the positions of levels that you choose."
+            )
         refines = quadrature == "auto"
         model = model if refines else model.with_nodes(quadrature)
+        penalty = self.options.penalty
+        if self.options.survey is not None and self.penalised:  # So that the weights' scale does not matter.
+            mean = float(data.counts().sum() / data.n_rows)
+            penalty = replace(penalty, slopes=mean * penalty.slopes, differences=mean * penalty.differences)
         return Task(
             model,
             data,
-            self.options.penalty,
+            penalty,
             self.options.max_steps,
             refines,
             valid_on=region,
@@ -206,8 +217,9 @@ class Record:
                     options, valid_on=patterns.only([name for name in blueprint.variables if name in patterns])
                 ),
             )
-        # The rows that were left out are part of a survey's design, so without them there can be no new fit.
-        whole = not self.optimum.weighted or self.tally.used + self.tally.empty == self.tally.n_rows
+        # A new fit may need the rows that were left out: for a survey's design, or for another subset.
+        left_out = self.tally.n_rows - self.tally.used - self.tally.empty
+        whole = not (left_out if self.optimum.weighted else self.tally.outside)
         return replace(self, schema=schema, used=table, source=table if whole else None)
 
     @property

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import pandas as pd
 
 from jaxordinal.api.record import Record
 from jaxordinal.api.result import Fit, record_of
-from jaxordinal.errors import DataError, check_choice, check_count, seeded, warn
+from jaxordinal.errors import DataError, check_choice, check_count, listing, seeded, warn
 from jaxordinal.inference import resampling
 from jaxordinal.inference.freedom import check_level
 from jaxordinal.runtime.progress import progress_bar
@@ -88,6 +89,12 @@ def bootstrap(
     )
     columns = dict(zip(schema.parameter_names, schema.as_reported(flat).T, strict=True))
     columns |= {name: np.sqrt(flat[:, at]) for name, at in schema.deviation_positions.items()}
+    unsupported = np.isnan(record.optimum.covariance.variances()) & ~np.isnan(
+        record.optimum.model_covariance.variances()
+    )
+    if blank := list(compress(schema.flat_names, unsupported)):
+        columns |= {name: np.full(replicates, np.nan) for name in blank if name in columns}
+        warn(f"The draws of {listing(blank)} are NaN: each rests on a single cluster, which resampling cannot vary.")
     failures = pd.Series(
         {number: outcome for number, outcome in enumerate(outcomes) if isinstance(outcome, str)}, dtype=object
     )

@@ -58,8 +58,6 @@ def summarize(record: Record, criteria: Mapping[str, float], level: float) -> Su
     headings = {"p_value": "p", "lower": f"{50 * (1 - level):.3g}%", "upper": f"{50 * (1 + level):.4g}%"}
     if np.isinf(coefficients.df.dropna()).all():
         coefficients = coefficients.drop(columns="df")
-    else:
-        headings["z"] = "t"
     thresholds = coefficients.iloc[:n_cuts].drop(columns=["z", "p_value"])
     sections = {}
     if schema.blueprint.factors:

@@ -31,6 +31,7 @@ from jaxordinal.sources.sizes import SMALL_BATCH
 from jaxordinal.sources.source import add_trees
 
 _STRENGTHS = 0.3 / 20.0 ** np.arange(6)  # Times the mean weight of a row. The last could cost 1e-7 a level.
+_FARTHEST = 1e3  # In internal units. Only a likelihood that keeps rising goes so far.
 _SETTLED = 0.5  # The least share of itself that an open gap keeps in the last stage. A closing one keeps under 0.23.
 
 
@@ -46,7 +47,7 @@ def supported_levels(task: Task) -> np.ndarray:
     """A mask of the levels that have mass at the maximum."""
     rows: Any = task.rows
     kept = np.ones(task.model.cutpoints + 1, bool)
-    if rows.outline.top is None or task.model.thresholds == "equidistant":
+    if rows.outline.top is None or task.model.thresholds != "flexible":
         return kept
     loose = np.flatnonzero(rows.reduce(_whole_ranges, add) == 0)
     if not loose.size:
@@ -80,7 +81,8 @@ def _last_gaps(search: Search, loose: np.ndarray) -> list[np.ndarray]:
     """The loose levels' gaps at the two weakest barriers."""
     model, mean_weight = search.model, search.counts.sum() / search.task.rows.n_rows
     params, modes, gaps, last = null_start(search), None, [], None
-    for strength in mean_weight * _STRENGTHS:
+    # A heavy tail costs so little that the strongest barrier could widen every gap for ever.
+    for strength in mean_weight * _STRENGTHS[0 if model.link.log_concave else 1 :]:
         if last is not None:
             # Under the new barrier's own curvature, a first step would overshoot every gap that is closing.
             pull = _barrier(model, loose, strength - last[0], params).gradient
@@ -88,10 +90,12 @@ def _last_gaps(search: Search, loose: np.ndarray) -> list[np.ndarray]:
             if (_gaps(model, loose, ahead) > 0).all() and (search.cone is None or search.cone.contains(ahead)):
                 params = ahead
         minimum = search.descend(params, modes, evaluate=partial(_with_barrier, search, loose, strength))
-        if not (minimum.converged or minimum.state.idle_steps > 1) or abs(minimum.params).max() > 1e3:
+        if not (minimum.converged or minimum.state.idle_steps > 1):
             raise _failure(search)
         params, modes, last = minimum.params, minimum.warm, (strength, minimum.evaluation.information)
         gaps.append(_gaps(model, loose, params))
+    if abs(params).max() > _FARTHEST:
+        raise _failure(search)
     return gaps[-2:]
 
 
@@ -131,8 +135,6 @@ def _barrier(model: Model, loose: np.ndarray, strength: float, params: np.ndarra
         gradient[:count] = slope
         return Evaluation(value, gradient, Information(dense, Band(diagonal, off_diagonal, np.zeros((count, others)))))
     matrix = np.diag(diagonal) + np.diag(off_diagonal, 1) + np.diag(off_diagonal, -1)
-    if model.thresholds != "flexible":
-        slope, matrix = slope @ model.cut_basis, model.cut_basis.T @ matrix @ model.cut_basis
     places = slice(0, model.positions.cuts.stop, 1 + model.varying)
     gradient[places], dense[places, places] = slope, matrix
     return Evaluation(value, gradient, Information(dense))

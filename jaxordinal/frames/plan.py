@@ -27,9 +27,9 @@ from jaxordinal.frames.tables.table import Table
 
 Reader = Callable[[Table, str], Column]
 _READERS: dict[str, Reader] = {
-    **dict.fromkeys(("offset", "fpc"), read_numbers),
+    **dict.fromkeys(("offset", "fpc", "replicate"), read_numbers),
     **dict.fromkeys(("cluster", "design"), read_groups),
-    **dict.fromkeys(("weights", "replicate"), read_weights),
+    "weights": read_weights,
     "subset": read_truths,
 }
 

@@ -40,6 +40,7 @@ class Censoring(NamedTuple):
         bounds: (levels, 2), the least and the greatest value of each level, if they are numbers.
         declared: whether the levels were declared, so that one without mass is still a level.
         loose: whether some level is no row's whole range, so that another model may give mass to others.
+        structures: the kinds of thresholds that suit the levels. Only flexible ones let levels be merged freely.
         merged: how many such levels this fit found to have none.
     """
 
@@ -47,6 +48,7 @@ class Censoring(NamedTuple):
     bounds: np.ndarray | None
     declared: bool
     loose: bool
+    structures: tuple[str, ...]
     merged: int = 0
 
 
@@ -97,6 +99,7 @@ def levels_of(ranges: Ranges, weights: np.ndarray | None) -> tuple[pd.Index, Cen
     lower, upper = innermost(low, high)
     lowest, highest = np.searchsorted(lower, low), np.searchsorted(upper, high, "right") - 1
     loose = len(np.unique(lowest[lowest == highest])) < len(lower)
+    structures = _structures(np.append(*_same_ends(pairs)), lower, upper, loose)
     if scale is None:
         levels, bounds, places = (
             _named_values(lower, upper, pairs),
@@ -108,10 +111,19 @@ def levels_of(ranges: Ranges, weights: np.ndarray | None) -> tuple[pd.Index, Cen
     counts = kind_counts(pairs, np.bincount(ranges.codes, weights, len(pairs)))
     return (
         levels,
-        Censoring(counts, bounds, scale is not None, loose),
+        Censoring(counts, bounds, scale is not None, loose, structures),
         places[lowest][ranges.codes],
         places[highest][ranges.codes],
     )
+
+
+def _structures(ends: np.ndarray, lower: np.ndarray, upper: np.ndarray, loose: bool) -> tuple[str, ...]:
+    """Structured thresholds give every value mass, so each must be a level. Equal steps allow wide levels at the ends."""
+    inner = ends[(ends > np.nextafter(upper[0], np.inf)) & (ends < np.nextafter(lower[-1], -np.inf))]
+    steps = (lower == upper)[1:-1].all() and np.isin(inner, lower).all()
+    ends_single = lower[0] == upper[0] and lower[-1] == upper[-1]
+    mirrored = steps and ends_single and not loose and np.isin(ends[np.isfinite(ends)], lower).all()
+    return ("flexible", *["equidistant"] * bool(steps), *["symmetric"] * bool(mirrored))
 
 
 def _scale(names: Sequence[str], columns: Sequence[Labels], levels: Sequence[Any] | None) -> pd.Index | None:

@@ -56,7 +56,12 @@ class Response:
         numbers, wanted = as_numbers(self.levels), as_numbers(pd.Index(values))
         bounds = self.censoring.bounds if self.censoring else np.column_stack([numbers, numbers])
         if bounds is None or not (np.diff(bounds[:, 0]) > 0).all() or np.isnan(wanted).any():
-            places = places_among(self.name, pd.Index(values), self.levels)
+            places = positions(pd.Index(values), self.levels)
+            if (places < 0).any():
+                raise DataError(
+                    f"y has {listing(pd.Index(values)[places < 0])}, which is not among the levels {listing(self.levels)}."
+                    + " It may be any number, if the levels are numbers in order."
+                )
             return (np.cumsum(self.seen) - self.seen)[places]
         # A value that differs from a level only by rounding is that level.
         exact = pd.Index(numbers).dropna().unique()

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -81,8 +82,9 @@ class Survey:
         if isinstance(self.multiplier, str):
             check_choice("multiplier", self.multiplier, _MULTIPLIERS)
             return survey
-        numbers = np.asarray(self.multiplier)
-        usable = numbers.dtype.kind in "iuf" and numbers.shape in ((), (len(names),))
+        entries = np.asarray(self.multiplier, object)
+        usable = entries.shape in ((), (len(names),)) and all(isinstance(entry, Real) for entry in entries.flat)
+        numbers = entries.astype(float) if usable else entries
         if not (usable and ((numbers >= 0) & np.isfinite(numbers)).all() and numbers.any()):
             raise DataError(
                 f"Survey(multiplier=) must be a positive number, or one for each of {len(names)} replicates."

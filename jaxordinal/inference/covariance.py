@@ -14,7 +14,7 @@ from jaxordinal.errors import DataError
 from jaxordinal.fitting.curvature import moved_by
 from jaxordinal.fitting.solve import Solution
 from jaxordinal.inference.band_covariance import BandCovariance
-from jaxordinal.inference.freedom import ByLeverage, Even, Freedom, Reference
+from jaxordinal.inference.freedom import Even, Freedom, Reference
 from jaxordinal.model.model import Model
 
 
@@ -45,18 +45,12 @@ class Covariance:
         """(parameters, k). A quantity's changes along these give its errors, apart from those of any band."""
         return self.root if self.freedom.probes is None else np.hstack([self.root, self.freedom.probes])
 
-    @property
-    def unsupported(self) -> np.ndarray:
-        """A mask of the parameters that the clusters cannot support."""
-        if not isinstance(self.freedom, ByLeverage):
-            return np.zeros(len(self.root), bool)
-        return ~self.freedom.supports(self.freedom.probes)
-
     def variances(self) -> np.ndarray:
         variances = np.square(self.root).sum(1)
         if self.band is not None:
             variances[: len(self.band)] += self.band.variances
-        return np.where(self.unsupported, np.nan, variances)
+        probes = self.freedom.probes
+        return variances if probes is None else np.where(self.freedom.supports(probes), variances, np.nan)
 
     def errors(self, rows: np.ndarray | None = None) -> Errors:
         """Of rows @ parameters, or of every parameter."""
@@ -75,9 +69,7 @@ class Covariance:
         along_root, loadings = np.split(changes, [self.root.shape[1]], axis=-1)
         variances = np.abs(np.einsum("...k,...k->...", along_root, along_root) + banded)
         reference = self.freedom.reference(loadings, variances)
-        if isinstance(self.freedom, ByLeverage):
-            variances = np.where(np.isnan(reference.df), np.nan, variances)
-        return Errors(np.sqrt(variances), reference)
+        return Errors(np.sqrt(np.where(self.freedom.supports(loadings), variances, np.nan)), reference)
 
     def loadings(self, rows: np.ndarray) -> np.ndarray:
         """Of rows @ parameters, for the `freedom`."""
@@ -99,7 +91,7 @@ class Covariance:
     def moved(self, change: Callable[[np.ndarray], np.ndarray], unit: float) -> "Covariance":
         """For other parameters. `change` maps directions linearly, and multiplies the band's thresholds by `unit`."""
         freedom = self.freedom
-        if not isinstance(freedom, Even):
+        if freedom.probes is not None:
             freedom = replace(freedom, probes=change(freedom.probes))
         return Covariance(change(self.root), None if self.band is None else self.band.times(unit), freedom)
 

@@ -68,11 +68,16 @@ class Reference(NamedTuple):
 
 @dataclass(frozen=True)
 class Even:
-    """The same for every contrast: infinite, or that of a sandwich or a survey. Joint tests are Hotelling's."""
+    """The same for every contrast: infinite, or that of a sandwich or a survey. Joint tests are Hotelling's.
+
+    Attributes:
+        probes, unsupported: as in `ByLeverage`, if some unit of a survey alone supports a direction.
+    """
 
     df: float = np.inf
     inflation: float = 1.0
-    probes: ClassVar[None] = None
+    probes: Any = None
+    unsupported: Any = None
 
     @classmethod
     def of_sandwich(cls, n_units: float) -> "Even":
@@ -88,12 +93,15 @@ class Even:
         """For the variances of a factor's random effects."""
         return Reference(self.df, self.inflation)
 
+    def supports(self, loadings: np.ndarray) -> Any:
+        return self.probes is None or _avoids(loadings, self.unsupported)
+
     def reference(self, loadings: Any, variances: Any) -> Reference:
-        return Reference(self.df, self.inflation)
+        return Reference(np.where(self.supports(loadings), self.df, np.nan), self.inflation)
 
     def joint(self, loadings: np.ndarray, parts: np.ndarray) -> Reference:
         """For uncorrelated contrasts whose variance under the model is 1, and their parts of the statistic."""
-        return _hotelling(self.df, self.inflation, len(parts))
+        return _hotelling(self.df if np.all(self.supports(loadings)) else np.nan, self.inflation, len(parts))
 
 
 @dataclass(frozen=True)
@@ -134,8 +142,7 @@ class ByLeverage:
         return Reference(self.n_clusters - 1)
 
     def supports(self, loadings: np.ndarray) -> np.ndarray:
-        blind = np.square(loadings @ self.unsupported).sum(-1)
-        return blind <= _UNSUPPORTED_SHARE * np.square(loadings).sum(-1)
+        return _avoids(loadings, self.unsupported)
 
     def reference(self, loadings: np.ndarray, variances: Any) -> Reference:
         flat, count = loadings.reshape(-1, loadings.shape[-1]), self.n_clusters
@@ -191,6 +198,10 @@ class ByGroups:
     def of_variances(self, factor: int) -> Reference:
         return Reference(self.residual[factor] if self.residual[factor] > _LEAST_RESIDUAL else np.nan)
 
+    def supports(self, loadings: np.ndarray) -> bool:
+        """The model itself gives every contrast an error."""
+        return True
+
     def reference(self, loadings: np.ndarray, variances: Any) -> Reference:
         parts = np.square(loadings) @ (self.owners[:, None] == np.arange(len(self.n_groups)))
         shares = np.minimum(parts / np.where(variances > 0, variances, np.inf)[..., None], 1)
@@ -218,6 +229,10 @@ class ByGroups:
 
 
 Freedom = Even | ByLeverage | ByGroups
+
+
+def _avoids(loadings: np.ndarray, unsupported: np.ndarray) -> np.ndarray:
+    return np.square(loadings @ unsupported).sum(-1) <= _UNSUPPORTED_SHARE * np.square(loadings).sum(-1)
 
 
 def _hotelling(df: float, inflation: float, count: int) -> Reference:

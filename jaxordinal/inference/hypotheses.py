@@ -50,6 +50,7 @@ def wald_test(optimum: Optimum, hypothesis: Hypothesis) -> wald.Test:
     used = np.flatnonzero(rows.any(0))
     covariance = rows[:, used] @ optimum.covariance.between(used) @ rows[:, used].T
     estimate = rows @ optimum.parameters.flat() - target
+    wald.check_enough_clusters(len(rows), optimum.covariance.freedom)
     return wald.joint_test(estimate, covariance, optimum.covariance.freedom, optimum.covariance.loadings(rows))
 
 

@@ -4,11 +4,13 @@ Without cluster g, one Newton step moves the estimates by d_g = (H - H_g)^-1 U_g
 cluster's information and score. The covariance is (G - 1) / G times the sum of d_g d_g'. In coordinates where H
 is 1, H_g is the cluster's *leverage* B_g, whose eigenvalues are its shares of the information.
 
-The thresholds of a band, and the variances of random effects, are not jackknifed: each cluster holds too little
-on the first, and can hold less than nothing on the second. Their part of a move is the sandwich's, H^-1 U_g.
+Some parameters are eliminated first, and their part of a move is the sandwich's, H^-1 U_g. One kind is the variances
+of random effects, on which a cluster can hold less than no information. The other is the gaps between thresholds, if
+levels are many or one lies in a single cluster: without that cluster its gap only closes, but Newton's step runs far on.
 """
 
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import linalg
@@ -24,57 +26,113 @@ from jaxordinal.inference.scores import Scores
 
 # A cluster that leaves the others less of some direction holds it all. The information itself is good to 1e-6.
 _LEAST_LEFT = 1e-4
+_NEW = 1e-8  # The squared distance from some directions at which another adds to them.
 _LOW_LEVERAGE = 0.02  # Clusters below it have 50 degrees of freedom or more, so their number need not be exact.
 _HIGH_LEVERAGE = 0.5  # Above it, the series for (1 - B)^-1 may be too slow.
 _MOST_KEPT, _KEPT_NUMBERS = 256, 2**19
 _SERIES_ERROR, _MOST_TERMS = 1e-6, 200
 
 
+class _Coordinates(NamedTuple):
+    """Directions that are orthonormal under the information, of which the first `size` are jackknifed.
+
+    Attributes:
+        outside_band: (m, m), the projection that leaves out the part of a move that a band makes by itself.
+    """
+
+    directions: np.ndarray
+    size: int
+    outside_band: np.ndarray
+
+    @property
+    def probes(self) -> np.ndarray:
+        return self.directions[:, : self.size]
+
+
 def jackknife(search: Search, solution: Solution) -> Covariance:
     """In the internal parameters."""
-    plain = internal_covariance(solution)
-    jackknifed, of_band, others = _coordinates(search, solution, plain.root)
-    directions, size = np.hstack([jackknifed, others]), jackknifed.shape[1]
+    coordinates = _coordinates(search, solution)
+    (directions, size, outside_band), probes = coordinates, coordinates.probes
     scores = Scores(search, solution.minimum.params, directions, solution.minimum.warm)
     leverages = leverages_of(scores, size)
-    moves, freedom = _moves(leverages, jackknifed)
+    jackknifed, freedom = _moves(leverages, probes, _unsupported(search, solution, leverages, probes))
 
-    # Along the band's own directions, the band already makes the sandwich's move.
-    moves[:, size - of_band :] -= leverages.scores[:, size - of_band : size]
-    count = len(moves)
-    meat = Meat.of(np.hstack([moves, leverages.scores[:, size:]]), cut_scores(scores), np.full(count, 1 - 1 / count))
-    return replace(sandwich(directions, plain.band, meat), freedom=freedom)
+    moves, count = leverages.scores @ outside_band, len(jackknifed)
+    moves[:, :size] += jackknifed - leverages.scores[:, :size]
+    meat = Meat.of(moves, cut_scores(scores), np.full(count, 1 - 1 / count))
+    return replace(sandwich(directions, internal_covariance(solution).band, meat), freedom=freedom)
 
 
-def _coordinates(search: Search, solution: Solution, root: np.ndarray) -> tuple[np.ndarray, int, np.ndarray]:
-    """The directions to jackknife, how many of their last lie in the band, and the rest of the root's directions.
+def unsupported_directions(search: Search, solution: Solution, drawn: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The `probes` and `unsupported` of `ByLeverage` alone, for the clusters of a mask."""
+    probes = _coordinates(search, solution).probes
+    leverages = leverages_of(Scores(search, solution.minimum.params, probes), probes.shape[1])
+    return probes, _unsupported(search, solution, leverages, probes, drawn)
 
-    All are orthonormal under the information. The first span every slope's own direction and a shift of all
-    thresholds, since a cluster that alone supports a slope holds all the information on some mixture of those.
+
+def _unsupported(
+    search: Search, solution: Solution, leverages: Leverages, probes: np.ndarray, drawn: Any = True
+) -> np.ndarray:
+    """An orthonormal basis of the directions on which one cluster holds all that the rows say. A penalty is no row."""
+    of_rows, penalty = np.eye(probes.shape[1]), search.objective.penalty
+    if penalty is not None:
+        of_rows = of_rows - penalty.evaluate(solution.minimum.params).information.between(probes, probes)
+    values, vectors = np.linalg.eigh(of_rows)
+    whitening = vectors[:, values > _LOW_LEVERAGE] / np.sqrt(values[values > _LOW_LEVERAGE])
+    least = (1 - _LEAST_LEFT) * values[values > _LOW_LEVERAGE].min(initial=1)
+    found = [np.zeros((len(of_rows), 0))]
+    for leverage in leverages.matrices(np.flatnonzero((leverages.traces > least) & drawn)):
+        shares, directions = np.linalg.eigh(whitening.T @ leverage @ whitening)
+        found.append(whitening @ directions[:, shares > 1 - _LEAST_LEFT])
+    blind = np.hstack(found)
+    return linalg.orth(blind / np.linalg.norm(blind, axis=0), _LEAST_LEFT**0.5) if blind.size else blind
+
+
+def _coordinates(search: Search, solution: Solution) -> _Coordinates:
+    """Whatever is eliminated, the jackknifed directions span each slope's own and a shift of all thresholds.
+
+    A cluster that alone supports a slope holds all the information on some mixture of those.
     """
-    model, information = search.model, solution.minimum.evaluation.information
+    model, information, root = search.model, solution.minimum.evaluation.information, solution.curvature.root
     n_roots = model.size - model.positions.roots.start
-    rotation = np.linalg.svd(root[model.positions.roots])[2].T if n_roots else np.eye(root.shape[1])
-    others, held = np.split(root @ rotation, [n_roots], axis=1)
-    if not model.banded:
-        return held, 0, others
-    slopes = np.eye(model.size, model.shared + model.scale, -model.positions.shared.start)
-    wanted = np.column_stack([model.threshold_mask, slopes])
-    wanted /= np.sqrt(np.diag(information.between(wanted, wanted)))
-    wanted -= root @ information.between(root, wanted)
-    values, vectors = np.linalg.eigh(information.between(wanted, wanted))
-    new = values > _LEAST_LEFT**2
-    return np.hstack([held, wanted @ (vectors[:, new] / np.sqrt(values[new]))]), int(new.sum()), others
+    wanted = root @ np.linalg.svd(root[model.positions.roots])[2][n_roots:].T if n_roots else root
+    if model.sparse_cuts or (model.family.touches_two and _has_lone_level(search.task.rows)):
+        of_scale = np.eye(model.size, model.scale, -model.positions.scale.start)
+        own = np.hstack([model.along_location(np.eye(1 + model.varying + model.shared)), of_scale])
+        # Along these others, each slope moves while the thresholds stay at their best.
+        wanted = np.hstack([own, wanted @ (wanted.T @ own[:, 1:])])
+    wanted = wanted / np.sqrt(np.abs(np.diag(information.between(wanted, wanted))) + np.finfo(float).tiny)
+
+    directions = root
+    if model.banded:
+        rest = wanted - root @ information.between(root, wanted)
+        values, vectors = np.linalg.eigh(information.between(rest, rest))
+        directions = np.hstack([root, rest @ (vectors[:, values > _NEW] / np.sqrt(values[values > _NEW]))])
+    rotation, lengths, _ = np.linalg.svd(information.between(directions, wanted))
+    of_root = rotation[: root.shape[1]]
+    return _Coordinates(directions @ rotation, int((lengths**2 > _NEW).sum()), of_root.T @ of_root)
 
 
-def _moves(leverages: Leverages, probes: np.ndarray) -> tuple[np.ndarray, ByLeverage]:
+def _has_lone_level(rows: Any) -> bool:
+    """Whether some level is the whole response of rows of only one cluster, or of none."""
+
+    def extreme_clusters(part: Any) -> np.ndarray:
+        exact, ends = part.y == part.highest, np.full((2, part.n_categories), -np.inf)
+        for end, sign in zip(ends, (-1.0, 1.0), strict=True):
+            np.maximum.at(end, part.y[exact], sign * part.clusters[exact])
+        return ends
+
+    return bool((rows.reduce(extreme_clusters, np.maximum).sum(0) <= 0).any())
+
+
+def _moves(leverages: Leverages, probes: np.ndarray, unsupported: np.ndarray) -> tuple[np.ndarray, ByLeverage]:
     """Each cluster's (1 - B)^-1 U, and the degrees of freedom."""
     size, traces = probes.shape[1], leverages.traces
     moves, order = leverages.scores[:, :size].copy(), np.argsort(-traces, kind="stable")
     n_kept = min(int((traces > _LOW_LEVERAGE).sum()), _MOST_KEPT, _KEPT_NUMBERS // size**2)
     high, low = np.split(order, [max(n_kept, int((traces > _HIGH_LEVERAGE).sum()))])
 
-    kept, unsupported = list[np.ndarray](), [np.zeros((size, 0))]
+    kept: list[np.ndarray] = []
     expected, overflow, left = np.zeros((size, size)), np.zeros((size, size)), np.eye(size)
     for cluster, leverage in zip(high, leverages.matrices(high), strict=True):
         shares, vectors = np.linalg.eigh(leverage)
@@ -83,7 +141,6 @@ def _moves(leverages: Leverages, probes: np.ndarray) -> tuple[np.ndarray, ByLeve
         moves[cluster] = vectors @ (gains * (moves[cluster] @ vectors))
         matrix = (vectors * (gains * shares)) @ vectors.T
         expected, left = expected + matrix, left - leverage
-        unsupported.append(vectors[:, alone])
         if len(kept) < n_kept:
             kept.append(np.append(matrix, matrix @ matrix))
         else:
@@ -95,9 +152,9 @@ def _moves(leverages: Leverages, probes: np.ndarray) -> tuple[np.ndarray, ByLeve
     pooled = left * count / (count - 1)
     # The triangle of a QR factorisation depends on the clusters only through their sums of products.
     mixtures = np.linalg.qr(np.reshape(kept, (-1, 2 * size**2))).R.reshape(-1, 2, size, size)
-    blind = np.hstack(unsupported)
-    blind = linalg.orth(blind, _LEAST_LEFT**0.5) if blind.size else blind
-    return moves, ByLeverage(probes, count, blind, expected + pooled, mixtures, overflow, pooled / np.sqrt(effective))
+    return moves, ByLeverage(
+        probes, count, unsupported, expected + pooled, mixtures, overflow, pooled / np.sqrt(effective)
+    )
 
 
 def _by_series(leverages: Leverages, clusters: np.ndarray, scores: np.ndarray) -> np.ndarray:

@@ -23,7 +23,7 @@ from jaxordinal.sources.problem import Problem
 from jaxordinal.sources.resident import Resident
 from jaxordinal.sources.sizes import SMALL_DATA
 
-_STEP = 1e-3  # In standard errors. The error of a central difference is then below 1e-7.
+_STEP = 1e-3  # In the standard errors of rows of weight 1. The error of a central difference is then below 1e-7.
 _CHEAP_DIFFERENCES = 2**21  # Rows times the directions squared, up to which two passes for each cost least.
 _HELD_NUMBERS = 2**24
 
@@ -57,7 +57,7 @@ class ByRows:
     source: Scores
 
     def matrices(self, clusters: np.ndarray) -> Iterator[np.ndarray]:
-        step = max(_HELD_NUMBERS // self.scores.shape[1] ** 2, 1)
+        step = max(_HELD_NUMBERS // self.source.directions.shape[1] ** 2, 1)
         for start in range(0, len(clusters), step):
             yield from self.source.rows.reduce(partial(self._in_part, clusters[start : start + step]), add)
 
@@ -94,16 +94,19 @@ def leverages_of(scores: Scores, size: int) -> Leverages:
     # Under scale terms an offset is no linear predictor, so the rows' Hessians are not all of the information.
     linear = not model.random and not (model.scale and design.offset is not None)
     if linear and scores.rows.n_rows * size**2 > _CHEAP_DIFFERENCES:
-        found = scores.summed(_SCORES_AND_TRACES, size + 1)
-        return ByRows(found[:, :-1], found[:, -1], scores)
+        first = replace(scores, directions=scores.directions[:, :size])
+        found = first.summed(_SCORES_AND_TRACES, size + 1)
+        return ByRows(found[:, :-1] if size == scores.directions.shape[1] else scores.by_cluster(), found[:, -1], first)
     subject = f"The jackknife of {size:,} parameters over {scores.n_clusters:,} clusters"
     check_memory(subject, 3 * scores.n_clusters * size**2, "Pass covariance='sandwich'.")
 
+    length = _STEP * np.sqrt(scores.search.counts.sum() / scores.rows.n_rows)
+
     def change(direction: np.ndarray) -> np.ndarray:
         after, before = (
-            replace(scores, params=scores.params + step * direction).by_cluster() for step in (_STEP, -_STEP)
+            replace(scores, params=scores.params + step * direction).by_cluster() for step in (length, -length)
         )
-        return (after - before)[:, :size] / (2 * _STEP)
+        return (after - before)[:, :size] / (2 * length)
 
     whole = np.stack([change(direction) for direction in scores.directions.T[:size]], axis=1)
     return Differenced(scores.by_cluster(), (whole + whole.mT) / 2)

@@ -90,10 +90,20 @@ def _variability(search: Search, params: np.ndarray, modes: Any) -> np.ndarray:
 
 
 def _freedom(optimum: Optimum) -> Freedom:
-    """These tests have a plain sandwich, also where the fit has the jackknife. Their slopes do not go by group."""
+    """These tests have a plain sandwich, also where the fit has the jackknife."""
     if optimum.clusters is None:
         return Even()
     return Even.of_sandwich(optimum.clusters) if optimum.errors == "jackknife" else optimum.covariance.freedom
+
+
+def _of_slopes(optimum: Optimum, chosen: np.ndarray) -> Freedom:
+    """For Brant's test of some location columns. Under the jackknife, only the clusters that bear on them count."""
+    if optimum.errors != "jackknife":
+        return _freedom(optimum)
+    q, n_cuts = optimum.parameters.varying.shape
+    used = chosen.any(0)
+    in_flat = np.concatenate([np.zeros(n_cuts, bool), np.repeat(used[:q], n_cuts), used[q:]])
+    return Even.of_sandwich(1 + optimum.covariance.errors().reference.df[in_flat].min(initial=np.inf))
 
 
 def _information(search: Search, params: np.ndarray, *, expected: bool) -> np.ndarray:
@@ -146,7 +156,7 @@ def _score_test(score: np.ndarray, variance: np.ndarray, optimum: Optimum) -> wa
     if not values[0] > 1e-10 * values[-1]:
         raise DataError(
             "The data hold too little information on some cutpoint-specific slope, so the score test is "
-            "undefined. Merge sparse levels, or use method='lr'."
+            "undefined. Merge sparse levels, or without clusters use method='lr'."
         )
     statistic = float(score @ np.linalg.solve(variance, score))
     # A sandwich is not centred, so its statistic cannot exceed G. Stretched like this, it is a Wald statistic.
@@ -196,5 +206,6 @@ def brant_tests(task: Task, optimum: Optimum, contrasts: Sequence[np.ndarray]) -
         rows = np.kron(np.diff(np.eye(n_cuts), axis=0), np.pad(chosen / spread, ((0, 0), (1, 0))))
         rows = wald.independent_rows(rows @ bread @ rows.T, np.zeros(len(rows))) @ rows if len(rows) else rows
         covariance = rows @ bread @ filling @ bread @ rows.T
-        tests.append(wald.joint_test(rows @ np.ravel(estimates), covariance, _freedom(optimum), rows[:, :0]))
+        wald.check_enough_clusters(len(rows), _freedom(optimum))
+        tests.append(wald.joint_test(rows @ np.ravel(estimates), covariance, _of_slopes(optimum, chosen), rows[:, :0]))
     return tests

@@ -21,20 +21,20 @@ _LARGEST_RATIO = 3  # Of the replicates' mean total to the weights', either way.
 def replicate_covariance(search: Search, solution: Solution) -> Covariance:
     """In the user's parameters. The degrees of freedom are the rank of the replicates, less 1.
 
-    Each replicate is refitted. Where one could lose a level of the response, and so its thresholds, a single
+    Each replicate is refitted. Where one could lose a level of the response, or has a negative weight, a single
     Newton step from the estimates stands in for every refit.
     """
     model, params = search.model, solution.minimum.params
     rows: Any = search.task.rows
     refits = not model.sparse_cuts and rows.outline.top is None
-    products, counts = rows.reduce(partial(_overview, refits), add_trees)
+    products, counts, n_negative = rows.reduce(partial(_overview, refits), add_trees)
     ratio = counts.sum(1).mean() / search.counts.sum()
     if not 1 / _LARGEST_RATIO < ratio < _LARGEST_RATIO:
         raise DataError(
             f"The replicates sum to {ratio:.3g} times the survey's weights, but each must be a full set of weights. "
             "If they are factors, multiply them by the weights first."
         )
-    if refits and counts.all():
+    if refits and counts.all() and not n_negative:
         root = _of_refits(search, solution)
     else:
         plain, gradients = internal_covariance(solution), replicate_scores(search, params)
@@ -84,12 +84,12 @@ def _replicates(search: Search) -> Any:
 def _reweighted(number: int, part: Problem) -> Problem:
     weights = part.replicates[number]
     return replace(
-        part.independent(), weights=weights, y=np.where(weights > 0, part.y, 0)
+        part.independent(), weights=weights, y=np.where(weights != 0, part.y, 0)
     )  # An absent row must not cross.
 
 
-def _overview(by_level: bool, part: Problem) -> tuple[np.ndarray, np.ndarray]:
-    """The replicates' products with each other, and their weight in each level or else in all."""
+def _overview(by_level: bool, part: Problem) -> tuple[np.ndarray, np.ndarray, int]:
+    """The replicates' products with each other, their weight by level or else in all, and the negative ones."""
     weights = stacked(part.replicates, part.n_rows)
     counts = [np.bincount(part.y, column, part.n_categories) if by_level else [column.sum()] for column in weights]
-    return weights @ weights.T, np.array(counts)
+    return weights @ weights.T, np.array(counts), int((weights < 0).sum())

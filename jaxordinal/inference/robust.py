@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from jaxordinal.errors import DataError
 from jaxordinal.fitting.search import Search
 from jaxordinal.fitting.solve import Solution
 from jaxordinal.inference.covariance import Covariance, in_user_units, internal_covariance
 from jaxordinal.inference.freedom import Even
-from jaxordinal.inference.jackknife import jackknife
+from jaxordinal.inference.jackknife import jackknife, unsupported_directions
 from jaxordinal.inference.replicate_weights import replicate_covariance
 from jaxordinal.inference.sandwich import meat, sandwich
 from jaxordinal.inference.scores import Scores
@@ -27,7 +28,15 @@ def robust_covariance(search: Search, solution: Solution, plain: Covariance) -> 
         covariance, count = replicate_covariance(search, solution), len(sampling.multipliers)
     else:
         count = strata.n_units if strata else sampling.n_clusters or total
+        if count < 2 and not strata:
+            raise DataError(
+                f"As frequencies, the weights make {count:.3g} observations, but a sandwich needs several. If they are "
+                "sampling weights, leave covariance= out."
+            )
         freedom = Even(max(count - strata.n_strata, 1)) if strata else Even.of_sandwich(count)
+        if strata and not strata.rows_are_units:
+            probes, unsupported = unsupported_directions(search, solution, strata.unsampled[strata.of_cluster] > 0)
+            freedom = replace(freedom, probes=probes, unsupported=unsupported) if unsupported.size else freedom
         inverse = internal_covariance(solution)
         filling = meat(Scores(search, solution.minimum.params, inverse.root, solution.minimum.warm))
         internal = replace(sandwich(inverse.root, inverse.band, filling), freedom=freedom)

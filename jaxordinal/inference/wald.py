@@ -53,7 +53,6 @@ def joint_test(estimate: np.ndarray, covariance: np.ndarray, freedom: Freedom, l
     """For estimates that are uncorrelated and of variance 1 under the model."""
     if not (count := len(estimate)):
         return NOTHING_TO_TEST
-    check_enough_clusters(count, freedom)
     values, vectors = np.linalg.eigh(np.nan_to_num(covariance))
     parts = np.square(estimate @ vectors) / np.maximum(values, _SINGULAR)
     reference = freedom.joint(vectors.T @ loadings, parts)
@@ -63,7 +62,7 @@ def joint_test(estimate: np.ndarray, covariance: np.ndarray, freedom: Freedom, l
     if not values[0] > _SINGULAR * max(values[-1], 1):
         raise DataError(
             "The sandwich is singular for this test, as when a term gives clusters their own slopes: "
-            "the clusters hold no replication of it. Use a random term instead."
+            "the clusters hold no replication of it. Test fewer slopes, or make that term random."
         )
     return Test(float(parts.sum()), count, reference.joint_p_value(parts.sum(), count))
 

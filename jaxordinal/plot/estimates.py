@@ -92,7 +92,7 @@ def slopes(fit: Fit, column: str, *, level: float = 0.95, ax: "Axes | None" = No
     )
     free, shared = (fit, other) if term in blueprint.varying.names else (other, fit)
 
-    ax, cutpoints = axes(ax), record.schema.cutpoints
+    ax, cutpoints = axes(ax), record_of(free).schema.cutpoints
     names, x = [f"{name}@{cut}" for cut in cutpoints], places(ax, cutpoints)
     ax.axhspan(*shared.confint(level).loc[name], color=GUIDE, alpha=0.2, lw=0)
     ax.axhline(shared.params[name], color=GUIDE, label="shared slope")

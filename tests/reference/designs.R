@@ -27,7 +27,16 @@ survey_fit <- function(formula, design) {
   size <- ncol(model.matrix(formula, design$variables)) + 2
   fit <- svyolr(formula, design, control = list(reltol = 1e-15, maxit = 5000, ndeps = rep(1e-5, size)))
   order <- c(length(coef(fit)) - 2:0, seq_len(length(coef(fit)) - 3))
-  list(params = unname(coef(fit)[order]), se = unname(sqrt(diag(vcov(fit)))[order]), df = degf(design))
+  covariance <- vcov(fit)
+  if (inherits(design, "svyrep.design")) {
+    # It stops each replicate's fit early, whatever the control. So they are run to the end, and must be near its own.
+    covariance <- vcov(withReplicates(design, function(replicate, data) {
+      environment(formula) <- environment()
+      coef(ordinal::clm(formula, data = data, weights = replicate))[order(order)]
+    }))
+    stopifnot(all.equal(unname(diag(covariance)), unname(diag(vcov(fit))), tolerance = 2e-3))
+  }
+  list(params = unname(coef(fit)[order]), se = unname(sqrt(diag(covariance))[order]), df = degf(design))
 }
 schools <- factor(grade) ~ meals + ell
 ages <- factor(age) ~ factor(race) + female

@@ -12,7 +12,7 @@ from jaxordinal.inference.covariance import Covariance
 from jaxordinal.inference.freedom import ByGroups, ByLeverage, Even, Freedom
 
 _FREEDOMS = {
-    Even: ("even", ("df", "inflation")),
+    Even: ("even", ("df", "inflation", "probes", "unsupported")),
     ByLeverage: ("leverage", ("probes", "n_clusters", "unsupported", "expected", "mixtures", "overflow", "pooled")),
     ByGroups: ("groups", ("probes", "owners", "n_groups", "residual")),
 }
@@ -69,18 +69,20 @@ def _band(saved: dict[str, Any], count: int) -> BandCovariance:
 
 
 def _freedom(saved: dict[str, Any], schema: Schema) -> Freedom:
+    probes, unsupported = saved["probes"], saved.get("unsupported", np.zeros((0, 0)))
+    size = 0 if probes is None else shaped(probes, len(schema.flat_names), probes.shape[1]).shape[1]
+    if probes is not None and saved["kind"] != "groups":
+        shaped(unsupported, size, unsupported.shape[1])
     if saved["kind"] == "even":
         df, inflation = float(saved["df"]), float(saved["inflation"])
         require(df > 0 and 1 <= inflation < np.inf, "the degrees of freedom")
-        return Even(df, inflation)
-    size = saved["probes"].shape[1]
-    probes = shaped(saved["probes"], len(schema.flat_names), size)
+        return Even(df, inflation, probes, unsupported)
+    require(probes is not None, "the degrees of freedom")
     if saved["kind"] == "groups":
         count, owners = len(schema.blueprint.factors), saved["owners"]
         require(count and owners.shape == (size,) and np.isin(owners, range(count)).all(), "the degrees of freedom")
         return ByGroups(probes, owners, shaped(saved["n_groups"], count), shaped(saved["residual"], count))
     require(saved["kind"] == "leverage" and 1 < saved["n_clusters"] < np.inf, "the degrees of freedom")
     expected, overflow, pooled = (shaped(saved[name], size, size) for name in ("expected", "overflow", "pooled"))
-    unsupported = shaped(saved["unsupported"], size, saved["unsupported"].shape[1])
     mixtures = shaped(saved["mixtures"], len(saved["mixtures"]), 2, size, size)
     return ByLeverage(probes, int(saved["n_clusters"]), unsupported, expected, mixtures, overflow, pooled)

@@ -46,7 +46,7 @@ _OPTIONS = (
 _DEPENDENCE = ("dropped", "recipes", "constants", "spreads")
 _TALLY = ("used", "empty", "zero_weight", "incomplete", "outside")
 _SURVEY = ("weights", "strata", "psu", "fpc", "replicates", "multiplier")
-_CENSORING = ("counts", "bounds", "declared", "loose", "merged")
+_CENSORING = ("counts", "bounds", "declared", "loose", "structures", "merged")
 _EVIDENCE = {"loglik": float, "n_params": int, "passes": int, "decrement": float, "nodes": int}
 
 
@@ -200,7 +200,12 @@ def _censoring(saved: dict[str, Any], n_levels: int) -> Censoring:
     bounds = None if saved["bounds"] is None else shaped(saved["bounds"], n_levels, 2)
     check_count("merged", saved["merged"])
     return Censoring(
-        shaped(saved["counts"], len(KINDS)), bounds, bool(saved["declared"]), bool(saved["loose"]), saved["merged"]
+        shaped(saved["counts"], len(KINDS)),
+        bounds,
+        bool(saved["declared"]),
+        bool(saved["loose"]),
+        tuple(saved["structures"]),
+        saved["merged"],
     )
 
 
