@@ -50,7 +50,9 @@ def test_a_cumulative_interval_is_that_of_its_logit():
 @pytest.mark.parametrize("family", ["cumulative", "continuation", "adjacent", "multinomial"])
 def test_effects_go_through_the_formula(family):
     data = simulated(2, levels=3)
-    fit = jo.fit("y ~ x * z + log(z)", data, family=family, nonparallel=True, weights="w", cluster="g", covariance="sandwich")
+    fit = jo.fit(
+        "y ~ x * z + log(z)", data, family=family, nonparallel=True, weights="w", cluster="g", covariance="sandwich"
+    )
 
     def average(params, z):
         design = np.column_stack([data.x, z, np.log(z), data.x * z])

@@ -41,7 +41,9 @@ def test_rows_repeated_as_clusters():
 @pytest.mark.parametrize("model", [{"link": "probit"}, {"family": "adjacent"}])
 def test_the_score_test_and_sandwich_match_finite_differences(model, cluster):
     data = simulated(1, n=1500, levels=3, groups=25)
-    fit = jo.fit("y ~ x + z", data, scale="shift", weights="w", cluster=cluster, covariance=cluster and "sandwich", **model)
+    fit = jo.fit(
+        "y ~ x + z", data, scale="shift", weights="w", cluster=cluster, covariance=cluster and "sandwich", **model
+    )
     x, z, s = (data[[name]].to_numpy() for name in ("x", "z", "shift"))
 
     def by_cluster(p):

@@ -6,8 +6,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from samples import rows, simulated
-from scipy import stats
-from scipy import integrate, linalg, special
+from scipy import integrate, linalg, special, stats
 
 import jaxordinal as jo
 

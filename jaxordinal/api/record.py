@@ -152,8 +152,8 @@ class Schema:
         response = self.blueprint.response
         if response.censoring and model.thresholds not in response.censoring.structures:
             raise DataError(
-                f"thresholds={model.thresholds!r} needs a level for each value, but the ranges of {response.name} do not "
-                f"tell all values apart: they make the levels {listing(response.levels[response.seen])}. Use flexible "
+                f"thresholds={model.thresholds!r} needs a level for each value, but {response.name} does not tell "
+                f"all values apart: it makes the levels {listing(response.levels[response.seen])}. Use flexible "
                 "thresholds, or code the ends as the positions of levels that you choose."
             )
         refines = quadrature == "auto"

@@ -118,7 +118,7 @@ def levels_of(ranges: Ranges, weights: np.ndarray | None) -> tuple[pd.Index, Cen
 
 
 def _structures(ends: np.ndarray, lower: np.ndarray, upper: np.ndarray, loose: bool) -> tuple[str, ...]:
-    """Structured thresholds give every value mass, so each must be a level. Equal steps allow wide levels at the ends."""
+    """Structured thresholds give every value mass, so each must be a level. Equal steps allow wide end levels."""
     inner = ends[(ends > np.nextafter(upper[0], np.inf)) & (ends < np.nextafter(lower[-1], -np.inf))]
     steps = (lower == upper)[1:-1].all() and np.isin(inner, lower).all()
     ends_single = lower[0] == upper[0] and lower[-1] == upper[-1]

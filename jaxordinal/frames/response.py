@@ -59,8 +59,8 @@ class Response:
             places = positions(pd.Index(values), self.levels)
             if (places < 0).any():
                 raise DataError(
-                    f"y has {listing(pd.Index(values)[places < 0])}, which is not among the levels {listing(self.levels)}."
-                    + " It may be any number, if the levels are numbers in order."
+                    f"y has {listing(pd.Index(values)[places < 0])}, which is not among the levels "
+                    f"{listing(self.levels)}. It may be any number, if the levels are numbers in order."
                 )
             return (np.cumsum(self.seen) - self.seen)[places]
         # A value that differs from a level only by rounding is that level.

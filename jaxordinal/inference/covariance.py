@@ -91,9 +91,12 @@ class Covariance:
     def moved(self, change: Callable[[np.ndarray], np.ndarray], unit: float) -> "Covariance":
         """For other parameters. `change` maps directions linearly, and multiplies the band's thresholds by `unit`."""
         freedom = self.freedom
+        # Products round by their operands' layout, and a saved fit must give the very same numbers.
         if freedom.probes is not None:
-            freedom = replace(freedom, probes=change(freedom.probes))
-        return Covariance(change(self.root), None if self.band is None else self.band.times(unit), freedom)
+            freedom = replace(freedom, probes=np.ascontiguousarray(change(freedom.probes)))
+        return Covariance(
+            np.ascontiguousarray(change(self.root)), None if self.band is None else self.band.times(unit), freedom
+        )
 
 
 def internal_covariance(solution: Solution) -> Covariance:

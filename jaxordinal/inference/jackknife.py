@@ -6,7 +6,7 @@ is 1, H_g is the cluster's *leverage* B_g, whose eigenvalues are its shares of t
 
 Some parameters are eliminated first, and their part of a move is the sandwich's, H^-1 U_g. One kind is the variances
 of random effects, on which a cluster can hold less than no information. The other is the gaps between thresholds, if
-levels are many or one lies in a single cluster: without that cluster its gap only closes, but Newton's step runs far on.
+levels are many or one lies in a single cluster: without that cluster its gap only closes, but Newton's step runs on.
 """
 
 from dataclasses import replace
@@ -85,7 +85,7 @@ def _unsupported(
         shares, directions = np.linalg.eigh(whitening.T @ leverage @ whitening)
         found.append(whitening @ directions[:, shares > 1 - _LEAST_LEFT])
     blind = np.hstack(found)
-    return linalg.orth(blind / np.linalg.norm(blind, axis=0), _LEAST_LEFT**0.5) if blind.size else blind
+    return linalg.orth(blind / np.linalg.norm(blind, axis=0), _LEAST_LEFT**0.5).copy() if blind.size else blind
 
 
 def _coordinates(search: Search, solution: Solution) -> _Coordinates:
@@ -109,8 +109,9 @@ def _coordinates(search: Search, solution: Solution) -> _Coordinates:
         values, vectors = np.linalg.eigh(information.between(rest, rest))
         directions = np.hstack([root, rest @ (vectors[:, values > _NEW] / np.sqrt(values[values > _NEW]))])
     rotation, lengths, _ = np.linalg.svd(information.between(directions, wanted))
-    of_root = rotation[: root.shape[1]]
-    return _Coordinates(directions @ rotation, int((lengths**2 > _NEW).sum()), of_root.T @ of_root)
+    directions, size, of_root = directions @ rotation, int((lengths**2 > _NEW).sum()), rotation[: root.shape[1]]
+    directions[model.positions.roots, :size] = 0  # Their rounding would pass for a variance's loadings.
+    return _Coordinates(directions, size, of_root.T @ of_root)
 
 
 def _has_lone_level(rows: Any) -> bool:

@@ -101,7 +101,7 @@ def _of_slopes(optimum: Optimum, chosen: np.ndarray) -> Freedom:
     if optimum.errors != "jackknife":
         return _freedom(optimum)
     q, n_cuts = optimum.parameters.varying.shape
-    used = chosen.any(0)
+    used = np.abs(chosen).sum(0) > 0
     in_flat = np.concatenate([np.zeros(n_cuts, bool), np.repeat(used[:q], n_cuts), used[q:]])
     return Even.of_sandwich(1 + optimum.covariance.errors().reference.df[in_flat].min(initial=np.inf))
 

@@ -45,7 +45,7 @@ def replicate_covariance(search: Search, solution: Solution) -> Covariance:
     if root.shape[1] > len(root):
         root = np.where(np.isnan(root[:, :1]), np.nan, np.linalg.qr(np.nan_to_num(root).T).R.T)
     values = np.linalg.eigvalsh(products)
-    return Covariance(root, freedom=Even(max(int((values > _LEAST_SHARE * values[-1]).sum()) - 1, 1)))
+    return Covariance(root.copy(), freedom=Even(max(int((values > _LEAST_SHARE * values[-1]).sum()) - 1, 1)))
 
 
 def replicate_scores(search: Search, params: np.ndarray) -> np.ndarray:

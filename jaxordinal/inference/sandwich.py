@@ -111,4 +111,6 @@ def sandwich(directions: np.ndarray, band: BandCovariance | None, meat: Meat) ->
         return Covariance(root)
     shared = band.solve(meat.across @ (vectors / np.where(kept, lengths, np.inf)))
     root[: len(band)] += shared
-    return Covariance(root, replace(band, scores=sparse.csr_array(meat.scores), weights=meat.weights, less=shared))
+    return Covariance(
+        root, replace(band, scores=sparse.csr_array(meat.scores), weights=meat.weights, less=shared.copy())
+    )
