@@ -9,7 +9,7 @@ import jaxordinal as jo
 from jaxordinal.sklearn import OrdinalRegression
 
 SECTIONS = {
-    "Fitting tables": "fit load Fit Ridge simulate",
+    "Fitting tables": "fit load Fit Ridge Survey simulate",
     "Validity of a fit": "check_validity ValidityReport",
     "Inference": "proportional_odds_test term_tests contrast_test compare marginal_effects bootstrap Bootstrap",
     "Diagnostics": "calibration residuals goodness_of_fit scores",

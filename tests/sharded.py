@@ -27,6 +27,19 @@ def fits(mesh, folder):
     assert_same_fit(*(jo.fit("y ~ x", rows(C), nonparallel=True, mesh=own) for own in (mesh, None)))
 
 
+def designs(mesh, folder):
+    """A censored survey of many levels, from a table and from files, whose sparse sums pass between hosts."""
+    data, own = simulated(4, n=9001, levels=200), folder / f"survey-{jax.process_index()}"
+    data = data.assign(hi=data.y.mask(data.z > 2.5, float("inf")), inside=data["shift"] > -0.3)
+    own.mkdir()
+    for number in range(3):
+        data[number::3].to_parquet(own / f"{number}.parquet")
+    for options in ({"survey": jo.Survey("z", "arm", "g"), "subset": "inside"}, {"cluster": "g"}):
+        expected = jo.fit("interval(y, hi) ~ x", data, **options)
+        for rows_given in (data, own):
+            assert_same_fit(jo.fit("interval(y, hi) ~ x", rows_given, mesh=mesh, **options), expected, 1e-7)
+
+
 def mixed(mesh, folder):
     data = simulated(2, n=4001, groups=301, deviation=1)
     with jax.set_mesh(mesh):  # as a program that shards its own arrays would have it

@@ -90,7 +90,7 @@ def wide_table(n_rows, n_columns=20):
         ("y ~ x + arm", {"family": "adjacent", "scale": "z", "offset": "shift", "robust": True}),
         ("y ~ x + (1 | g)", {"cluster": "g"}),
         ("y ~ x + (x | g)", {"quadrature": 3, "family": "continuation"}),
-        ("fine ~ x + z", {"link": "probit"}),
+        ("fine ~ x + z", {"link": "probit", "cluster": "h"}),
     ],
     ids=["constrained", "scale", "refined", "slopes", "levels"],
 )

@@ -23,7 +23,7 @@ def run(*commands):
             process.kill()
 
 
-@pytest.mark.parametrize("checks", ["fits,mixed,crossed,streams", "sweeps,estimates,compositions"])
+@pytest.mark.parametrize("checks", ["fits,designs,mixed,crossed,streams", "sweeps,estimates,compositions"])
 def test_four_devices(checks, tmp_path):
     run((checks, tmp_path))
 
@@ -32,7 +32,7 @@ def test_two_hosts_on_loopback(tmp_path):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
-    run(*(("fits,mixed,streams,sweeps", tmp_path, port, host) for host in range(2)))
+    run(*(("fits,designs,mixed,streams,sweeps", tmp_path, port, host) for host in range(2)))
 
 
 def test_a_mesh_must_be_one(wine):

@@ -18,6 +18,7 @@ from jaxordinal.kernels.families import resolve
 from jaxordinal.model.model import THRESHOLDS, Model
 from jaxordinal.model.penalty import Ridge
 from jaxordinal.runtime.compilation import compiled, explaining_exhaustion, trim
+from jaxordinal.runtime.control import is_traced
 from jaxordinal.runtime.devices import WHOLE, Devices, check_mesh
 from jaxordinal.runtime.tuning import tuning_for
 from jaxordinal.sources.arrays import Observations
@@ -117,9 +118,7 @@ def estimate(
 
 def _platform(x: Array, mesh: Mesh | None) -> str:
     """A traced array does not say where it will lie, so it is taken to be on the default device."""
-    if mesh is not None:
-        return str(mesh.devices.flat[0].platform)
-    return Devices().platform if isinstance(x, jax.core.Tracer) else next(iter(x.devices())).platform
+    return Devices(mesh).platform if mesh is not None or is_traced(x) else next(iter(x.devices())).platform
 
 
 def _varying_columns(nonparallel: bool | Sequence[int], n_columns: int) -> tuple[int, ...]:

@@ -44,13 +44,10 @@ class Solution(NamedTuple):
         return self._replace(status=np.int32(failure.status), failure=failure)
 
 
-def solve(search: Search, start: Any = None, modes: Any = None) -> Solution:
-    """From a warm start, or else from the plan of starts. Traced code asks for the plan by a start of NaN."""
+def solve(search: Search, start: Any, modes: Any = None) -> Solution:
+    """From a warm start, or if that is NaN, from the plan of starts."""
     null = null_start(search)
-    if start is None:
-        start = planned_start(search, null)
-    else:
-        start = when(namespace(start).isnan(start[0]), lambda: planned_start(search, null), start)
+    start = when(namespace(start).isnan(start[0]), lambda: planned_start(search, null), start)
     modes = search.objective.source.zero_modes if modes is None else modes
     # Twice the loss of equal probabilities. A start from a sample is worse only if some other row ruins it.
     ceiling = 2 * search.counts.sum() * math.log(search.model.cutpoints + 1)

@@ -54,17 +54,22 @@ class BandCovariance:
         solved = self.solve(rows.T)
         if self.scores is None:
             return rows @ solved
-        meat = self.scores.T @ (sparse.diags_array(self.weights) @ self.scores)
-        return solved.T @ (meat @ solved) - (rows @ self.less) @ (rows @ self.less).T
+        filled = np.hstack(
+            [self.scores.T @ (self.weights[:, None] * (self.scores @ slab)) for slab in self._slabs(solved)]
+        )
+        return solved.T @ filled - (rows @ self.less) @ (rows @ self.less).T
 
     def variances_of(self, rows: np.ndarray) -> np.ndarray:
         """The diagonal of `between`."""
         solved = self.solve(rows.T)
         if self.scores is None:
             return np.einsum("rk,kr->r", rows, solved)
-        slabs = np.array_split(solved, 1 + len(rows) * len(self.weights) // _SLAB_NUMBERS, axis=1)
-        whole = np.concatenate([self.weights @ np.square(self.scores @ slab) for slab in slabs])
+        whole = np.concatenate([self.weights @ np.square(self.scores @ slab) for slab in self._slabs(solved)])
         return whole - np.square(rows @ self.less).sum(1)
+
+    def _slabs(self, columns: np.ndarray) -> list[np.ndarray]:
+        """Few enough at a time that their products with the scores stay small."""
+        return np.array_split(columns, 1 + columns.shape[1] * len(self.weights) // _SLAB_NUMBERS, axis=1)
 
     @property
     def variances(self) -> np.ndarray:

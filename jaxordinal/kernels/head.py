@@ -13,6 +13,7 @@ from jaxordinal.kernels.arrays import as_codes, as_floats, check_shape, matmul, 
 from jaxordinal.kernels.families import Predictors, resolve
 from jaxordinal.kernels.probabilities import category_probs, log_prob, weighted_total
 from jaxordinal.kernels.tails import log1mexp, log_sigmoid
+from jaxordinal.runtime.control import surely
 
 _LOG_SLIVER = -36.0  # Below this a gap's mass is proportional to it, and softplus is exp, to 16 digits.
 
@@ -60,7 +61,7 @@ class Head:
         (counts,) = as_floats(counts)
         check_shape(counts, (None,), "counts must have one entry for each category")
         positive = ((counts > 0) & jnp.isfinite(counts)).all()
-        if len(counts) < 2 or (not isinstance(positive, jax.core.Tracer) and not positive):
+        if len(counts) < 2 or surely(~positive):
             raise DataError("counts must be positive, for two categories or more. Add 1 to each if one was never seen.")
         thresholds = chosen.null_thresholds(latent, counts)
         gaps = jnp.diff(thresholds)

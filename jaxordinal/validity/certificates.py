@@ -15,6 +15,7 @@ from jax.typing import ArrayLike
 from jaxordinal.errors import DataError
 from jaxordinal.kernels.arrays import as_floats, check_parameters, check_shape, matmul
 from jaxordinal.kernels.probabilities import category_probs, cumulative_logits
+from jaxordinal.runtime.control import is_traced
 from jaxordinal.validity.domains import Box, Points, Polytope
 
 
@@ -76,7 +77,7 @@ def gap_coefficients(thresholds: Array, slopes: Array) -> tuple[Array, Array]:
 
 
 def _is_traced(tree: object) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+    return any(map(is_traced, jax.tree.leaves(tree)))
 
 
 def _check_bounds(box: Box) -> None:
