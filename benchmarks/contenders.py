@@ -88,7 +88,16 @@ def predict(workload, data):
 def stream(workload, data):
     import jaxordinal as jo
 
-    return lambda: jo.fit(workload.formula, data["folder"], progress=False).loglik
+    return lambda: jo.fit(workload.formula, data["folder"], progress=False, **workload.options).loglik
+
+
+def score_files(workload, data):
+    """The size of the file of probabilities."""
+    import jaxordinal as jo
+
+    result = jo.fit(workload.formula, Path(data["folder"], "0.parquet"), progress=False)
+    files, target = sorted(Path(data["folder"]).glob("*.parquet")), Path(data["folder"], "scores.out")
+    return lambda: result.predict(files, to=target) or target.stat().st_size
 
 
 def log_prob(workload, data):

@@ -131,7 +131,7 @@ def main():
                 np.save(Path(folder, column), values)
                 if R_PEERS.intersection(wanted):
                     values.astype(float).tofile(Path(folder, f"{column}.f64"))
-            if workload.job == "stream":
+            if workload.job in ("stream", "score_files"):
                 write_parquet(workload, folder)
             ours = results[name] = measure(workload.job, name, folder, settings)
             peers = {peer: result for peer in wanted if (result := measure(peer, name, folder, settings))}

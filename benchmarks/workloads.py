@@ -119,6 +119,9 @@ WORKLOADS = {
     "log_prob_minibatch": Workload(256, 1, ("numpyro",), job="log_prob"),
     "stream": _STREAM,
     "stream_50m": replace(_STREAM, rows=50_000_000, baseline="stream"),
+    "stream_groups": Workload(20_000_000, 5, job="stream", options=_LAPLACE, random="(1 | g)", groups=(500_000,)),
+    "score_files": replace(_STREAM, job="score_files"),
+    "score_files_50m": replace(_STREAM, rows=50_000_000, job="score_files", baseline="score_files"),
     "resident": Workload(100_000_000, 20, job="resident", optional=True),
 }
 
@@ -137,7 +140,7 @@ def simulate(workload, seed=0, part=None):
     """Columns by name: correlated normal predictors, logistic noise, equally common levels, uneven groups."""
     rng = np.random.default_rng(seed)
     n, p = workload.rows, workload.columns
-    if workload.job in ("resident", "stream"):
+    if workload.job in ("resident", "stream", "score_files"):
         return {}
     if workload.job == "sweep":
         cuts = workload.levels - 1
@@ -159,7 +162,8 @@ def simulate(workload, seed=0, part=None):
         shares = rng.gamma(1 / workload.skew, size=count)
         group = rng.permutation(np.append(np.arange(count), rng.choice(count, n - count, p=shares / shares.sum())))
         data[name] = group + 1
-        latent += deviation * rng.normal(size=count)[group]
+        of_groups = rng if part is None else np.random.default_rng([seed, 0])  # Every file has the same groups.
+        latent += deviation * of_groups.normal(size=count)[group]
         if "x1 |" in workload.random:
             latent += 0.5 * rng.normal(size=count)[group] * data["x1"]
     if workload.factor:

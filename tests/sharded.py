@@ -76,6 +76,8 @@ def streams(mesh, folder):
         for option, column in (("offset", data.z * host), ("cluster", data.index % (7 + host))):
             with pytest.raises(jo.DataError, match="different tables"):
                 jo.fit("y ~ x", data.assign(own=column), mesh=mesh, **{option: "own"})
+        with pytest.raises(jo.DataError, match="cannot stream on several hosts"):
+            jo.fit("y ~ x + (1 | g)", everything, mesh=mesh)
         with pytest.raises(jo.DataError, match="different options"):
             jo.fit(["y ~ x", "y ~ z"][host], everything, mesh=mesh)
 

@@ -152,7 +152,7 @@ def test_tools_stream_too_or_say_that_they_cannot(data, tmp_path):
 @pytest.mark.parametrize(
     ("formula", "options", "message"),
     [
-        ("y ~ x + (1 | g)", {}, "Random effects cannot stream"),
+        ("y ~ x + (1 | g) + (1 | h)", {}, "crossed, which ties all rows together"),
         ("y ~ x", {"optimizer": optax.adam(0.1)}, "cannot read files"),
         ("y ~ I(x - x.mean())", {}, "depends on the other rows"),
         ("y ~ lag(x)", {}, "cannot stream|depends on the other rows"),

@@ -19,6 +19,7 @@ from jaxordinal.frames.options import ParsedTerms
 from jaxordinal.inference import wald
 from jaxordinal.inference.hypotheses import Hypothesis
 from jaxordinal.inference.parallelism import brant_tests, even_bins, score_tests
+from jaxordinal.sources.stream import Stream
 
 _MOST_LEVELS, _BINS = 12, 5
 
@@ -148,6 +149,8 @@ def _without_refit(
         if null.optimum.active:
             instead = "Test a fit that no constraint binds." if null.robust else "Use method='lr'."
             raise DataError(f"The fit lies on a validity constraint, so its score is not 0. {instead}")
+        if schema.blueprint.factors and isinstance(null.data, Stream) and not null.robust:
+            raise DataError("A mixed model's score test needs its rows in memory. Use method='wald' or method='lr'.")
         spans = [aliases.span(tested)[n_varying : n_varying + n_shared] for tested in columns]
         return score_tests(null.task(), null.optimum, spans, stretches)
     if schema.blueprint.factors:

@@ -121,18 +121,18 @@ def _solved(task: Task, counts: Any, start: Any, *, scaled_by: Rows, stretch: An
         scaled_by, sample if scaled_by is rows else scaled_by.sample(batch_rows), task.penalty, counts.sum()
     )
     scaling, xp = stretch(scaling), namespace(counts)
-    groupings = task.problem.design.groupings if model.random else ()
+    factors = range(len(model.random))
 
     # Each fault is a mask of its culprits. Structured thresholds can bridge a level that has no rows.
     faults = [
         ((counts == 0) & (model.thresholds == "flexible"), Status.EMPTY_LEVEL),
-        (xp.array([is_degenerate(task.problem, grouping) for grouping in groupings], bool), Status.DEGENERATE_GROUPS),
+        (xp.array([is_degenerate(rows, factor) for factor in factors], bool), Status.DEGENERATE_GROUPS),
         (dependent, Status.COLLINEAR),
     ]
     if refusal := _refusal(faults, scaling):
         return refusal, None
     search = Search.of(task, scaling, counts, sample)
-    confounded = [imitates_noise(search.objective, task.problem, factor) for factor in range(len(groupings))]
+    confounded = [imitates_noise(search.objective, rows, factor) for factor in factors]
     faults.append((xp.array(confounded, bool), Status.CONFOUNDED))
     if refusal := _refusal(faults, scaling):
         return refusal, None

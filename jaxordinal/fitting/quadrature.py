@@ -65,10 +65,10 @@ def _without_ladder(search: Search, solution: Solution) -> Solution:
     """
     if solution.failure and solution.failure.status is Status.SEPARATED:
         return solution
-    model, problem = search.model, search.task.problem
-    for factor, grouping in enumerate(problem.design.groupings):
+    model = search.model
+    for factor in range(len(model.random)):
         if _sharpness(model, solution.minimum.params, factor) > _UNCHECKED_SHARPNESS:
-            uniform, total = uniform_groups(problem, grouping)
+            uniform, total = uniform_groups(search.task.rows, factor)
             if 2 * uniform > total:
                 cause = "Laplace's approximation cannot be trusted, and quadrature cannot replace it"
                 return solution.failed(FitFailure(Status.UNSETTLED, [factor], cause))

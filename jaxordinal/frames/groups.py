@@ -65,7 +65,9 @@ class GroupFactor:
             known = positions(columns[name].levels, levels)
             _check_new(name, columns[name].levels[(known < 0) & columns[name].seen()], levels)
             codes.append(np.where(known < 0, len(levels) + np.arange(len(known)), known)[columns[name].codes])
-        index, keys = _combine([np.concatenate(pair) for pair in zip(self.keys.T, codes, strict=True)], sort=False)
+        index, keys = combined_codes(
+            [np.concatenate(pair) for pair in zip(self.keys.T, codes, strict=True)], sort=False
+        )
         return index[len(self.keys) :], len(keys)
 
 
@@ -75,7 +77,7 @@ def learn_groups(
     found = []
     for group_terms in by_group(terms).values():
         labels = {name: columns[name].without_unseen() for name in group_terms[0].group}
-        index, keys = _combine([column.codes for column in labels.values()], sort=True)
+        index, keys = combined_codes([column.codes for column in labels.values()], sort=True)
         members = {name: column.levels for name, column in labels.items()}
         factor = GroupFactor(members, keys, encode_effects(group_terms, values, len(y), environment))
         _check_effects(factor)
@@ -127,11 +129,11 @@ def _check_new(name: str, new: pd.Index, known: pd.Index) -> None:
             )
 
 
-def _combine(codes: Sequence[np.ndarray], *, sort: bool) -> tuple[np.ndarray, np.ndarray]:
+def combined_codes(codes: Sequence[np.ndarray], *, sort: bool) -> tuple[np.ndarray, np.ndarray]:
     """Number the distinct combinations of codes, in sorted order or by first appearance."""
     index = np.zeros(len(codes[0]), np.int64)
     for column in codes:
-        index = pd.factorize(index * (column.max(initial=0) + 1) + column, sort=sort)[0]
+        index = pd.factorize(index * (int(column.max(initial=0)) + 1) + column, sort=sort)[0]
     keys = np.zeros((index.max() + 1, len(codes)), np.int64)
     keys[index] = np.column_stack(codes)
     return index, keys

@@ -1,5 +1,6 @@
 """What a fit's options and weights say about how its rows were drawn."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,7 +11,7 @@ from jaxordinal.errors import DataError, listing
 from jaxordinal.frames.options import Options
 from jaxordinal.frames.tables.selection import Selection
 from jaxordinal.frames.units import Cells, Units, looked_up
-from jaxordinal.sources.problem import Problem, lies_within
+from jaxordinal.sources.problem import Grouping, Problem, lies_within
 from jaxordinal.sources.sampling import Sampling, Strata
 
 NO_CLUSTERS = (
@@ -51,6 +52,10 @@ class Drawing:
         _check_several(name, codes.nunique())
         return replace(self, sampling=replace(self.sampling, n_clusters=codes.nunique()), codes=codes)
 
+    def with_groups(self, count: int) -> "Drawing":
+        """Without `cluster=`, robust errors take the outermost groups as clusters."""
+        return replace(self, sampling=replace(self.sampling, n_clusters=count)) if self.sampling.robust else self
+
     def applied(self, problem: Problem, selection: Selection) -> Problem:
         """The problem of these rows, with their sampling."""
         clusters = None
@@ -60,6 +65,8 @@ class Drawing:
             clusters = np.zeros(problem.n_rows, np.int8)
         elif self.codes is not None:
             clusters = looked_up(self.codes, *selection.labels("cluster").values())
+        elif self.sampling.robust and problem.design.groupings:
+            clusters = problem.design.groupings[-1].index
         replicates = [column.array for (role, _), column in selection.columns.items() if role == "replicate"]
         return replace(problem, sampling=self.sampling, clusters=clusters, replicates=replicates)
 
@@ -76,22 +83,25 @@ def with_sampling(
         clusters: Any = selection.labels("cluster")[options.cluster].without_unseen().merged().codes
         _check_several(options.cluster, clusters.max() + 1)
     elif groupings:
-        clusters = groupings[-1].index
+        clusters = problem.clusters
     elif problem.sampling.errors == "sandwich":
         return problem
     elif problem.sampling.weighted or not _has_frequencies(selection):
         clusters = np.arange(problem.n_rows)
     else:
         raise DataError(NO_CLUSTERS)
-    if split := [
-        name for name, grouping in zip(factors, groupings, strict=True) if not lies_within(grouping, clusters)
-    ]:
+    check_whole_groups(factors, groupings, clusters)
+    sampling = replace(problem.sampling, n_clusters=int(clusters.max()) + 1)
+    return replace(problem, clusters=clusters, sampling=sampling)
+
+
+def check_whole_groups(factors: Sequence[str], groupings: Sequence[Grouping], clusters: np.ndarray) -> None:
+    pairs = zip(factors, groupings, strict=True)
+    if split := [name for name, grouping in pairs if not lies_within(grouping, clusters)]:
         raise DataError(
             f"The groups of {listing(split)} span several clusters, which are then not independent. These errors need "
             "clusters that hold whole groups, so crossed factors have none."
         )
-    sampling = replace(problem.sampling, n_clusters=int(clusters.max()) + 1)
-    return replace(problem, clusters=clusters, sampling=sampling)
 
 
 def _check_several(name: str, count: int) -> None:

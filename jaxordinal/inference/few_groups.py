@@ -10,6 +10,8 @@ intercept and for a group's treatment, and near 0 for a column that varies freel
 variance itself, they do not vanish when G is estimated as 0.
 """
 
+from typing import Any
+
 import numpy as np
 from scipy import linalg
 
@@ -20,7 +22,8 @@ from jaxordinal.inference.scores import membership
 from jaxordinal.model.scaling import Basis
 from jaxordinal.optim.information import Information
 from jaxordinal.sources.packing import write_columns
-from jaxordinal.sources.problem import Grouping
+from jaxordinal.sources.problem import Grouping, Problem
+from jaxordinal.sources.source import add_trees
 
 _LEAST_SHARE = 1e-6
 _RIDGE = 1e-10  # Of a matrix's size. It stands in for a pseudo-inverse, where rows are too few or columns aliased.
@@ -28,15 +31,23 @@ _RIDGE = 1e-10  # Of a matrix's size. It stands in for a pseudo-inverse, where r
 
 def by_groups(search: Search, solution: Solution) -> ByGroups:
     """In the internal parameters."""
-    model, problem, scaling = search.model, search.task.problem, solution.scaling
-    x = np.ones((1 + model.varying + model.shared, problem.n_rows))
-    write_columns(problem.design.location, slice(None), x[1:], scaling.location)
-    weights = problem.frequencies / model.link.variance
-    total, roots = (x * weights) @ x.T, model.unpack(solution.minimum.params).roots
+    model, scaling, rows = search.model, solution.scaling, search.task.rows
+    roots = model.unpack(solution.minimum.params).roots
 
+    def of_part(part: Problem) -> tuple[np.ndarray, list[Any]]:
+        x = np.ones((1 + model.varying + model.shared, part.n_rows))
+        write_columns(part.design.location, slice(None), x[1:], scaling.location)
+        weights, factors = (
+            part.frequencies / model.link.variance,
+            zip(part.design.groupings, scaling.random, roots, strict=True),
+        )
+        return (x * weights) @ x.T, [
+            _between(x, weights, grouping, basis, root @ root.T) for grouping, basis, root in factors
+        ]
+
+    total, sums = rows.reduce(of_part, add_trees)
     probes, counts, residual = [], [], []
-    for grouping, basis, root in zip(problem.design.groupings, scaling.random, roots, strict=True):
-        of_means, between = _between(x, weights, grouping, basis, root @ root.T)
+    for grouping, root, (of_means, between) in zip(rows.outline.design.groupings, roots, sums, strict=True):
         marginal = total - of_means + between
         shares, vectors = linalg.eigh(between, marginal + _RIDGE * np.diag(np.diag(total) + 1))
         order = np.flatnonzero(shares > _LEAST_SHARE)[::-1]
@@ -54,7 +65,9 @@ def _between(
     """The sums of A' D^-1 A and of A' (D + D G D)^-1 A."""
     z, identity = np.empty((len(covariance), len(weights))), np.eye(len(covariance))
     write_columns(grouping.columns, slice(None), z, basis)
-    summing = [membership(grouping.index, grouping.size, weights * column) for column in z]
+    present = np.bincount(grouping.index) > 0
+    index, count = (np.cumsum(present) - 1)[grouping.index], int(present.sum())
+    summing = [membership(index, count, weights * column) for column in z]
     own, across = (np.stack([[sums @ line for line in part] for sums in summing]).transpose(2, 0, 1) for part in (z, x))
     sizes = np.einsum("gii->g", own)[:, None, None]
     means = _solved(own + _RIDGE * np.where(sizes > 0, sizes, 1) * identity, across)

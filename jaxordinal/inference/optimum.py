@@ -13,8 +13,8 @@ from jaxordinal.fitting.user_units import estimates_of
 from jaxordinal.inference.covariance import Covariance, in_user_units, internal_covariance
 from jaxordinal.inference.few_groups import by_groups
 from jaxordinal.inference.robust import robust_covariance
-from jaxordinal.model.model import Coefficients
 from jaxordinal.model.scaling import Parameters, Scaling
+from jaxordinal.sources.resident import GroupModes
 from jaxordinal.sources.sampling import ErrorKind
 
 
@@ -125,7 +125,8 @@ def _in_user_units(search: Search, solution: Solution, passes: int) -> Optimum:
     if sampling.robust:
         covariance, clusters = robust_covariance(search, solution, plain)
     penalty = search.objective.penalty
-    modes = search.resident.by_batch(minimum.warm) if model.random else []
+    source: Any = search.objective.source
+    modes = source.modes_by_group(minimum.warm) if model.random else []
     return Optimum(
         parameters=parameters,
         covariance=covariance,
@@ -138,7 +139,7 @@ def _in_user_units(search: Search, solution: Solution, passes: int) -> Optimum:
         internal=minimum.params,
         loglik=float((0 if penalty is None else penalty.evaluate(minimum.params).value) - minimum.state.value),
         n_params=model.size,
-        effects=tuple(_random_effects(search, internal, modes, factor) for factor in range(len(model.random))),
+        effects=tuple(map(_random_effects, modes, scaling.roots(internal), internal.roots)),
         passes=passes,
         decrement=float(minimum.state.decrement),
         nodes=model.nodes,
@@ -146,12 +147,5 @@ def _in_user_units(search: Search, solution: Solution, passes: int) -> Optimum:
     )
 
 
-def _random_effects(search: Search, internal: Coefficients, by_batch: list[Any], factor: int) -> RandomEffects:
-    root, size = search.scaling.roots(internal)[factor], search.task.problem.design.groupings[factor].size
-    modes, covariances = np.zeros((size, len(root))), np.zeros((size, *root.shape))
-    for found, labels in zip(by_batch, search.resident.packed.labels, strict=True):
-        groups = labels[factor]
-        modes[groups] = found.values[factor].T[: len(groups)]
-        covariances[groups] = found.covariances[factor].T[: len(groups)]
-    singular = not np.diag(internal.roots[factor]).all()
-    return RandomEffects(modes @ root.T, root @ covariances @ root.T, singular)
+def _random_effects(modes: GroupModes, root: np.ndarray, internal_root: np.ndarray) -> RandomEffects:
+    return RandomEffects(modes.values.T @ root.T, root @ modes.covariances.T @ root.T, not np.diag(internal_root).all())

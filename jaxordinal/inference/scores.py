@@ -110,7 +110,8 @@ class Scores:
 
     def _fold(self, resident: Resident, work: Pass, empty: Any, by_row: np.ndarray, table: Any = None) -> Any:
         values = resident.as_states(by_row)
-        states = list(zip(values, self.modes or resident.zero_modes or [None] * len(values), strict=True))
+        modes = resident.states_of(self.modes) if resident.of_stream else self.modes or resident.zero_modes
+        states = list(zip(values, modes or [None] * len(values), strict=True))
         return resident.fold(work, self.search.objective.padded_model, empty, (*self._constants, table), states)
 
     def _reduce(self, measure: Callable[[Problem, Resident], T], combine: Callable[[T, T], T]) -> T:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from operator import itemgetter
 from typing import Any, TypeVar
 
 import jax
@@ -61,12 +62,17 @@ class Design:
         return replace(self, varying=columns[: len(self.varying)], shared=columns[len(self.varying) :])
 
     def take(self, rows: np.ndarray) -> "Design":
-        def of(columns: Columns) -> Columns:
-            return [column[rows] for column in columns]
+        return self.with_arrays(itemgetter(rows), len(rows))
 
-        offset = None if self.offset is None else self.offset[rows]
-        groupings = [Grouping(g.index[rows], g.size, [of(block) for block in g.blocks]) for g in self.groupings]
-        return Design(len(rows), of(self.varying), of(self.shared), of(self.scale), offset, groupings)
+    def with_arrays(self, change: Callable[[np.ndarray], Any], n_rows: int) -> "Design":
+        """With every array that has an entry for each row changed, always in the same order."""
+
+        def of(columns: Columns) -> Columns:
+            return [change(column) for column in columns]
+
+        offset = None if self.offset is None else change(self.offset)
+        groupings = [Grouping(change(g.index), g.size, [of(block) for block in g.blocks]) for g in self.groupings]
+        return Design(n_rows, of(self.varying), of(self.shared), of(self.scale), offset, groupings)
 
 
 @dataclass(frozen=True)
@@ -121,9 +127,14 @@ class Problem:
         return (self.weights != 0).astype(self.weights.dtype)
 
     def take(self, rows: np.ndarray) -> "Problem":
-        by_row = {name: getattr(self, name) for name in ("y", "top", "weights", "clusters")}
-        taken: dict[str, Any] = {name: None if values is None else values[rows] for name, values in by_row.items()}
-        return replace(self, design=self.design.take(rows), replicates=[c[rows] for c in self.replicates], **taken)
+        return self.with_arrays(itemgetter(rows), len(rows))
+
+    def with_arrays(self, change: Callable[[np.ndarray], Any], n_rows: int) -> "Problem":
+        """As `Design.with_arrays`."""
+        arrays = {name: getattr(self, name) for name in ("y", "top", "weights", "clusters")}
+        changed = {name: change(array) for name, array in arrays.items() if array is not None}
+        design, replicates = self.design.with_arrays(change, n_rows), list(map(change, self.replicates))
+        return replace(self, design=design, replicates=replicates, **changed)
 
     def independent(self) -> "Problem":
         """The same rows for a fit whose errors nobody reads."""

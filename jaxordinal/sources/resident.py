@@ -4,14 +4,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxordinal.model.batch import Batch
+from jaxordinal.model.batch import Batch, Modes
 from jaxordinal.model.model import Model
 from jaxordinal.model.scaling import Scaling
 from jaxordinal.optim.information import LARGEST_SMALL_SIZE
@@ -27,6 +27,21 @@ from jaxordinal.sources.stacked import Stacked
 from jaxordinal.sources.stream import Stream
 
 _SMALL_TOTAL = 2 * LARGEST_SMALL_SIZE**2  # Numbers. The evaluation of a small model has fewer, padding and all.
+
+
+class GroupModes(NamedTuple):
+    """One factor's part of `Modes`, for the groups with these numbers."""
+
+    groups: np.ndarray
+    values: np.ndarray
+    covariances: np.ndarray
+
+    @classmethod
+    def joined(cls, parts: Sequence[Any]) -> "GroupModes":
+        """In the groups' order."""
+        groups, values, covariances = (np.concatenate(arrays, -1) for arrays in zip(*parts, strict=True))
+        order = np.argsort(groups, kind="stable")
+        return cls(groups[order], values[..., order], covariances[..., order])
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,6 +142,31 @@ class Resident:
             found.append(jax.tree.map(itemgetter(place % devices.count), hosts[host][place // devices.count]))
         return found
 
+    def modes_by_group(self, states: Sequence[Modes]) -> list[GroupModes]:
+        """For each factor, whatever batches its groups lie in."""
+        found = []
+        batches = list(zip(self.packed.labels, self.by_batch(states), strict=True))
+        for factor in range(len(batches[0][0])):
+            parts = [
+                (labels[factor], *(array[factor][..., : len(labels[factor])] for array in modes))
+                for labels, modes in batches
+            ]
+            found.append(GroupModes.joined(parts))
+        return found
+
+    def states_of(self, modes: Sequence[GroupModes] | None) -> Any:
+        """The reverse, from the modes of all groups in order. Only their values start a search."""
+        if modes is None or (zeros := self.packed.zero_modes) is None:
+            return self.zero_modes
+
+        def of_batch(labels: Sequence[np.ndarray]) -> Modes:
+            values = tuple(map(np.zeros_like, zeros.values))
+            for target, factor, groups in zip(values, modes, labels, strict=True):
+                target[:, : len(groups)] = factor.values[:, groups]
+            return zeros._replace(values=values)
+
+        return _in_rounds([of_batch(labels) for labels in self.packed.labels], self.devices)
+
     def stacked(self) -> Stacked:
         """A copy on one device, for a loop that is compiled whole."""
         batches = self.rounds if self.devices.local is None else self.by_batch(self.rounds)
@@ -136,7 +176,10 @@ class Resident:
 
 @dataclass(frozen=True, eq=False)
 class Streamed:
-    """A `Source` whose batches are packed afresh from each part of a stream, and then let go. They have no states."""
+    """A `Source` whose batches are packed afresh from each part of a stream, and then let go.
+
+    So its states do not go by batch. They are a mixed model's `GroupModes`, one for each factor.
+    """
 
     model: Model
     stream: Stream
@@ -157,9 +200,17 @@ class Streamed:
 
     def fold(self, work: Pass, model: Any, empty: Any, constants: Any, states: Any = None) -> tuple[Any, Any]:
         constants = jax.device_get(constants)
-        return self.stream.reduce(
-            lambda part: self.of_part(part).fold(work, model, empty, constants)[0], work.merge
-        ), None
+
+        def of_part(part: Problem) -> tuple[Any, list[Any]]:
+            resident = self.of_part(part)
+            total, found = resident.fold(work, model, empty, constants, resident.states_of(states))
+            return total, [resident.modes_by_group(found)] if self.model.random else []
+
+        total, parts = self.stream.reduce(of_part, lambda a, b: (work.merge(a[0], b[0]), a[1] + b[1]))
+        return total, [GroupModes.joined(factor) for factor in zip(*parts, strict=True)] or None
+
+    def modes_by_group(self, states: list[GroupModes]) -> list[GroupModes]:
+        return states
 
     def of_part(self, part: Problem) -> Resident:
         local = Devices(self.devices.local)  # The stream itself joins the hosts.

@@ -1,7 +1,7 @@
 """Learning from files that are never held whole, to the blueprint that the whole table would give.
 
 One pass keeps a few witness rows: one for each level, and each number's extremes. What `learn`
-finds in them holds for all the rows. Only the state of transforms needs passes of its own.
+finds in them holds for all the rows. Only the state of transforms and the groups need passes of their own.
 """
 
 import ast
@@ -21,6 +21,7 @@ from jaxordinal.frames.formula.encoding import Environment
 from jaxordinal.frames.formula.syntax import parse
 from jaxordinal.frames.formula.variables import Variable
 from jaxordinal.frames.parquet.files import Files, Part
+from jaxordinal.frames.parquet.groups import StreamedGroups
 from jaxordinal.frames.parquet.transform_state import settle_transforms
 from jaxordinal.frames.plan import Plan
 from jaxordinal.frames.ranges import Ranges, kind_counts
@@ -30,6 +31,7 @@ from jaxordinal.frames.tables.selection import Selection, Tally, are_fractional
 from jaxordinal.frames.tables.table import Table
 from jaxordinal.frames.units import Cells, coded_labels, looked_up
 from jaxordinal.sources.problem import Problem
+from jaxordinal.sources.regrouped import Regrouped
 from jaxordinal.sources.stream import Stream
 
 T = TypeVar("T")
@@ -61,10 +63,10 @@ def learn_stream(plan: Plan, files: Files) -> tuple[Blueprint, Stream, Tally]:
     """As `learn` does for a table."""
     import pyarrow as pa
 
-    if plan.terms.random:
+    if plan.terms.random and files.devices.n_hosts > 1:
         raise DataError(
-            "Random effects cannot stream: a group's rows must be together, and its mode is kept between passes. "
-            "Read the columns into memory, as with pd.read_parquet, or use cluster= instead."
+            "Random effects cannot stream on several hosts, since a group's rows must be together. Fit on one host, "
+            "or pass each the whole table."
         )
     _check_orders(plan, files)
     width = len(plan.readers)
@@ -91,10 +93,16 @@ def learn_stream(plan: Plan, files: Files) -> tuple[Blueprint, Stream, Tally]:
     state = settle_transforms(plan.terms.all, plan.usage.context, reading.values(few), reading.reduce_values)
     blueprint, problem = learn(plan, few, Environment(plan.usage.context, state))
 
+    groups = None
+    if blueprint.factors:
+        groups = StreamedGroups.of(blueprint.factors, plan.options.cluster, partial(reading.reduce, plan, width))
+        blueprint = replace(blueprint, factors=groups.factors)
+        blueprint = blueprint if blueprint.probed is None else replace(blueprint, probed=blueprint.probe())
+
     labels = few.labels("response")[plan.response]
     ends = [_codes_by_label(labels, codes) for codes in (problem.y, problem.top) if codes is not None]
     responses = ends if labels.levels.dtype.kind == "f" or isinstance(labels, Ranges) else None
-    parts = _Parts(reading, blueprint, problem.spanning, _drawing(plan, overview, few), responses)
+    parts = _Parts(reading, blueprint, problem.spanning, _drawing(plan, overview, few, groups), responses, groups)
 
     response, censoring = blueprint.response, blueprint.response.censoring
     codes = parts.response_codes(Labels(np.arange(len(overview.counts)), overview.counts.index))[0]
@@ -104,7 +112,8 @@ def learn_stream(plan: Plan, files: Files) -> tuple[Blueprint, Stream, Tally]:
         censoring = censoring._replace(counts=kind_counts(overview.counts.index, overview.counts.to_numpy()))
     blueprint = replace(blueprint, response=replace(response, counts=counts, censoring=censoring))
     outline = parts.problem(sample(_SAMPLE_NUMBERS // parts.width))
-    return blueprint, Stream(parts.reduce, outline, overview.tally.used, totals), overview.tally
+    reduce = parts.reduce if groups is None else Regrouped(parts.reduce, outline, groups.counts, _height(parts.width))
+    return blueprint, Stream(reduce, outline, overview.tally.used, totals), overview.tally
 
 
 @dataclass(frozen=True)
@@ -167,6 +176,7 @@ class _Parts:
     spanning: bool
     drawing: Drawing
     responses: list[pd.Series] | None
+    groups: StreamedGroups | None
 
     @property
     def width(self) -> int:
@@ -179,7 +189,8 @@ class _Parts:
 
     def problem(self, selection: Selection) -> Problem:
         response = self.blueprint.response
-        design = self.blueprint.design(self.reading.codes(selection), selection.offset, (), selection.table)
+        groups = () if self.groups is None else self.groups.located(selection)
+        design = self.blueprint.design(self.reading.codes(selection), selection.offset, groups, selection.table)
         y, *top = self.response_codes(selection.labels("response")[response.name])
         problem = Problem(
             design, y, int(response.seen.sum()), selection.weights, top[0] if top else None, self.spanning
@@ -278,7 +289,7 @@ def _witnesses(selection: Selection) -> np.ndarray:
         return np.zeros(0, int)
     rows: list[Any] = [] if selection.weights is None else [are_fractional(selection.weights).argmax()]
     for (role, name), column in selection.columns.items():
-        if isinstance(column, Numbers) or role in ("cluster", "design"):
+        if isinstance(column, Numbers) or role in ("cluster", "design", "group"):
             rows += [column.array.argmin(), column.array.argmax()]
             rows += column.between_bounds() if isinstance(column, Numbers) else []
             continue
@@ -293,11 +304,13 @@ def _witnesses(selection: Selection) -> np.ndarray:
     return np.unique(rows)
 
 
-def _drawing(plan: Plan, overview: _Overview, few: Selection) -> Drawing:
+def _drawing(plan: Plan, overview: _Overview, few: Selection, groups: StreamedGroups | None) -> Drawing:
     name = plan.options.cluster
-    drawing = Drawing.of(plan.options, few, overview.cells, mixed=False)
+    drawing = Drawing.of(plan.options, few, overview.cells, mixed=groups is not None)
     if name is not None:
         return drawing.with_codes(name, coded_labels(name, np.concatenate(overview.clusters))[0])
+    if groups is not None:
+        return drawing.with_groups(len(groups.counts))
     if drawing.sampling.errors == "jackknife":
         raise DataError(NO_CLUSTERS)
     return drawing
