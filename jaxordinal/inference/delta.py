@@ -33,38 +33,25 @@ def level_errors(covariance: Covariance, changes: np.ndarray) -> Errors:
     """Of probabilities, or their weighted sums over rows, from their changes (..., K, k + 1)."""
     if (band := covariance.band) is None:
         return covariance.errors_from(changes[..., :-1])
-    slopes, edges = _threshold_slopes(changes), [(0, 0)] * (changes.ndim - 2) + [(1, 1)]
+    slopes, edges = threshold_slopes(changes), [(0, 0)] * (changes.ndim - 2) + [(1, 1)]
     own, joint = np.pad(slopes**2 * band.variances, edges), slopes[..., :-1] * slopes[..., 1:] * band.covariances
     return covariance.errors_from(changes[..., :-1], own[..., :-1] + own[..., 1:] - 2 * np.pad(joint, edges))
 
 
 def cumulative_errors(covariance: Covariance, changes: np.ndarray) -> Errors:
     """Of the K - 1 cumulative probabilities, from the same changes."""
-    banded = 0 if covariance.band is None else _threshold_slopes(changes) ** 2 * covariance.band.variances
+    banded = 0 if covariance.band is None else threshold_slopes(changes) ** 2 * covariance.band.variances
     return covariance.errors_from(changes[..., :-1, :-1].cumsum(-2), banded)
 
 
-def mean_changes(covariance: Covariance, changes: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Of each row's mean score: its changes (rows, k + 1), and its variance from any band."""
-    banded = np.zeros(len(changes))
-    if covariance.band is not None:
-        banded = covariance.band.variances_of(_threshold_slopes(changes) * np.diff(scores))
-    return np.einsum("nlk,l->nk", changes, scores - np.median(scores)), banded
-
-
-def _threshold_slopes(changes: np.ndarray) -> np.ndarray:
+def threshold_slopes(changes: np.ndarray) -> np.ndarray:
+    """Of the cumulative probabilities, from the levels' changes (..., K, k), the last of them along the shift."""
     return changes[..., :-1, -1].cumsum(-1)
 
 
 def weighted_sum(latent: Latent, weights: np.ndarray, directions: np.ndarray) -> np.ndarray:
     """(K, 1 + k): the weighted sum of the rows' probabilities, then its changes along the directions."""
     n_levels = len(latent.parameters.thresholds) + 1
-    if directions.shape[1] < n_levels:  # A derivative for each direction then costs less than one for each level.
-
-        def of_slab(rows: slice, probs: np.ndarray, changes: np.ndarray) -> np.ndarray:
-            return np.column_stack([weights[rows] @ probs, np.einsum("n,nlk->lk", weights[rows], changes)])
-
-        return np.sum(probability_changes(latent, directions, of_slab, summed=True), axis=0)
 
     def work(rows: slice, slab: Slab) -> np.ndarray:
         total: Any = 0

@@ -68,30 +68,50 @@ def means(latent: Latent, scores: np.ndarray) -> np.ndarray:
 
 def mean_margins(latent: Latent, scores: np.ndarray, covariance: Covariance, level: float) -> np.ndarray:
     """How far each row's Wald interval for its mean reaches to each side."""
-    directions, grid = delta.directions_of(covariance, len(scores) - 1), LocationGrid.of(latent)
-    parts = delta.probability_changes(
-        grid.nodes if grid else latent,
-        grid.without_slopes(directions) if grid else directions,
-        lambda _, __, changes: np.column_stack(delta.mean_changes(covariance, changes, scores)),
-    )
-    found = np.concatenate([np.zeros((0, directions.shape[1] + 1)), *parts])
-    changes, banded = np.split(grid.weights @ found if grid else found, [-1], axis=1)
+    directions, count = delta.directions_of(covariance, len(scores) - 1)[:, :-1], len(scores) - 1
+    scores, width = scores - np.median(scores), directions.shape[1]
+    if not has_many_levels(latent):
+        changes = delta.probability_changes(latent, directions, lambda _, __, changes: scores @ changes)
+        return covariance.errors_from(np.concatenate([np.zeros((0, width)), *changes])).margin(level)
+
+    def of_slab(_: slice, __: np.ndarray, changes: np.ndarray) -> np.ndarray:
+        """The changes along the directions' thresholds, the band's variance, and the elementary changes."""
+        slopes = -delta.threshold_slopes(changes) * np.diff(scores)
+        banded = np.zeros(len(slopes)) if covariance.band is None else covariance.band.variances_of(slopes)
+        return np.column_stack([slopes @ directions[:count], banded, scores @ changes])
+
+    grid = LocationGrid.of(latent)
+    rows = grid.nodes if grid else latent
+    elementary = _elementary(rows)
+    parts = delta.probability_changes(rows, elementary, of_slab)
+    found = np.concatenate([np.zeros((0, width + 1 + elementary.shape[1])), *parts])
+    of_thresholds, banded, others = np.split(grid.weights @ found if grid else found, [width, width + 1], axis=1)
     if grid:
-        changes = changes - changes[:, -1:] * grid.moves(directions)
-    return covariance.errors_from(changes[:, :-1], banded[:, 0]).margin(level)
+        others = np.hstack([-others[:, -1:] * grid.columns, others])
+    return covariance.errors_from(of_thresholds + others[:, :-1] @ directions[count:], banded[:, 0]).margin(level)
 
 
 def weighted_sum(latent: Latent, weights: np.ndarray, directions: np.ndarray) -> np.ndarray:
-    """As `delta.weighted_sum`, for the directions of `delta.directions_of`."""
-    if (grid := LocationGrid.of(latent)) is None:
+    """As `delta.weighted_sum`, for a model with any number of levels."""
+    if not has_many_levels(latent):
         return delta.weighted_sum(latent, weights, directions)
-    of_nodes, moves = weights @ grid.weights, grid.weights.T @ (weights[:, None] * grid.moves(directions))
+    grid, count = LocationGrid.of(latent), len(latent.parameters.thresholds)
+    rows, of_rows = (grid.nodes, weights @ grid.weights) if grid else (latent, weights)
+    moves = grid.weights.T @ (weights[:, None] * grid.columns) if grid else np.zeros((len(weights), 0))
 
-    def of_slab(rows: slice, probs: np.ndarray, changes: np.ndarray) -> np.ndarray:
-        along = np.einsum("n,nlk->lk", of_nodes[rows], changes) - changes[..., -1].T @ moves[rows]
-        return np.column_stack([of_nodes[rows] @ probs, along])
+    def of_slab(some: slice, probs: np.ndarray, changes: np.ndarray) -> np.ndarray:
+        of_slopes = -changes[..., -1].T @ moves[some]
+        return np.column_stack([of_rows[some] @ probs, of_slopes, np.einsum("n,nlk->lk", of_rows[some], changes)])
 
-    return np.sum(delta.probability_changes(grid.nodes, grid.without_slopes(directions), of_slab, summed=True), axis=0)
+    total = np.sum(delta.probability_changes(rows, _elementary(rows), of_slab, summed=True), axis=0)
+    of_thresholds = np.diff(delta.threshold_slopes(total)[:, None] * directions[:count], axis=0, prepend=0, append=0)
+    return np.column_stack([total[:, 0], of_thresholds + total[:, 1:-1] @ directions[count:]])
+
+
+def _elementary(latent: Latent) -> np.ndarray:
+    """A direction for each parameter but the thresholds, and then their common shift. All others follow from these."""
+    size, count = latent.parameters.flat().size, len(latent.parameters.thresholds)
+    return np.column_stack([np.eye(size, size - count, -count), np.arange(size) < count])
 
 
 @dataclass(frozen=True)
@@ -99,10 +119,11 @@ class LocationGrid:
     """Rows that stand in for many more. They have no columns, and their offset is their location.
 
     Attributes:
+        columns: (rows, p), the rows' own. To move a row's location is to shift every threshold the other way.
         weights: (rows, nodes), sparse. It interpolates values at the nodes to the rows.
     """
 
-    rows: Latent
+    columns: np.ndarray
     nodes: Latent
     weights: Any
 
@@ -112,7 +133,8 @@ class LocationGrid:
         design, parameters = latent.design, latent.parameters
         if not has_many_levels(latent) or design.scale or design.n_rows < 2 * len(_STENCIL):
             return None
-        location = _product(design, parameters.shared[:, None])[:, 0] + (0 if design.offset is None else design.offset)
+        x = stacked(design.shared, design.n_rows).T
+        location = x @ parameters.shared + (0 if design.offset is None else design.offset)
         unknown = []
         for grouping, known in zip(design.groupings, latent.effects, strict=False):
             z, seen = np.column_stack(grouping.columns), grouping.index < len(known)
@@ -142,21 +164,4 @@ class LocationGrid:
             design=Design(count, offset=places * _SPACING, groupings=groupings),
             effects=[known[:0] for known in latent.effects],
         )
-        return cls(latent, nodes, sparse.csr_array(entries, (design.n_rows, count)))
-
-    def without_slopes(self, directions: np.ndarray) -> np.ndarray:
-        """For the parameters of the nodes."""
-        return np.delete(directions, self._slopes, axis=0)
-
-    def moves(self, directions: np.ndarray) -> np.ndarray:
-        """(rows, k): how each row's location changes. That is as if every threshold had shifted the other way."""
-        return _product(self.rows.design, directions[self._slopes])
-
-    @property
-    def _slopes(self) -> np.ndarray:
-        parameters = self.rows.parameters
-        return len(parameters.thresholds) + np.arange(len(parameters.shared))
-
-
-def _product(design: Design, slopes: np.ndarray) -> np.ndarray:
-    return stacked(design.shared, design.n_rows).T @ slopes
+        return cls(x, nodes, sparse.csr_array(entries, (design.n_rows, count)))
