@@ -2,6 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
+from pyarrow import dataset, fs
 from samples import B, counts, simulated
 
 import jaxordinal as jo
@@ -71,6 +72,21 @@ def test_unseen_levels_are_blanked_on_request():
             fit.predict(new.iloc[[row]])
 
 
+@pytest.mark.parametrize("kind", ["timestamp", "zoned", "date", "period"])
+def test_groups_that_are_times_are_known_again_in_files(tmp_path, kind):
+    data = simulated(0, deviation=1)
+    days = pd.to_datetime(data.g, unit="D").dt
+    times = {"timestamp": days.normalize(), "zoned": days.tz_localize("Europe/Oslo"), "date": days.date}
+    data = data.assign(g=(times | {"period": days.to_period("D")})[kind], row=data.index)
+    data.to_parquet(tmp_path / "rows", partition_cols=None if kind == "period" else ["g"])
+    fit = jo.fit("y ~ x + (1 | g)", data, quadrature=1)
+    fit.predict(tmp_path / "rows", to=tmp_path / "out.parquet", keep="row")
+    assert_allclose(pd.read_parquet(tmp_path / "out.parquet").set_index("row").sort_index(), fit.predict())
+    if kind != "period":
+        with pytest.raises(jo.DataError, match="Write elsewhere"):
+            fit.predict(dataset.dataset(tmp_path / "rows", partitioning="hive"), to=tmp_path / "rows" / "new.parquet")
+
+
 def test_a_failure_leaves_every_file_as_it_was(rows, tmp_path):
     data, folder = rows
     fit, target = jo.fit("y ~ x", counts(B), weights="n", nonparallel=True), tmp_path / "out.parquet"
@@ -85,8 +101,18 @@ def test_a_failure_leaves_every_file_as_it_was(rows, tmp_path):
     ):
         with pytest.raises(jo.DataError, match="Write elsewhere"):
             fit.predict(source, to=path)
-    with pytest.raises(jo.DataError, match="also a column of the predictions"):
+    with pytest.raises(jo.DataError, match="'y' would name two columns"):
         fit.predict(folder, to=target, kind="mean", keep="y", on_crossing="nan")
+    with pytest.raises(jo.DataError, match="'2' would name two columns"):
+        fit.predict(folder, to=target, kind="exceedance", y=[2, 2.0], on_crossing="nan")
+    with pytest.raises(jo.DataError, match="Convert it to text"):
+        fit.predict(data.assign(bin=pd.cut(data.z, 3)), to=target, keep="bin", on_crossing="nan")
+    with pytest.raises(jo.DataError, match="Write elsewhere"):
+        jo.fit("y ~ z", folder).predict(data, to=folder / "2.parquet")
+    hidden = dataset.dataset("0.parquet", filesystem=fs.SubTreeFileSystem(str(folder), fs.LocalFileSystem()))
+    for source, path in ((hidden, folder / "0.parquet"), (folder.as_uri(), folder / "new.parquet")):
+        with pytest.raises(jo.DataError, match="Write elsewhere"):
+            fit.predict(source, to=path)
     with pytest.raises(jo.DataError, match="leave keep out"):
         fit.predict(data, keep="name")
     assert {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()} == before

@@ -1,8 +1,9 @@
 """`Fit.predict` from Parquet files or to one, part by part, in memory that does not grow with the rows."""
 
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -28,34 +29,47 @@ def from_files(record: Record, data: Any, request: Request) -> Any:
     return pd.concat([found for found, _ in _of_files(record, files, request, [])], ignore_index=True)
 
 
-def to_file(record: Record, data: Any, request: Request, path: Any, keep: str | Sequence[str]) -> None:
+def to_file(record: Record, data: Any, request: Request, path: Any, keep: Any) -> None:
     try:
         import pyarrow as pa
         from pyarrow import parquet
     except ImportError as error:
         raise DataError("to= writes Parquet, which needs pyarrow: install the parquet extra.") from error
-    if not isinstance(path, str | os.PathLike):
-        raise DataError(f"to must be the path of a Parquet file, not a {type(path).__name__}.")
-    names = [keep] if isinstance(keep, str) else list(dict.fromkeys(keep))
-    if names_files(data):
-        files = Files(data, Devices(), progress=True)
-        if files.includes(path):
-            raise DataError(f"{os.fspath(path)!r} is or would be among the files to predict. Write elsewhere.")
-        parts = _of_files(record, files, request, names)
-    else:
-        parts = _of_table(record, data, request, names)
+    if not isinstance(path, str | os.PathLike) or os.fspath(path).endswith(("/", os.sep)):
+        raise DataError(f"to must be the path of a Parquet file, not {path!r}.")
+    names = list(dict.fromkeys(keep if pd.api.types.is_list_like(keep) else [keep]))
+    files = Files(data, Devices(), progress=True) if names_files(data) else None
+    if any(isinstance(inputs, Files) and inputs.includes(path) for inputs in (files, record.source)):
+        raise DataError(
+            f"{os.fspath(path)!r} is or would be among the files to predict, or that were fitted. Write elsewhere."
+        )
+    parts = _of_table(record, data, request, names) if files is None else _of_files(record, files, request, names)
 
     with replacing(path) as file, ExitStack() as stack:
         writer = None
         for found, kept in parts:
-            results = dict(_as_arrow(found, record.schema.blueprint.response, request))
-            if clashes := results.keys() & names:
-                raise DataError(f"keep names {listing(clashes)}, which is also a column of the predictions. Rename it.")
-            table = pa.table(dict(zip(names, kept, strict=True)) | results)
-            if writer is None:  # Probabilities seldom repeat, so a dictionary of them only costs time.
-                labelled = [field.name for field in table.schema if not pa.types.is_floating(field.type)]
-                writer = stack.enter_context(parquet.ParquetWriter(file, table.schema, use_dictionary=labelled))
-            writer.write_table(table)
+            results = _as_arrow(found, record.schema.blueprint.response, request)
+            columns = [*zip(map(str, names), kept, strict=True), *results]
+            if repeated := [name for name, count in Counter(name for name, _ in columns).items() if count > 1]:
+                raise DataError(f"{listing(repeated)} would name two columns of the file. Rename or leave out one.")
+            table = pa.table(dict(columns))
+            with _storing(names):
+                if writer is None:  # Probabilities seldom repeat, so a dictionary of them only costs time.
+                    labelled = [field.name for field in table.schema if not pa.types.is_floating(field.type)]
+                    writer = stack.enter_context(parquet.ParquetWriter(file, table.schema, use_dictionary=labelled))
+                writer.write_table(table)
+
+
+@contextmanager
+def _storing(keep: list[str]) -> Iterator[None]:
+    import pyarrow as pa
+
+    try:
+        yield
+    except (pa.ArrowException, OverflowError) as error:
+        raise DataError(
+            f"A column of keep={keep!r} cannot be written as Parquet. Convert it to text. {error}"
+        ) from error
 
 
 def _of_files(record: Record, files: Files, request: Request, keep: list[str]) -> Iterator[tuple[Any, list[Any]]]:
@@ -73,10 +87,8 @@ def _of_table(record: Record, data: Any, request: Request, keep: list[str]) -> I
     import pyarrow as pa
 
     table = record.table(data)
-    try:  # Whole, since a part may be too blank to show its type.
+    with _storing(keep):  # Whole, since a part may be too blank to show its type.
         kept = [pa.array(table[name], from_pandas=True) for name in keep]
-    except pa.ArrowException as error:
-        raise DataError(f"A column of keep={keep!r} cannot be written as Parquet: {error}") from error
     for rows in spans(table.n_rows, _height(record, request)) or [slice(0, 0)]:
         yield predict(record, table.take(np.arange(rows.start, rows.stop)), request), [column[rows] for column in kept]
 

@@ -175,7 +175,7 @@ class Fit:
         on_crossing: str = "raise",
         on_unknown: str = "raise",
         to: str | os.PathLike[str] | None = None,
-        keep: str | Sequence[str] = (),
+        keep: str | Sequence[str] | None = None,
     ) -> Any:
         """Predictions for each row of `data`, or of the fitted rows. A row with a missing value gets NaN.
 
@@ -200,8 +200,8 @@ class Fit:
         """
         request = prediction.Request(random, kind, q, y, interval, on_crossing, on_unknown).checked()
         if to is not None:
-            return bulk_prediction.to_file(self._record, data, request, to, keep)
-        if len(keep):
+            return bulk_prediction.to_file(self._record, data, request, to, () if keep is None else keep)
+        if keep is not None:
             raise DataError("keep= names columns to copy into the file of to=. Pass that, or leave keep out.")
         if names_files(data):
             return bulk_prediction.from_files(self._record, data, request)

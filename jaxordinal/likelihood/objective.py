@@ -49,11 +49,9 @@ class Objective:
     def padded_model(self) -> Model:
         model, shared = self.model, self.source.n_location - self.model.varying
         cutpoints = model.padded_cutpoints if self.source.allows_idle_cuts else model.cutpoints
-        return (
-            model
-            if (shared, cutpoints) == (model.shared, model.cutpoints)
-            else replace(model, shared=shared, cutpoints=cutpoints)
-        )
+        if (shared, cutpoints) == (model.shared, model.cutpoints):
+            return model
+        return replace(model, shared=shared, cutpoints=cutpoints)
 
     @cached_property
     def real(self) -> np.ndarray:
@@ -79,9 +77,8 @@ class Objective:
         padded = self.padded_model is not self.model
         if (padded or self.model.banded) and not (is_traced(params) or isinstance(total[1], np.ndarray)):
             total = jax.device_get(total)
-        return self._with_penalty(
-            self._unpadded(total) if padded else total, params
-        ), modes if self.model.random else None
+        total = self._unpadded(total) if padded else total
+        return self._with_penalty(total, params), modes if self.model.random else None
 
     def _with_penalty(self, total: Any, params: Any) -> Any:
         if self.penalty is None:

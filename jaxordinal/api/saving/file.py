@@ -63,8 +63,8 @@ def with_rows(record: Record, data: Any) -> Record:
     if not _same_fit(record, again):
         raise DataError(
             f"These are not the rows that were fitted: their fit, of {again.tally.used:,} rows with log-likelihood "
-            f"{found.loglik:.6f}, differs from the saved one, of {record.tally.used:,} with {saved.loglik:.6f}. "
-            "To fit other rows, use update(data=...)."
+            f"{found.loglik:.6f}, differs from the saved one, of {record.tally.used:,} with {saved.loglik:.6f}, "
+            "in that or in its labels, units or errors. To fit other rows, use update(data=...)."
         )
     optimum = replace(saved, scaling=found.scaling, scale_means=found.scale_means, internal=found.internal)
     return replace(again, schema=record.schema, optimum=optimum)

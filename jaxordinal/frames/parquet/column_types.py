@@ -5,6 +5,7 @@ This module needs pyarrow.
 
 import base64
 import json
+import re
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -66,6 +67,11 @@ def key_types(fragment: Any) -> dict[str, Any]:
             found[name] = pa.string()
         elif column.get("pandas_type") == "bool":
             found[name] = pa.bool_()
+        elif column.get("pandas_type") == "date":
+            found[name] = pa.date32()
+        elif column.get("pandas_type") in ("datetime", "datetimetz"):
+            unit = re.search(r"\[(\w+)", str(column.get("numpy_type")))
+            found[name] = pa.timestamp(unit[1] if unit else "ns", (column.get("metadata") or {}).get("timezone"))
     return found
 
 

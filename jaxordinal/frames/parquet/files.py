@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+import pandas as pd
+
 from jaxordinal.errors import DataError
 from jaxordinal.frames.tables.table import UNLISTED_LEVELS, Table
 from jaxordinal.runtime.devices import Devices
@@ -62,6 +64,7 @@ class Files:
                 f"{os.fspath(data)!r} is not Parquet. Read it first, as with pd.read_csv, and pass the table."
             )
         add_kinds()
+        pa.array(pd.array([], "period[D]"))  # pandas tells Arrow of its periods and intervals only on their first use.
         pieces: list[parquet.Piece] = []
 
         def listed() -> tuple[parquet.Columns, dict[Any, int]]:
@@ -142,10 +145,19 @@ class Files:
 
     def includes(self, path: str | os.PathLike[str]) -> bool:
         """Whether a file at this path is one of these, or would be if they were listed again."""
-        target = Path(path).resolve()
-        given = [self.given] if isinstance(self.given, str | os.PathLike) else []
-        places = [*given, *(piece.fragment.path for piece in self._pieces if hasattr(piece.fragment, "path"))]
-        return any(target.is_relative_to(Path(place).expanduser().resolve()) for place in places)
+        from jaxordinal.frames.parquet.paths import named_folder, table_root
+
+        target, pieces = Path(path).resolve(), [piece for piece in self._listed or () if piece.stamp]
+        # A file system may hide where its files lie, but not their size and time.
+        if target.exists() and (target.stat().st_size, target.stat().st_mtime_ns) in (piece.stamp for piece in pieces):
+            return True
+        folders = [named_folder(os.fspath(self.given))] if isinstance(self.given, str | os.PathLike) else []
+        folders += [
+            table_root(piece.fragment)
+            for piece in pieces
+            if not isinstance(self.given, list | tuple | str | os.PathLike)
+        ]
+        return any(target.is_relative_to(Path(folder).resolve()) for folder in set(folders) if folder)
 
     def _schema(self, columns: Iterable[str]) -> Any:
         import pyarrow as pa

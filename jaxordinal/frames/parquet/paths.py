@@ -55,6 +55,14 @@ def _possible_roots(holders: set[PurePosixPath], folder: str) -> list[PurePosixP
     return sorted({place for line in lines for place in line} - set(top.parents))
 
 
+def table_root(fragment: Any) -> str:
+    """The folder above a file's own folders named key=value, or nothing if it lies in none."""
+    holder = root = PurePosixPath(full_path(fragment)).parent
+    while "=" in root.name:
+        root = root.parent
+    return "" if root == holder else str(root)
+
+
 def full_path(fragment: Any) -> str:
     """A path that does not depend on the working directory."""
     is_local = fragment.filesystem.type_name == "local"

@@ -158,6 +158,8 @@ def _to_pandas(column: nw.Series) -> pd.Series:
     if nw.dependencies.is_pyarrow_chunked_array(native := column.to_native()):
         if column.dtype in (nw.Categorical, nw.Enum):
             return _from_dictionary(column.name, native)
+        if str(getattr(native.type, "extension_name", "")).startswith("pandas."):  # Periods and intervals.
+            return native.to_pandas()
         if column.dtype == nw.String:
             return pd.Series(pd.arrays.ArrowExtensionArray(native.cast("large_string")))
     if isinstance(column.dtype, nw.Enum):
