@@ -149,7 +149,7 @@ def test_a_descriptor_of_a_pipe_or_of_a_nameless_file_is_refused(wine, tmp_path)
     fit, (reading, writing) = jo.fit("rating ~ temp", wine), os.pipe()
     with open(reading), open(writing, "w"), tempfile.TemporaryFile(dir=tmp_path) as nameless:
         for descriptor in (writing, nameless.fileno()):
-            with pytest.raises(jo.DataError, match="only to an ordinary file"):
+            with pytest.raises(jo.DataError, match="Only an ordinary file"):
                 fit.save(f"/dev/fd/{descriptor}")
     assert not list(tmp_path.iterdir())
 
