@@ -12,6 +12,12 @@ _RIDGE = "penalty=jo.Ridge(1.0)"
 def explain(failure: FitFailure, schema: Schema, tally: Tally) -> OrdinalError:
     if failure.status in (Status.DEGENERATE_GROUPS, Status.CONFOUNDED, Status.RUNAWAY, Status.UNSETTLED):
         return _of_random_effects(failure, schema.blueprint.factors[failure.culprits[0]], tally)
+    if failure.status is Status.UNSOLVED:
+        return ConvergenceError(
+            f"The crossed factors have too many effects for the exact solver, and the iterative one failed: "
+            f"{failure.detail}. That happens when they are nearly nested and a variance is huge, or the data barely "
+            "tell two variances apart. Remove a random term, or fit fewer groups."
+        )
     if failure.status is Status.OVERFLOWING:
         return DataError(
             f"Thresholds and slopes are stated where the scale terms are 0, and there they are exp({failure.detail}) "

@@ -269,10 +269,11 @@ class Record:
         return weights
 
     def task(self) -> Task:
-        """The fit's own task, held to the quadrature that it ended with."""
+        """The fit's own task, held to the quadrature and the solver that it ended with."""
         if self.data is None:
             raise DataError(_NOT_HELD)
-        return self.schema.task(self.data, self.optimum.nodes, self.devices)
+        task, probes = self.schema.task(self.data, self.optimum.nodes, self.devices), self.optimum.probes
+        return replace(task, model=replace(task.model, iterative=probes > 0), probes=probes or task.probes)
 
     def latent(self, design: Design) -> Latent:
         modes = [effects.modes for effects in self.optimum.effects]

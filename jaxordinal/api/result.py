@@ -74,6 +74,11 @@ class Fit:
         return self._record.optimum.loglik
 
     @property
+    def loglik_error(self) -> float:
+        """The standard error that the iterative solver of large crossed factors leaves in `loglik`. Otherwise 0."""
+        return self._record.optimum.loglik_error
+
+    @property
     def n_params(self) -> int:
         """Free parameters, variance components included."""
         return self._record.optimum.n_params

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxordinal.fitting.probes import with_enough_probes
 from jaxordinal.fitting.quadrature import refine
 from jaxordinal.fitting.remote import Fences
 from jaxordinal.fitting.search import Search
@@ -137,7 +138,7 @@ def _solved(task: Task, counts: Any, start: Any, *, scaled_by: Rows, stretch: An
     if refusal := _refusal(faults, scaling):
         return refusal, None
 
-    solution = solve(search, start)
+    solution, search = with_enough_probes(search, solve(search, start))
     if task.refines and model.random:
         solution, search = refine(search, solution)
     if task.traced:

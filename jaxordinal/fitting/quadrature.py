@@ -7,21 +7,24 @@ then has false maxima, so it is trusted only as far as a rule that resolves the 
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from jaxordinal.fitting.probes import with_enough_probes
 from jaxordinal.fitting.search import Search
 from jaxordinal.fitting.solve import Solution, solve
 from jaxordinal.fitting.starts import by_reused_hessian
 from jaxordinal.fitting.status import FitFailure, Status
 from jaxordinal.fitting.structure import uniform_groups
-from jaxordinal.model.model import MOST_HERMITE_NODES, Model
+from jaxordinal.model.model import MOST_HERMITE_NODES, MOST_INTEGRATED_EFFECTS, Model
 
 # Nodes for each effect, by the number of effects in a group. The last rule only checks the one before it.
 _LADDERS = {1: (13, 41, 241, 321), 2: (7, 15, 25, 35), 3: (5, 9, 11)}
+_LADDERS_OF_SEVERAL = {1: (5, 13, 41, 101, 141), 2: (5, 11, 21, 31), 3: (3, 7, 9)}
 _TOLERATED_MOVE = 0.25  # Standard errors.
 _TOLERATED_LOGLIK, _TOLERATED_SHARE = 0.05, 1e-4  # Too little to change a test, and a share for large tables.
 _LEAST_FALL = 0.05  # One standard error from a true maximum, a quadratic log-likelihood falls by 0.5.
@@ -34,45 +37,51 @@ _STEPS_BETWEEN_LOOKS = 12
 
 def refine(search: Search, solution: Solution) -> tuple[Solution, Search]:
     """From where Laplace's approximation led, refit with finer rules until one is confirmed."""
-    random = search.model.random
-    if len(random) > 1 or sum(random[0]) not in _LADDERS:
-        return _without_ladder(search, solution), search
-    ladder = _LADDERS[sum(random[0])]
+    model = search.model
+    ladder = (_LADDERS if len(model.random) == 1 else _LADDERS_OF_SEVERAL).get(model.integrated_effects)
+    if len(model.random) == 1 and ladder:
+        return _climbed(search, solution, ladder, [0])
+    shares = [np.divide(*uniform_groups(search.task.rows, factor)) for factor in range(len(model.random))]
+    integrated = [factor for factor, sizes in enumerate(model.random) if sum(sizes) <= MOST_INTEGRATED_EFFECTS]
+    if ladder:  # A factor of large groups has no cliffs, however sharp it is.
+        solution, search = _climbed(search, solution, ladder, [factor for factor in integrated if shares[factor]])
+    if solution.failure and solution.failure.status in (Status.SEPARATED, Status.UNSOLVED):
+        return solution, search
+    for factor, share in enumerate(shares):
+        # Only the first factor is integrated whole. The others get a correction, which a sharp one outgrows.
+        whole = factor == 0 and factor in integrated
+        limit = max(_sharpest(search.model.nodes), _UNCHECKED_SHARPNESS) if whole else _UNCHECKED_SHARPNESS
+        if share > 0.5 and _sharpness(model, solution.minimum.params, [factor]) > limit:
+            cause = "Laplace's approximation cannot be trusted, and quadrature cannot replace it"
+            return solution.failed(FitFailure(Status.UNSETTLED, [factor], cause)), search
+    return solution, search
+
+
+def _climbed(
+    search: Search, solution: Solution, ladder: Sequence[int], factors: Sequence[int]
+) -> tuple[Solution, Search]:
+    """`factors` are those whose sharpness matters."""
+    one_effect = search.model.integrated_effects == 1
     while True:
-        nodes, sharpness = search.model.nodes, _sharpness(search.model, solution.minimum.params)
+        nodes, sharpness = search.model.nodes, _sharpness(search.model, solution.minimum.params, factors)
         if failure := solution.failure:
-            if failure.status is Status.SEPARATED or sharpness <= _sharpest(1):
+            if failure.status in (Status.SEPARATED, Status.UNSOLVED) or sharpness <= _trusted(1):
                 return solution, search
-            if sharpness <= _sharpest(nodes):  # The rule is not to blame.
-                return solution.failed(_as_runaway(search.model, failure, sharpness)), search
+            if sharpness <= _trusted(nodes):  # The rule is not to blame.
+                return solution.failed(_as_runaway(search.model, failure, sharpness, factors[0])), search
         *finer, checker = (count for count in ladder if count > nodes)
-        if ladder is _LADDERS[1]:  # With one effect a fine rule is cheap, so rules too coarse to tell are skipped.
+        if one_effect:  # A fine rule is then cheap, so rules too coarse to tell are skipped.
             finer = [count for count in finer if min(sharpness, _sharpest(ladder[-2])) <= _sharpest(count)]
-        if not failure and _is_confirmed(search, solution, finer[0] if finer else checker, last=not finer):
+        if not failure and _is_confirmed(search, solution, sharpness, finer[0] if finer else checker, last=not finer):
             return solution, search
         if not finer:
             status = Status.RUNAWAY if ladder is _LADDERS[1] else Status.UNSETTLED
-            return solution.failed(FitFailure(status, [0], f"Quadrature has not settled at {nodes} nodes")), search
+            return solution.failed(FitFailure(status, factors or [0], f"Quadrature has not settled at {nodes} nodes")), search
         search, modes = _with_nodes(search, solution, finer[0], keep=True)
-        start, modes = _start(search, solution, modes)
-        solution = solve(replace(search, give_up=partial(_has_outgrown, search.model)), start, modes)
-
-
-def _without_ladder(search: Search, solution: Solution) -> Solution:
-    """No rule can check these effects. Refuse the fit where Laplace's approximation is known to mislead.
-
-    That is where a factor is sharp, and most of its groups hold one level of the response, so have a cliff.
-    """
-    if solution.failure and solution.failure.status is Status.SEPARATED:
-        return solution
-    model = search.model
-    for factor in range(len(model.random)):
-        if _sharpness(model, solution.minimum.params, factor) > _UNCHECKED_SHARPNESS:
-            uniform, total = uniform_groups(search.task.rows, factor)
-            if 2 * uniform > total:
-                cause = "Laplace's approximation cannot be trusted, and quadrature cannot replace it"
-                return solution.failed(FitFailure(Status.UNSETTLED, [factor], cause))
-    return solution
+        search, start, modes = _start(search, solution, sharpness, modes)
+        search = replace(search, give_up=partial(_has_outgrown, search.model, factors))
+        solution, search = with_enough_probes(search, solve(search, start, modes))
+        search = replace(search, give_up=None)
 
 
 def _with_nodes(search: Search, solution: Solution, nodes: int, *, keep: bool) -> tuple[Search, Any]:
@@ -81,9 +90,10 @@ def _with_nodes(search: Search, solution: Solution, nodes: int, *, keep: bool) -
     return finer, solution.minimum.warm if finer.objective.source is search.objective.source else None
 
 
-def _sharpness(model: Model, params: np.ndarray, factor: int = 0) -> float:
+def _sharpness(model: Model, params: np.ndarray, factors: Sequence[int]) -> float:
     """The internal columns of the effects have a mean square of 1, so their root is in units of the latent scale."""
-    return float(np.linalg.norm(model.unpack(params).roots[factor])) / math.sqrt(model.link.variance)
+    roots = model.unpack(params).roots
+    return max((float(np.linalg.norm(roots[factor])) for factor in factors), default=0) / math.sqrt(model.link.variance)
 
 
 def _sharpest(nodes: int) -> float:
@@ -91,27 +101,34 @@ def _sharpest(nodes: int) -> float:
 
     Gauss-Hermite nodes lie about pi / sqrt(n) apart. Gauss-Legendre nodes crowd towards the cliff.
     """
-    return math.sqrt(max(nodes, 13)) / 3 if nodes <= MOST_HERMITE_NODES else nodes / 8
+    return math.sqrt(nodes) / 3 if nodes <= MOST_HERMITE_NODES else nodes / 8
 
 
-def _start(search: Search, solution: Solution, modes: Any) -> tuple[np.ndarray, Any]:
-    model, params = search.model, solution.minimum.params
-    shrinkage = _START_SHARPNESS / max(_sharpness(model, params), _START_SHARPNESS)
+def _trusted(nodes: int) -> float:
+    """The sharpness up to which a rule has no false maxima, accurate or not."""
+    return _sharpest(max(nodes, 13))
+
+
+def _start(search: Search, solution: Solution, sharpness: float, modes: Any) -> tuple[Search, np.ndarray, Any]:
+    model, params, information = search.model, solution.minimum.params, solution.minimum.evaluation.information
+    shrinkage = _START_SHARPNESS / max(sharpness, _START_SHARPNESS)
     if not solution.failure and shrinkage == 1:
-        return by_reused_hessian(search, params, solution.minimum.evaluation.information, modes)
+        if model.differenced:
+            return replace(search, guide=information), params, modes
+        return search, *by_reused_hessian(search, params, information, modes)
     # A coarse rule may have run far along the ridge on which everything but the scale slopes grows together.
     start = shrinkage * params
     start[model.positions.scale] = params[model.positions.scale]
-    return start, modes
+    return replace(search, guide=None), start, modes
 
 
-def _has_outgrown(model: Model, params: np.ndarray, steps: int) -> bool:
+def _has_outgrown(model: Model, factors: Sequence[int], params: np.ndarray, steps: int) -> bool:
     """Whether the variance is far beyond what the rule resolves. A few early steps may overshoot, and come back."""
     limit = 2 * max(_sharpest(model.nodes), _START_SHARPNESS)
-    return steps % _STEPS_BETWEEN_LOOKS == 0 and _sharpness(model, params) > limit
+    return steps % _STEPS_BETWEEN_LOOKS == 0 and _sharpness(model, params, factors) > limit
 
 
-def _is_confirmed(search: Search, solution: Solution, nodes: int, *, last: bool) -> bool:
+def _is_confirmed(search: Search, solution: Solution, sharpness: float, nodes: int, *, last: bool) -> bool:
     """Whether a finer rule agrees on the log-likelihood, on the estimates, and that they are a maximum."""
     params, evaluation, root = solution.minimum.params, solution.minimum.evaluation, solution.curvature.root
     trial, modes = _with_nodes(search, solution, nodes, keep=False)
@@ -129,7 +146,6 @@ def _is_confirmed(search: Search, solution: Solution, nodes: int, *, last: bool)
     reported = replace(search.scaling, at_mean_scale=True).jacobian(search.model, params, root)
     if (np.abs(reported @ step) > _TOLERATED_MOVE * np.linalg.norm(reported, axis=1)).any():
         return False
-    sharpness = _sharpness(search.model, params)
     if search.model.nodes > MOST_HERMITE_NODES:
         return sharpness <= _sharpest(search.model.nodes)
 
@@ -137,7 +153,7 @@ def _is_confirmed(search: Search, solution: Solution, nodes: int, *, last: bool)
     roots = search.model.positions.roots
     outwards = params[roots] @ root[roots]
     loose = np.linalg.norm(outwards) > _LOOSE * params[roots] @ params[roots]
-    resolved = sharpness <= _sharpest(search.model.nodes)
+    resolved = sharpness <= _trusted(search.model.nodes)
     if last or sharpness < 1e-3 or not outwards.any() or (resolved and not loose):
         return True
     if loose and not resolved and abs(value - evaluation.value) > _SAME_LOGLIK:
@@ -146,8 +162,8 @@ def _is_confirmed(search: Search, solution: Solution, nodes: int, *, last: bool)
     return not finer(params + move)[0] - value - evaluation.gradient @ move < _LEAST_FALL  # NaN is no valid model.
 
 
-def _as_runaway(model: Model, failure: FitFailure, sharpness: float) -> FitFailure:
+def _as_runaway(model: Model, failure: FitFailure, sharpness: float, factor: int) -> FitFailure:
     """A fit that fails with its variance loose and far beyond the noise is following that variance to infinity."""
     first_variance = model.cutpoints * (1 + model.varying)
     loose = any(at >= first_variance for at in failure.culprits)
-    return FitFailure(Status.RUNAWAY, [0]) if loose and sharpness > _START_SHARPNESS else failure
+    return FitFailure(Status.RUNAWAY, [factor]) if loose and sharpness > _START_SHARPNESS else failure

@@ -8,13 +8,15 @@ from typing import Any
 import numpy as np
 
 from jaxordinal.fitting.constraints import Region, as_oracle, observed_region, rows_oracle, rows_region
+from jaxordinal.fitting.by_gradients import descend_by_gradients, slack_of
 from jaxordinal.fitting.standardizing import internal_penalty
 from jaxordinal.fitting.task import Task
 from jaxordinal.likelihood.objective import Objective
 from jaxordinal.model.model import Model
-from jaxordinal.model.penalty import Leading, Scaled
+from jaxordinal.model.penalty import Leading, Penalty, Scaled
 from jaxordinal.model.scaling import Scaling
 from jaxordinal.optim.constrained import Cone
+from jaxordinal.optim.information import Information
 from jaxordinal.optim.loops import Evaluate, Minimum, minimize
 from jaxordinal.sources.choice import Rows, kept_source_of, source_of, suits
 from jaxordinal.sources.resident import Resident, Streamed
@@ -29,6 +31,7 @@ class Search:
         cone: the parameters that keep curves from crossing, if any could cross. Only Python's loop imposes it.
         counts, sample: the weight of each level and some of the rows, for the plan of starts.
         give_up: may end a descent early, as in `minimize`.
+        guide: for a `differenced` model, the information of a like one near the start.
     """
 
     task: Task
@@ -38,12 +41,13 @@ class Search:
     counts: Any
     sample: Rows
     give_up: Callable[[np.ndarray, int], bool] | None = None
+    guide: Information | None = None
 
     @classmethod
     def of(cls, task: Task, scaling: Scaling, counts: Any = None, sample: Rows | None = None) -> "Search":
         """An earlier fit's `scaling` keeps its parameters meaningful, and lets its packed rows serve again."""
         source = kept_source_of(task.model, task.rows, scaling, task.devices)
-        objective = Objective(task.model, source, internal_penalty(task.penalty, task.model, task.rows, scaling))
+        objective = _objective(task, source, internal_penalty(task.penalty, task.model, task.rows, scaling))
         counts = task.rows.counts() if counts is None else counts
         return cls(task, scaling, objective, _cone(task, scaling, source), counts, sample or task.rows)
 
@@ -73,14 +77,21 @@ class Search:
         max_steps: int = 0,
     ) -> Minimum:
         """Minimise the objective, or a stand-in for it that also passes over all rows."""
+        model, max_steps = self.model, max_steps or self.task.max_steps
 
-        def counted(params: Any, warm: Any) -> Any:
-            self.task.on_passes(1)
-            return (evaluate or self.objective)(params, warm)
+        def descent(evaluate: Evaluate, start: Any, warm: Any, max_steps: int) -> Minimum:
+            def counted(params: Any, warm: Any) -> Any:
+                self.task.on_passes(1)
+                return evaluate(params, warm)
+
+            limits: Any = {"constrain": self.cone, "give_up": self.give_up, "slack": slack_of(model)}
+            return minimize(counted, start, max_steps, warm, ceiling, **limits)
 
         warm = self.objective.source.zero_modes if warm is None else warm
-        max_steps = max_steps or self.task.max_steps
-        minimum = minimize(counted, start, max_steps, warm, ceiling, constrain=self.cone, give_up=self.give_up)
+        if evaluate is None and model.differenced:
+            minimum = descend_by_gradients(descent, self.objective, start, warm, self.guide, max_steps)
+        else:
+            minimum = descent(evaluate or self.objective, start, warm, max_steps)
         return minimum._replace(active=tuple(sorted(self.cone.active))) if self.cone else minimum
 
     def with_model(self, model: Model, *, keep: bool = True) -> "Search":
@@ -90,13 +101,16 @@ class Search:
             keep: whether such new batches replace the old, for the fit's later tools.
         """
         task, source = replace(self.task, model=model), self.objective.source
-        if not suits(source, model, task.rows, task.devices):
+        if not suits(source, model, task.rows, task.devices) or model.iterative != self.model.iterative:
             source = (kept_source_of if keep else source_of)(model, task.rows, self.scaling, task.devices)
-        return replace(self, task=task, objective=Objective(model, source, self.objective.penalty))
+        return replace(self, task=task, objective=_objective(task, source, self.objective.penalty))
+
+    def with_probes(self, probes: int) -> "Search":
+        return replace(self, task=replace(self.task, probes=probes)).with_model(self.model)
 
     def over(self, rows: Rows) -> "Search":
         """Other rows or weights under the same penalty and constraints, with no random effects."""
-        model = replace(self.model, random=(), nodes=1)
+        model = replace(self.model, random=(), nodes=1, iterative=False)
         task = replace(self.task, model=model, rows=rows, on_passes=lambda count: None)
         source = source_of(model, rows, self.scaling, task.devices, self.task.rows.n_rows)
         penalty = self.objective.penalty
@@ -114,6 +128,10 @@ class Search:
         task, penalty = replace(self.task, on_passes=lambda count: None), self.objective.penalty
         penalty = None if penalty is None else Scaled(penalty, 1 / step)
         return replace(self, task=task, objective=Objective(self.model, self.resident.thinned(step), penalty))
+
+
+def _objective(task: Task, source: Source, penalty: Penalty | None) -> Objective:
+    return Objective(task.model, source, penalty, task.probes if task.model.iterative else None)
 
 
 def _cone(task: Task, scaling: Scaling, source: Source) -> Cone | None:

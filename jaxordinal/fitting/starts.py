@@ -11,7 +11,6 @@ import numpy as np
 from jaxordinal.fitting.search import Search
 from jaxordinal.kernels.families import Family
 from jaxordinal.kernels.links import Link
-from jaxordinal.likelihood.objective import Objective
 from jaxordinal.optim.first_order import descend
 from jaxordinal.optim.information import Information
 from jaxordinal.optim.loops import Minimum
@@ -115,7 +114,7 @@ def _by_optimizer(search: Search, null: np.ndarray) -> np.ndarray:
     total = search.counts.sum()
 
     def mean_loss(params: Any, data: tuple[Stacked, Any]) -> tuple[Any, Any]:
-        (value, gradient), _ = Objective(search.model, *data).value_and_gradient(params)
+        (value, gradient), _ = replace(search.objective, source=data[0], penalty=data[1]).value_and_gradient(params)
         return value / total, gradient / total
 
     best, steps = descend(search.task.optimizer, mean_loss, null, (search.resident.stacked(), search.objective.penalty))

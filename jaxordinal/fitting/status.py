@@ -26,6 +26,7 @@ class Status(IntEnum):
         RUNAWAY: in `jo.fit`, the likelihood keeps rising as a variance grows.
         UNSETTLED: in `jo.fit`, no finer quadrature can confirm the fit.
         OVERFLOWING: in `jo.fit`, the scale columns lie so far from 0 that the estimates are beyond any float.
+        UNSOLVED: in `jo.fit`, crossed factors are too many for the exact solver, and defeat the iterative one.
     """
 
     CONVERGED = 0
@@ -40,6 +41,7 @@ class Status(IntEnum):
     RUNAWAY = 9
     UNSETTLED = 10
     OVERFLOWING = 11
+    UNSOLVED = 12
 
 
 def first_failure(*checks: tuple[Any, Any]) -> Any:

@@ -3,7 +3,7 @@
 import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -11,11 +11,13 @@ import numpy as np
 from jaxordinal.fitting.constraints import Region
 from jaxordinal.model.model import Model
 from jaxordinal.model.penalty import Ridge, StatedPenalty
+from jaxordinal.optim.probing import WIDTH
 from jaxordinal.runtime.compilation import in_float64
 from jaxordinal.runtime.devices import Devices
 from jaxordinal.runtime.threads import serial_blas
 from jaxordinal.sources.arrays import Arrays
 from jaxordinal.sources.choice import Rows
+from jaxordinal.sources.crossed import starts_iterative
 from jaxordinal.sources.problem import Problem
 
 _LARGE_MATRIX = 1000  # Rows. From here a factorisation has work for every core.
@@ -29,6 +31,7 @@ class Task:
 
     Attributes:
         refines: whether quadrature checks the model's Laplace approximation, and replaces it if need be.
+        probes: those with which an iterative model starts.
         valid_at: the rows at which the curves must not cross, if they are more than `rows`.
         valid_on: a region where the curves must not cross, beyond the observed rows.
         rays: (rays, q), the directions in which that region is unbounded.
@@ -41,6 +44,7 @@ class Task:
     penalty: StatedPenalty = field(default_factory=Ridge)
     max_steps: int = 500
     refines: bool = False
+    probes: int = WIDTH
     valid_at: Rows | None = None
     valid_on: Region | None = None
     rays: np.ndarray | None = None
@@ -62,7 +66,7 @@ class Task:
         """For work on this task that Python drives: float64, and no idle BLAS threads."""
         model, outline = self.model, self.rows.outline
         model.check(offset=outline.design.offset is not None)
-        large_matrices = len(model.random) > 1 or model.size - model.band_size > _LARGE_MATRIX
+        large_matrices = (len(model.random) > 1 and not model.iterative) or model.size - model.band_size > _LARGE_MATRIX
         with in_float64(), nullcontext() if large_matrices else serial_blas():
             yield
         gc.collect(0)  # JAX lets go of the NumPy arrays that it read only during a collection.
@@ -73,6 +77,5 @@ def model_of(problem: Problem, family: Any, link: Any, thresholds: str) -> Model
     design = problem.design
     random = tuple(tuple(map(len, grouping.blocks)) for grouping in design.groupings)
     counts = len(design.varying), len(design.shared), len(design.scale)
-    return Model(
-        family, link, problem.n_categories - 1, thresholds, *counts, random, 1, problem.spanning, allows_knots=True
-    )
+    model = Model(family, link, problem.n_categories - 1, thresholds, *counts, random, spanning=problem.spanning)
+    return replace(model, allows_knots=True, iterative=starts_iterative(design))

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxordinal.fitting.maximize import find_maximum
+from jaxordinal.fitting.probes import final_value
 from jaxordinal.fitting.search import Search
 from jaxordinal.fitting.solve import Solution
 from jaxordinal.fitting.task import Task
@@ -44,6 +45,7 @@ class Optimum:
         passes: over the data.
         decrement: g' H^-1 g before the last step.
         nodes: of the quadrature that was used; 1 is Laplace.
+        probes, loglik_error: if the solver was iterative, its probes, and the standard error that they leave.
         active: the (region, pair) constraints that bind. Region 0 is the observed rows.
     """
 
@@ -63,6 +65,8 @@ class Optimum:
     decrement: float
     nodes: int
     active: frozenset[tuple[int, int]]
+    probes: int = 0
+    loglik_error: float = 0.0
 
     @property
     def log_unit(self) -> float:
@@ -126,7 +130,8 @@ def _in_user_units(search: Search, solution: Solution, passes: int) -> Optimum:
         covariance, clusters = robust_covariance(search, solution, plain)
     penalty = search.objective.penalty
     source: Any = search.objective.source
-    modes = source.modes_by_group(minimum.warm) if model.random else []
+    value, error, warm = final_value(search, minimum)
+    modes = source.modes_by_group(warm) if model.random else []
     return Optimum(
         parameters=parameters,
         covariance=covariance,
@@ -137,13 +142,15 @@ def _in_user_units(search: Search, solution: Solution, passes: int) -> Optimum:
         scaling=scaling,
         scale_means=scaling.scale.centre,
         internal=minimum.params,
-        loglik=float((0 if penalty is None else penalty.evaluate(minimum.params).value) - minimum.state.value),
+        loglik=float((0 if penalty is None else penalty.evaluate(minimum.params).value) - value),
         n_params=model.size,
         effects=tuple(map(_random_effects, modes, scaling.roots(internal), internal.roots)),
         passes=passes,
         decrement=float(minimum.state.decrement),
         nodes=model.nodes,
         active=frozenset((min(oracle, 1), pair) for oracle, pair in minimum.active),  # Rays belong to `valid_on`.
+        probes=search.objective.probes or 0,
+        loglik_error=error,
     )
 
 

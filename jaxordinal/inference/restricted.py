@@ -13,6 +13,7 @@ import jax
 import numpy as np
 
 from jaxordinal.errors import ConvergenceError, DataError
+from jaxordinal.fitting.by_gradients import Carried, carrying_hessian
 from jaxordinal.fitting.search import Search
 from jaxordinal.inference.optimum import Optimum
 from jaxordinal.model.scaling import directional_derivatives
@@ -36,6 +37,10 @@ class Restricted:
         self._directions = np.eye(model.size, model.size - model.band_size, -model.band_size)
         self._start = optimum.warm_start(search.task)
         self._modes: Any = None  # Each refit starts from the modes of the last.
+        self._least, self._guide = -optimum.loglik, None
+        if model.differenced:  # The fit's own log-likelihood may have had more probes.
+            evaluation, self._modes = search.objective.by_differences(optimum.internal, None, None)
+            self._least, self._guide = float(evaluation.value), evaluation.information
 
     def likelihood_ratio(self, rows: np.ndarray, target: np.ndarray, *, at_mean_scale: bool) -> float:
         """Twice the log-likelihood lost under rows @ parameters = target, whose estimates have variance 1.
@@ -140,7 +145,7 @@ class Restricted:
         """At the point next to `params` where the measure is on its target. It bounds the profile from above."""
         slope = directional_derivatives(measure, params, self._directions)
         point = params + self._directions @ np.linalg.lstsq(slope, target - measure(params))[0]
-        return 2 * (float(self._search.objective.value_and_gradient(point, self._modes)[0][0]) + self._optimum.loglik)
+        return 2 * (float(self._search.objective.value_and_gradient(point, self._modes)[0][0]) - self._least)
 
     def _linear(self, rows: np.ndarray, *, at_mean_scale: bool) -> Measure:
         model, scaling = self._search.model, replace(self._search.scaling, at_mean_scale=at_mean_scale)
@@ -154,12 +159,14 @@ class Restricted:
         """The parameters, and the deviance."""
         search, model = self._search, self._search.model
 
+        objective: Any = carrying_hessian(search.objective) if model.differenced else search.objective
+
         def jacobian(params: np.ndarray) -> np.ndarray:
             return directional_derivatives(measure, params, self._directions)
 
         def evaluate(params: np.ndarray, modes: Any) -> tuple[Evaluation, Any]:
             params = np.asarray(params)
-            evaluation, modes = search.objective(params, modes)
+            evaluation, modes = objective(params, modes)
             value, gradient, information = jax.tree.map(np.asarray, evaluation)
             miss, slope = measure(params) - aim, jacobian(params)
             bend = slope.T @ slope
@@ -169,9 +176,11 @@ class Restricted:
             gradient = gradient + stiffness * self._directions @ (miss @ slope)
             return Evaluation(value + stiffness * miss @ miss / 2, gradient, information._replace(dense=dense)), modes
 
-        minimum = search.descend(start, self._modes, evaluate=evaluate)
-        self._modes = minimum.warm
+        warm = Carried.first(self._modes, self._guide, start) if model.differenced else self._modes
+        minimum = search.descend(start, warm, evaluate=evaluate)
+        self._modes = minimum.warm.secant.warm if model.differenced else minimum.warm
         if not (minimum.converged or minimum.state.idle_steps > 1):
             raise ConvergenceError("A restricted fit did not converge, so the profile is unknown. Use method='wald'.")
-        value = float(minimum.state.value) - stiffness * np.square(measure(minimum.params) - aim).sum() / 2
-        return minimum.params, max(2 * (value + self._optimum.loglik), 0.0)
+        least = float(minimum.state.value - minimum.converged * minimum.state.decrement / 2)  # After the last step.
+        value = least - stiffness * np.square(measure(minimum.params) - aim).sum() / 2
+        return minimum.params, max(2 * (value - self._least), 0.0)

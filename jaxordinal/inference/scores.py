@@ -19,7 +19,8 @@ from scipy import sparse
 from jaxordinal.fitting.search import Search
 from jaxordinal.kernels.arrays import matmul
 from jaxordinal.likelihood.derivatives import losses
-from jaxordinal.likelihood.laplace import marginal_sensitivities, row_inputs
+from jaxordinal.likelihood.joint import row_inputs
+from jaxordinal.likelihood.laplace import marginal_sensitivities
 from jaxordinal.model.batch import Batch, Modes
 from jaxordinal.model.model import Model
 from jaxordinal.runtime.tuning import rounded_up

@@ -1,5 +1,7 @@
 """Conversions and shape checks that the array functions share."""
 
+from functools import reduce
+from operator import add
 from typing import Any
 
 import chex
@@ -54,3 +56,9 @@ def check_parameters(thresholds: Array, slopes: Array) -> None:
     check_thresholds(thresholds)
     if slopes.ndim != 1:
         check_shape(slopes, (None, len(thresholds)), "slopes must have shape (p,) or (p, K - 1)")
+
+
+def short_sum(terms: Array, axis: int = 0) -> Array:
+    """A sum over a short axis, written out. XLA fuses that, where it would store all the terms of a reduction first."""
+    parts = jnp.unstack(terms, axis=axis)
+    return reduce(add, parts) if parts else terms.sum(axis)

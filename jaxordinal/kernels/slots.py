@@ -30,6 +30,16 @@ def sum_into(values: Array, index: Array, size: int) -> Array:
     return sums.reshape(count, size, *values.shape[1:]).sum(0) if count > 1 else sums
 
 
+def pick(values: Array, index: Array) -> Array:
+    """`look_up` along the last axis."""
+    return jnp.moveaxis(look_up(jnp.moveaxis(values, -1, 0), index), 0, -1)
+
+
+def sum_by(values: Array, index: Array, size: int) -> Array:
+    """`sum_into` along the last axis."""
+    return jnp.moveaxis(sum_into(jnp.moveaxis(values, -1, 0), index, size), 0, -1)
+
+
 def _blocks(index: Array, size: int, dtype: jnp.dtype) -> tuple[int, Array]:
     """The number of copies of a table, and each row's place among them. float64 has digits to spare."""
     height = max(_BLOCK_ROWS, _ROWS_PER_SLOT * size)

@@ -9,7 +9,8 @@ from jax.typing import ArrayLike
 
 from jaxordinal.kernels.arrays import check_parameters, check_shape
 from jaxordinal.kernels.families import resolve
-from jaxordinal.likelihood.laplace import differentiable_marginal, find_modes, row_inputs
+from jaxordinal.likelihood.joint import row_inputs
+from jaxordinal.likelihood.laplace import differentiable_marginal, find_modes
 from jaxordinal.model.model import Coefficients, Model
 from jaxordinal.model.predictors import ordered_rows
 from jaxordinal.sources.arrays import Observations, as_batch

@@ -13,11 +13,15 @@ from jaxordinal.likelihood.laplace import Products, evaluate_marginal, marginal_
 from jaxordinal.model.batch import Batch, Modes
 from jaxordinal.model.model import Model
 from jaxordinal.model.penalty import Penalty
+from jaxordinal.optim.differences import BLIND_STEP, Gradients, hessian_by_differences, products_by_differences
 from jaxordinal.optim.information import Band, Evaluation, Information
 from jaxordinal.optim.knots import Knots
 from jaxordinal.runtime.compilation import compiled
 from jaxordinal.runtime.control import is_traced
 from jaxordinal.sources.source import Pass, Source, add_trees
+
+# In standard errors. The iterative solver's gradient has fewer digits, so its differences need a longer step.
+_EXACT_STEP, _ITERATIVE_STEP = 1e-4, 3e-3
 
 
 @dataclass(frozen=True)
@@ -27,16 +31,23 @@ class Objective:
     The batches of a small table have idle columns, and a model of many levels has idle cutpoints, so that many
     models share one compiled program. Those get parameters of 0 on the way in, and are cut from the results, so
     no caller sees them.
+
+    Attributes:
+        probes: how many an iterative model uses. Any number shares one compiled program.
     """
 
     model: Model
     source: Source
     penalty: Penalty | None = None
+    probes: int | None = None
 
     def __call__(self, params: Any, modes: Any = None) -> tuple[Evaluation, Any]:
         """The value, the gradient and the Hessian."""
         if self.model.knots:
             return self._by_knots(Knots.among(params[: self.model.cutpoints], self.model.knots), params, modes)
+        if self.model.differenced:
+            rough, modes = self.by_differences(params, modes, None)
+            return self.by_differences(params, modes, rough.information)
         return self._total(
             _no_evaluation(self.padded_model.size, self.padded_model.band_size, params.dtype), params, modes
         )
@@ -44,6 +55,26 @@ class Objective:
     def value_and_gradient(self, params: Any, modes: Any = None) -> tuple[tuple[Any, Any], Any]:
         """Without the Hessian, which is most of the cost of a wide or a mixed model."""
         return self._total((np.zeros((), params.dtype), np.zeros(self.padded_model.size, params.dtype)), params, modes)
+
+    def by_differences(self, params: Any, modes: Any, guide: Information | None) -> tuple[Evaluation, Any]:
+        """The evaluation of a `differenced` model. Its Hessian is rough, unless an earlier one is the `guide`."""
+        params = np.asarray(params)
+        if self.model.knots:
+            return self(params, modes)
+        (value, gradient), modes = jax.device_get(self.value_and_gradient(params, modes))
+        known = None if guide is None else np.asarray(guide.dense)
+        hessian = np.full((len(params),) * 2, np.nan)
+        if np.isfinite(value) and (known is None or np.isfinite(known).all()):
+            step = _ITERATIVE_STEP if self.model.iterative else _EXACT_STEP
+            hessian = hessian_by_differences(self._changes(params, gradient, modes), len(params), known, step)
+        return Evaluation(value, gradient, Information(hessian)), modes
+
+    def _changes(self, params: np.ndarray, gradient: np.ndarray, modes: Any) -> Gradients:
+        def changes(moves: np.ndarray) -> np.ndarray:
+            totals = (self.value_and_gradient(params + move, modes)[0] for move in moves)
+            return np.array([np.where(np.isfinite(value), moved - gradient, np.nan) for value, moved in totals])
+
+        return changes
 
     @cached_property
     def padded_model(self) -> Model:
@@ -73,7 +104,7 @@ class Objective:
     def _total(self, empty: Any, params: Any, modes: Any) -> tuple[Any, Any]:
         """A total of the form of `empty`. It is traced, or on the host, or large and dense and on the device."""
         modes = self.source.zero_modes if modes is None else modes
-        total, modes = self.source.fold(_EVALUATION, self.padded_model, empty, self.padded(params), modes)
+        total, modes = self.source.fold(_EVALUATION, self.padded_model, empty, (self.padded(params), self.probes), modes)
         padded = self.padded_model is not self.model
         if (padded or self.model.banded) and not (is_traced(params) or isinstance(total[1], np.ndarray)):
             total = jax.device_get(total)
@@ -101,14 +132,21 @@ class Objective:
         Among the departures it is that of the rows at their modes. The gradient is exact, and so is the optimum.
         """
         size, padded = self.model.band_size, self.padded_model
-        directions = self.padded(knots.to_parameters(np.eye(self.model.size, self.model.size - size, -size))).T
-        shapes: Any = (), padded.size, directions.shape, padded.cutpoints, padded.cutpoints - 1
+        directions = knots.to_parameters(np.eye(self.model.size, self.model.size - size, -size))
+        exact = self.padded(directions[:, :0] if self.model.differenced else directions).T
+        shapes: Any = (), padded.size, exact.shape, padded.cutpoints, padded.cutpoints - 1
         empty = Products(*map(np.zeros, shapes))
-        constants = self.padded(params), np.ascontiguousarray(directions)
+        constants = self.padded(params), np.ascontiguousarray(exact), self.probes
         total, modes = self.source.fold(_PRODUCTS, padded, empty, constants, modes or self.source.zero_modes)
         total = jax.device_get(total)
+        products = total.products.T[self.real]
+        if self.model.differenced and np.isfinite(total.value):
+            changes = replace(self, penalty=None)._changes(params, total.gradient[self.real], modes)
+            products = products_by_differences(changes, directions.T, np.full(directions.shape[1], BLIND_STEP)).T
+        elif self.model.differenced:
+            products = np.zeros_like(directions)
 
-        border, dense = np.split(knots.pull_back(total.products.T[self.real]), [size])
+        border, dense = np.split(knots.pull_back(products), [size])
         off_diagonal = np.where(np.diff(knots.between) == 1, total.off_diagonal[knots.between[:-1]], 0)
         information = Information((dense + dense.T) / 2, Band(total.diagonal[knots.between], off_diagonal, border))
         value, gradient, (dense, band) = self._with_penalty(
@@ -124,19 +162,19 @@ def _no_evaluation(size: int, band: int, dtype: Any) -> Evaluation:
     return Evaluation(np.zeros((), dtype), np.zeros(size, dtype), information)
 
 
-def _add_batch(model: Model, total: Any, params: Any, batch: Batch, modes: Modes | None) -> tuple[Any, Modes | None]:
+def _add_batch(model: Model, total: Any, constants: Any, batch: Batch, modes: Modes | None) -> tuple[Any, Modes | None]:
     """`total` is an `Evaluation`, or only its value and gradient. The compiler then drops the Hessian."""
-    batch, whole = batch.with_varying(model.varying), isinstance(total, Evaluation)
+    (params, probes), batch, whole = constants, batch.with_varying(model.varying), isinstance(total, Evaluation)
     if modes is None:
         evaluation = evaluate_fixed(model, params, batch)
     else:
-        evaluation, modes = evaluate_marginal(model, params, batch, modes.values, with_hessian=whole)
+        evaluation, modes = evaluate_marginal(model, params, batch, modes.values, probes, with_hessian=whole)
     return add_trees(total, evaluation if whole else (evaluation.value, evaluation.gradient)), modes
 
 
 def _add_products(model: Model, total: Products, constants: Any, batch: Batch, modes: Modes) -> tuple[Products, Modes]:
-    params, directions = constants
-    products, modes = marginal_products(model, params, directions, batch, modes.values)
+    params, directions, probes = constants
+    products, modes = marginal_products(model, params, directions, batch, modes.values, probes)
     return add_trees(total, products), modes
 
 

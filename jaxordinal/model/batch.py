@@ -1,16 +1,20 @@
 """A batch: some rows as a pytree of fixed shape, which is what every compiled pass works on."""
 
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import jax
+
 from jaxordinal.model.blocks import Block, Dense
+from jaxordinal.model.tiles import Tiles
 from jaxordinal.runtime.control import namespace
 
 NO_TOP = 2**30
 """The `top` of a row that reaches the highest level. It leaves a model free to have idle cutpoints after its own."""
 
 
-class CrossedCells(NamedTuple):
-    """Where the largest crossed factor meets the effects of the others, which are the dense columns.
+class DenseCells(NamedTuple):
+    """For the exact solver: where the largest crossed factor meets the effects of the others, which are the dense columns.
 
     A cell is a (group, column) pair that occurs. Padding cells belong to nothing and stay 0.
     There are no pairs where the table is so full that a dense product is cheaper.
@@ -23,19 +27,55 @@ class CrossedCells(NamedTuple):
     pairs: Any  # (3, pairs): two cells of a group, and their place in the Schur complement. Or None.
 
 
-class Groups(NamedTuple):
+class Meeting(NamedTuple):
+    """For the iterative solver: the cells in which the groups of two crossed factors meet. Padding cells stay 0.
+
+    Attributes:
+        of_unit: each unit's cell.
+        first, second: each cell's group of either factor.
+        by_first, by_second: the cells as the entries of a matrix, and of its transpose.
+    """
+
+    of_unit: Any
+    first: Any
+    second: Any
+    by_first: Tiles
+    by_second: Tiles
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Groups:
     """The random-effects design of a batch of whole groups, by factor in the order of elimination.
 
     Attributes:
         z: each factor's columns, (d, n).
         of_row: each row's group.
-        parents: for each factor that is eliminated by groups, the group of each preceding unit.
+        parents: each unit's group. The units are the groups of the last nested factor before, or else the rows.
+        cross: the layout of any crossed factors. The iterative solver's has a meeting for each pair of them.
     """
 
     z: tuple[Any, ...]
     of_row: tuple[Any, ...]
     parents: tuple[Any, ...]
-    cross: CrossedCells | None
+    cross: DenseCells | tuple[Meeting, ...] | None
+    n_crossed: int = field(default=0, metadata={"static": True})
+
+    @property
+    def n_nested(self) -> int:
+        return len(self.z) - self.n_crossed
+
+
+class Noise(NamedTuple):
+    """The standard errors that the iterative solver's probes leave.
+
+    Attributes:
+        value: of the log-likelihood.
+        scores: of its derivative in the log of a column of a root, for each effect of the crossed factors.
+    """
+
+    value: Any
+    scores: Any
 
 
 class Modes(NamedTuple):
@@ -46,6 +86,7 @@ class Modes(NamedTuple):
 
     values: tuple[Any, ...]
     covariances: tuple[Any, ...]
+    noise: Noise | None = None
 
 
 class Batch(NamedTuple):

@@ -27,6 +27,7 @@ _START_DEVIATION = 0.5  # Not 0, where the likelihood is stationary whatever the
 MOST_HERMITE_NODES = 150  # Rules with more nodes are Gauss-Legendre.
 MAX_EFFECTS = 50  # Of one row, over all factors. Their elimination is compiled step by step.
 _MOST_NODES = {1: 321, 2: 31, 3: 10}  # By the number of effects in a group.
+MOST_INTEGRATED_EFFECTS = max(_MOST_NODES)
 
 
 class Coefficients(NamedTuple):
@@ -68,6 +69,7 @@ class Model:
         spanning: whether some row's response is a range of several levels that reaches neither end. Such a
             row ties together two thresholds that are not neighbours.
         allows_knots: whether the information may be held by `knots`, which only Python's loop can use.
+        iterative: whether crossed factors get the iterative solver, and not the exact one.
     """
 
     family: Family
@@ -81,6 +83,12 @@ class Model:
     nodes: int = 1
     spanning: bool = False
     allows_knots: bool = False
+    iterative: bool = False
+
+    @property
+    def differenced(self) -> bool:
+        """Whether its likelihood has only a gradient, so that its Hessian comes from differences of that."""
+        return self.iterative or (self.nodes > 1 and len(self.random) > 1)
 
     @property
     def sparse_cuts(self) -> bool:
@@ -169,9 +177,15 @@ class Model:
         return (places < self.positions.cuts.stop) & (places % (1 + self.varying) == 0)
 
     @property
+    def integrated_effects(self) -> int:
+        """The most effects of a group that quadrature integrates. Factors with more are left to Laplace's method."""
+        return max((count for count in map(sum, self.random) if count <= MOST_INTEGRATED_EFFECTS), default=0)
+
+    @property
     def most_nodes(self) -> int:
         """For each effect of this model. 1 if it cannot use quadrature."""
-        return _MOST_NODES.get(sum(self.random[0]) if len(self.random) == 1 else 0, 1)
+        most = _MOST_NODES.get(self.integrated_effects, 1)
+        return most if len(self.random) == 1 else min(most, MOST_HERMITE_NODES)
 
     def check(self, *, offset: bool) -> None:
         """Refuse a model that has no meaning, or that would exhaust the machine."""
@@ -223,13 +237,13 @@ class Model:
             )
         if quadrature > 1 and self.most_nodes == 1:
             raise DataError(
-                f"quadrature={quadrature} needs exactly one grouping factor, with at most three effects a group. "
+                f"quadrature={quadrature} needs a grouping factor with at most three effects a group. "
                 "Leave quadrature out."
             )
         if quadrature > self.most_nodes:
             raise DataError(
-                f"quadrature={quadrature} is above the limit of {self.most_nodes} for {sum(self.random[0])} effects "
-                "a group."
+                f"quadrature={quadrature} is above the limit of {self.most_nodes} for {self.integrated_effects} "
+                f"effects a group{' and several factors' if len(self.random) > 1 else ''}."
             )
         return replace(self, nodes=int(quadrature))
 

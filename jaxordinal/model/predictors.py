@@ -10,7 +10,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from jaxordinal.kernels.arrays import matmul
+from jaxordinal.kernels.arrays import matmul, short_sum
 from jaxordinal.kernels.families import Predictors
 from jaxordinal.kernels.slots import look_up
 from jaxordinal.model.batch import Batch
@@ -54,7 +54,7 @@ def ordered_rows(model: Model, coefficients: Coefficients, batch: Batch) -> Any:
 def loadings(coefficients: Coefficients, batch: Batch) -> list[Any]:
     """For each factor, L'z (d, n): how a group's spherical effects u move each row's location."""
     pairs = zip(coefficients.roots, batch.groups.z if batch.groups else (), strict=True)
-    return [(root[:, :, None] * z[:, None]).sum(0) for root, z in pairs]
+    return [short_sum(root[:, :, None] * z[:, None]) for root, z in pairs]
 
 
 def scaled_offset(coefficients: Coefficients, batch: Batch) -> Any:

@@ -38,7 +38,8 @@ def _implicit_solution_jvp(
 class AlongSolution:
     """The derivatives of f(params, u), where u solves condition(params, u) = 0.
 
-    `function` returns (f, condition), and `solve` inverts the condition's symmetric Jacobian in u.
+    `function(params, u, other)` returns f and any `notes`, and `solve` inverts the condition's symmetric Jacobian
+    in u. The condition does not depend on `other`, in which f has the gradient `other_gradient`.
 
     With c the condition and J that Jacobian, take the multipliers m = -J^-1 f_u and the Lagrangian
     L = f + m'c, whose derivative in u is then 0. The solution drifts by D = -J^-1 c_p, and
@@ -50,18 +51,23 @@ class AlongSolution:
 
     def __init__(
         self,
-        function: Callable[[Array, Unknowns], tuple[Array, Unknowns]],
+        function: Callable[[Array, Unknowns, Any], tuple[Array, Any]],
+        condition: Callable[[Array, Unknowns], Unknowns],
         solve: Callable[[Unknowns], Unknowns],
         params: Array,
         solution: Unknowns,
+        other: Any = (),
     ) -> None:
-        self._function, self._solve, self._point = function, solve, (params, solution)
-        (value, condition), self._change = jax.linearize(function, params, solution)
-        self._pull_back = pull_back = jax.linear_transpose(self._change, params, solution)
-        self._still = jax.tree.map(jnp.zeros_like, condition)
-        self._multipliers = self._against(pull_back((jnp.ones_like(value), self._still))[1])
-        self.value = self._lagrangian(value, condition)
-        self.gradient = pull_back((jnp.ones_like(value), self._multipliers))[0]
+        self._function, self._condition, self._solve = function, condition, solve
+        self._point, self._other = (params, solution), other
+        (value, self.notes), (direct, by_solution, self.other_gradient) = jax.value_and_grad(
+            function, (0, 1, 2), has_aux=True
+        )(params, solution, other)
+        self._multipliers = self._against(by_solution)
+        residual, self._change = jax.linearize(lambda params: condition(params, solution), params)
+        self._pull_back = jax.linear_transpose(self._change, params)
+        self.value = self._lagrangian(value, residual)
+        self.gradient = jax.tree.map(jnp.add, direct, self._pull_back(self._multipliers)[0])
 
     def hessian(self) -> Array:
         params, along = self._point[0], self._second_derivatives()
@@ -80,17 +86,20 @@ class AlongSolution:
 
         def product(direction: Array) -> Array:
             direct, indirect, _ = along(direction)
-            return direct + self._pull_back((jnp.zeros_like(self.value), self._against(indirect)))[0]
+            return direct + self._pull_back(self._against(indirect))[0]
 
         return jax.lax.map(product, directions)
 
     def _second_derivatives(self) -> Callable[[Array], tuple[Array, Unknowns, Unknowns]]:
         """From a direction d to (L_pp + L_pu D) d, (L_up + L_uu D) d and D d."""
-        gradients = jax.grad(lambda *point: self._lagrangian(*self._function(*point)), (0, 1))
-        _, second = jax.linearize(gradients, *self._point)
+
+        def lagrangian(params: Array, solution: Unknowns) -> Array:
+            return self._lagrangian(self._function(params, solution, self._other)[0], self._condition(params, solution))
+
+        _, second = jax.linearize(jax.grad(lagrangian, (0, 1)), *self._point)
 
         def along(direction: Array) -> tuple[Array, Unknowns, Unknowns]:
-            drift = self._against(self._change(direction, self._still)[1])
+            drift = self._against(self._change(direction))
             direct, indirect = second(direction, drift)
             return direct, indirect, drift
 

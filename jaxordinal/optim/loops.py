@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxordinal.optim.information import LARGEST_SMALL_SIZE, Evaluation
-from jaxordinal.optim.newton import Hessian, NewtonState, NewtonStatus, newton
+from jaxordinal.optim.newton import NO_SLACK, Hessian, NewtonState, NewtonStatus, Slack, newton
 from jaxordinal.runtime.compilation import compiled
 from jaxordinal.runtime.control import is_traced, namespace, repeat
 
@@ -48,6 +48,7 @@ def minimize(
     *,
     constrain: Constrain | None = None,
     give_up: Callable[[np.ndarray, int], bool] | None = None,
+    slack: Slack = NO_SLACK,
 ) -> Minimum:
     """Minimise by Newton's method. A concrete `start` runs Python's loop, which alone takes the two callbacks.
 
@@ -62,11 +63,11 @@ def minimize(
     def advance(carry: Any) -> tuple[Any, Evaluation, Any]:
         params, state, warm, steps = carry
         evaluation, warm = evaluate(params, warm)
-        proposal = _step(params, state, evaluation, None) if traced else _step_from_python(params, state, evaluation)
+        proposal = _step(params, state, evaluation) if traced else _step_from_python(params, state, evaluation, slack)
         if constrain:
             found = jax.tree.map(np.asarray, proposal[1])
             if found.value == float(evaluation.value) and (lagrangian := constrain(found, evaluation)):
-                proposal = _step_from_python(params, state, lagrangian)
+                proposal = _step_from_python(params, state, lagrangian, slack)
         (params, state), steps = proposal, steps + 1
         status = state.status if traced else int(state.status)  # All that a large step sends to the host.
         running = (status == NewtonStatus.RUNNING.value) & (steps < max_steps)
@@ -103,18 +104,18 @@ def minimize_structured(
     return params, state.status == NewtonStatus.CONVERGED.value
 
 
-def _step(params: Any, state: NewtonState, point: Point, tolerance: float | None) -> tuple[Any, NewtonState]:
+def _step(params: Any, state: NewtonState, point: Point, tolerance: float | None = None, slack: Slack = NO_SLACK) -> tuple[Any, NewtonState]:
     """The next point to evaluate."""
     value, gradient, information = point
-    updates, state = newton(tolerance).update(gradient, state, params, value=value, information=information)
+    updates, state = newton(tolerance, slack).update(gradient, state, params, value=value, information=information)
     return params + updates, state
 
 
-def _step_from_python(params: Any, state: NewtonState, evaluation: Evaluation) -> tuple[Any, NewtonState]:
+def _step_from_python(params: Any, state: NewtonState, evaluation: Evaluation, slack: Slack) -> tuple[Any, NewtonState]:
     if len(params) > LARGEST_SMALL_SIZE and evaluation.information.band is None:
-        return _compiled_step(params, state, evaluation, None)
+        return _compiled_step(params, state, evaluation, slack=slack)
     with np.errstate(all="ignore"):  # A trial may be out of bounds.
-        return _step(params, state, jax.tree.map(np.asarray, evaluation), None)
+        return _step(params, state, jax.tree.map(np.asarray, evaluation), slack=slack)
 
 
-_compiled_step = compiled(_step, static_argnames="tolerance")
+_compiled_step = compiled(_step, static_argnames="slack")

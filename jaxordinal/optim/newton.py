@@ -64,7 +64,23 @@ class NewtonState(NamedTuple):
     status: Array
 
 
-def newton(tolerance: float | None = None) -> optax.GradientTransformationExtraArgs:
+class Slack(NamedTuple):
+    """What is allowed to an objective that is known less well than to its rounding. The default allows nothing.
+
+    Attributes:
+        rise: by which a trial may exceed Armijo's bound, where the gradient is not quite that of the value.
+        decrement, length: within which Newton's step counts as the last.
+    """
+
+    rise: float = 0.0
+    decrement: float = 0.0
+    length: float = 0.0
+
+
+NO_SLACK = Slack()
+
+
+def newton(tolerance: float | None = None, slack: Slack = NO_SLACK) -> optax.GradientTransformationExtraArgs:
     """Minimise a function of a flat vector. `update` takes its `value` and its `information`.
 
     It has converged when the gradient, measured by the decrement, promises less than the value's
@@ -84,10 +100,10 @@ def newton(tolerance: float | None = None) -> optax.GradientTransformationExtraA
     ) -> tuple[Array, NewtonState]:
         xp = namespace(gradient)
         # A sum of many terms of one sign is right to a few units in its last place.
-        noise = 16 * float(np.finfo(params.dtype).eps) * abs(value)
-        onward = _from_point(state, params, value, gradient, information, noise, tolerance)
+        noise = 16 * float(np.finfo(params.dtype).eps) * abs(value) + slack.decrement
+        onward = _from_point(state, params, value, gradient, information, noise, tolerance, slack.length)
         wanted = state.value - _SUFFICIENT_DECREASE * state.rate * state.decrement
-        accepted = xp.isfinite(value + onward.decrement) & (value <= wanted + 4 * noise)
+        accepted = xp.isfinite(value + onward.decrement) & (value <= wanted + 4 * noise + slack.rise)
         if not surely(accepted):
             onward = jax.tree.map(partial(xp.where, accepted), onward, _backtracked(state, value))
         state = onward
@@ -104,6 +120,7 @@ def _from_point(
     information: Hessian,
     noise: Array,
     tolerance: float | None,
+    tolerated_length: float,
 ) -> NewtonState:
     xp = namespace(gradient)
     direction, damping = information.damped_solve(-gradient)
@@ -111,7 +128,7 @@ def _from_point(
     length = _relative_length(direction, params)
     negligible = decrement <= noise
     # The last step is still taken. It squares the error, which leaves that near rounding.
-    short = length <= (tolerance or float(np.finfo(params.dtype).eps) ** 0.4)
+    short = length <= (tolerance or tolerated_length or float(np.finfo(params.dtype).eps) ** 0.4)
     converged = short if tolerance else short & negligible
     idle_steps = xp.where(negligible, state.idle_steps + 1, 0)
     stalled = idle_steps >= _MOST_IDLE_STEPS

@@ -39,7 +39,7 @@ def kept_source_of(model: Model, rows: Rows, scaling: Scaling, devices: Devices)
     """
     if not isinstance(rows, Problem):
         return source_of(model, rows, scaling, devices)
-    setting = bool(model.random), devices, devices.tuning, jax.default_device.value
+    setting = bool(model.random), model.iterative, devices, devices.tuning, jax.default_device.value
     if (source := _latest.find(rows, scaling, setting)) is not None and suits(source, model, rows, devices):
         return source
     del source

@@ -193,6 +193,14 @@ def lies_within(inner: Grouping, outer: np.ndarray) -> bool:
     return bool((some[inner.index] == outer).all())
 
 
+def count_nested(groupings: Sequence[Grouping]) -> int:
+    """How many leading factors are each nested in all that follow. The others are crossed."""
+    for number, inner in enumerate(groupings):
+        if not all(lies_within(inner, outer.index) for outer in groupings[number + 1 :]):
+            return number
+    return len(groupings)
+
+
 def outermost_groups(groupings: Sequence[Grouping]) -> np.ndarray | None:
     """Each row's group of the last factor, if that holds all the others' groups whole."""
     nested = groupings and all(lies_within(inner, groupings[-1].index) for inner in groupings)

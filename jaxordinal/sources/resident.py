@@ -74,7 +74,7 @@ class Resident:
         """Some part of a table of `n_rows`, in batches that suit this model."""
         shape = batch_shape(model, part, n_rows, devices)
         if model.random:
-            packed = pack_groups(part, scaling, shape)
+            packed = pack_groups(part, scaling, shape, iterative=model.iterative)
         else:
             members = spans(part.n_rows, shape.rows)
             packed = Packed(pack_rows(part, scaling, members, shape, threads=not of_stream), members)
@@ -148,7 +148,7 @@ class Resident:
         batches = list(zip(self.packed.labels, self.by_batch(states), strict=True))
         for factor in range(len(batches[0][0])):
             parts = [
-                (labels[factor], *(array[factor][..., : len(labels[factor])] for array in modes))
+                (labels[factor], *(array[factor][..., : len(labels[factor])] for array in modes[:2]))
                 for labels, modes in batches
             ]
             found.append(GroupModes.joined(parts))

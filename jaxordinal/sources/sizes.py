@@ -56,7 +56,9 @@ def bytes_in_row(model: Model) -> int:
     by_cut = 1 if model.sparse_cuts else model.cutpoints * (1 + model.varying)
     effects = sum(map(sum, model.random))
     numbers = 2 * (model.shared + model.scale) + 3 * touched * by_cut + 64
-    if model.random:
+    if model.differenced:
+        numbers += 32 + 6 * effects**2
+    elif model.random:
         # Each node keeps a row's Hessian in its predictors, and each parameter moves every group's modes.
         predictors = touched + 1 + (model.scale > 0)
         numbers += model.nodes**effects * (3 * predictors**2 + 8) + effects * (

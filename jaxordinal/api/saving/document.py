@@ -48,6 +48,7 @@ _TALLY = ("used", "empty", "zero_weight", "incomplete", "outside")
 _SURVEY = ("weights", "strata", "psu", "fpc", "replicates", "multiplier")
 _CENSORING = ("counts", "bounds", "declared", "loose", "structures", "merged")
 _EVIDENCE = {"loglik": float, "n_params": int, "passes": int, "decrement": float, "nodes": int}
+_EVIDENCE |= {"probes": int, "loglik_error": float}
 
 
 def described(record: Record) -> dict[str, Any]:
@@ -112,6 +113,7 @@ def migrated(saved: dict[str, Any], version: int) -> dict[str, Any]:
         variables = {name: {"two_valued": None, **variable} for name, variable in saved["variables"].items()}
         added = {"aliased": None, "scale_means": np.zeros_like(saved["estimates"]["scale"]), "variables": variables}
         added |= {"survey": None, "censoring": None, "rows": saved["rows"] | {"outside": 0}}
+        added |= {"probes": 0, "loglik_error": 0.0}
         saved = saved | added | {"penalty": [*saved["penalty"], True]} | errors_from_version_1(saved)
         saved["transforms"] = states_from_version_1(
             saved["transforms"], variables, saved["constants"], saved["functions"]

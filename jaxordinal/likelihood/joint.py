@@ -1,0 +1,117 @@
+"""The joint density of a batch's responses and its groups' spherical effects, and the modes of that.
+
+The effects are b = L u with u ~ N(0, I), and h(u) is the rows' loss plus u'u / 2.
+"""
+
+import itertools
+import operator
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.flatten_util import ravel_pytree
+
+from jaxordinal.kernels.arrays import short_sum
+from jaxordinal.kernels.families import Predictors
+from jaxordinal.kernels.slots import pick, sum_by
+from jaxordinal.likelihood.derivatives import losses, row_derivatives, to_second_order
+from jaxordinal.likelihood.elimination import Elimination
+from jaxordinal.likelihood.fixed import band_sums
+from jaxordinal.model.batch import Batch
+from jaxordinal.model.model import Coefficients, Model
+from jaxordinal.model.predictors import loadings, touched_predictors
+from jaxordinal.optim.loops import Point, minimize_structured
+
+Effects = tuple[Array, ...]  # (d, groups) for each factor.
+Inputs = tuple[Predictors, list[Array]]  # Each row's fixed predictors, and its L'z for each factor.
+_MODE_STEPS = 200
+_ITERATIVE_TOLERANCE = 2e-4  # Its square is below the iterative solver's other errors.
+
+
+def row_inputs(model: Model, coefficients: Coefficients, batch: Batch) -> Inputs:
+    """All that the parameters mean to each row."""
+    return touched_predictors(model, coefficients, batch), loadings(coefficients, batch)
+
+
+class Joint:
+    """h at given inputs. With `stored`, each row's derivatives are kept, for a Hessian along many directions."""
+
+    def __init__(self, model: Model, inputs: Inputs, batch: Batch, *, stored: bool = False) -> None:
+        assert batch.groups is not None
+        self.model, self._batch, self.groups = model, batch, batch.groups
+        self._apply: Any = to_second_order if stored else operator.call
+        self._fixed, self.loadings = inputs
+
+    def held(self) -> "Joint":
+        """The same as a constant, which derivatives do not enter."""
+        return Joint(self.model, *jax.lax.stop_gradient(((self._fixed, self.loadings), self._batch)))
+
+    def point(self, effects: Effects) -> Predictors:
+        shift = sum(self.shift(factor, u) for factor, u in enumerate(effects))
+        return self._fixed._replace(location=self._fixed.location + shift)
+
+    def shift(self, factor: int, u: Array) -> Array:
+        """How far one factor's effects move each row's location."""
+        return short_sum(self.loadings[factor] * pick(u, self.groups.of_row[factor]))
+
+    def losses(self, point: Predictors, order: int = 0) -> Array:
+        """Each row's loss, or a derivative of that in its location."""
+        function = partial(losses, self.model, self._batch)
+        for _ in range(order):
+            function = partial(_along_location, function)
+        return self._apply(function, point)
+
+    def value(self, effects: Effects) -> Array:
+        return self.losses(self.point(effects)).sum() + sum((u * u).sum() for u in effects) / 2
+
+    def gradient(self, effects: Effects) -> Effects:
+        return self.gradient_from(effects, self.losses(self.point(effects), 1))
+
+    def gradient_from(self, effects: Effects, slopes: Array) -> Effects:
+        terms = zip(self.loadings, effects, self.groups.of_row, strict=True)
+        return tuple(u + sum_by(loading * slopes[None], index, u.shape[1]) for loading, u, index in terms)
+
+    def hessian(self, effects: Effects, priors: Effects | None = None) -> Elimination:
+        return self.hessian_from(self.losses(self.point(effects), 2), priors or identities(effects))
+
+    def hessian_from(self, curvatures: Array, priors: Effects) -> Elimination:
+        return Elimination(self.loadings, curvatures, priors, self.groups)
+
+    def threshold_band(self, effects: Effects) -> tuple[Array, Array]:
+        """The thresholds' diagonal and the entries beside it, with the effects held."""
+        row = row_derivatives(partial(losses, self.model, self._batch), self.point(effects))
+        return band_sums(self.model, self._batch, row)[1:]
+
+    def find_modes(self, start: Effects) -> tuple[Effects, Array]:
+        """The modes, and whether they were found."""
+        flat, split = ravel_pytree(start)
+
+        def evaluate(flat: Array) -> Point:
+            effects = split(flat)
+            return self.value(effects), ravel_pytree(self.gradient(effects))[0], self.hessian(effects)
+
+        # The step after the last test squares the error, which leaves it near rounding.
+        tolerance = _ITERATIVE_TOLERANCE if self.model.iterative else float(jnp.finfo(flat.dtype).eps) ** 0.35
+        flat, found = minimize_structured(evaluate, flat, _MODE_STEPS, tolerance)
+        return split(flat), found
+
+
+def identities(effects: Effects) -> Effects:
+    return tuple(jnp.broadcast_to(jnp.eye(len(u), dtype=u.dtype)[..., None], (len(u), *u.shape)) for u in effects)
+
+
+def hermite_rule(count: int, dimension: int, dtype: Any) -> tuple[Array, Array]:
+    """Nodes, and the logs of their weights against (2 pi)^(-d/2) du, for a standard normal shape."""
+    nodes, weights = np.polynomial.hermite_e.hermegauss(count)
+    log_weights = np.log(weights / weights.sum()) + nodes**2 / 2
+    choices = np.array(list(itertools.product(range(count), repeat=dimension)))
+    return jnp.asarray(nodes[choices], dtype), jnp.asarray(log_weights[choices].sum(1), dtype)
+
+
+def _along_location(function: Callable[[Predictors], Array], point: Predictors) -> Array:
+    ones = jnp.ones_like(point.location)
+    return jax.jvp(lambda location: function(point._replace(location=location)), (point.location,), (ones,))[1]
