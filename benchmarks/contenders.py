@@ -19,6 +19,11 @@ BATCH = 1000
 
 
 def matrix(workload, data, order="C"):
+    if workload.entries:
+        from scipy import sparse
+
+        entries = data["values"].ravel(), data["columns"].ravel(), workload.entries * np.arange(workload.rows + 1)
+        return sparse.csr_array(entries, (workload.rows, workload.columns)).tocoo().tocsr()  # Repeats are summed.
     return np.array([data[f"x{i + 1}"] for i in range(workload.columns)]).T.copy(order)
 
 
@@ -56,7 +61,15 @@ def sklearn(workload, data):
 
     x, y = matrix(workload, data), data["y"]
     data.clear()
-    return lambda: OrdinalRegression(0).fit(x, y).fit_.loglik
+    return lambda: OrdinalRegression(1 if workload.entries else 0).fit(x, y).fit_.loglik
+
+
+def multinomial(workload, data):
+    """scikit-learn's, with its default penalty and tolerance, run until it converges."""
+    from sklearn.linear_model import LogisticRegression
+
+    x, y = matrix(workload, data), data["y"]
+    return lambda: float(LogisticRegression(max_iter=1000).fit(x, y).n_iter_[0])
 
 
 def arrays(workload, data):

@@ -82,6 +82,15 @@ peers <- list(
       logLik(fit)
     }
   },
+  fixest = function() {
+    d$y <- as.integer(codes > median(codes))
+    absorbed <- as.formula(paste(arguments$formula, "| g + h"))
+    function() {
+      fit <- fixest::feglm(absorbed, d, binomial, vcov = "iid", nthreads = parallel::detectCores(), notes = FALSE)
+      stopifnot(is.finite(fixest::se(fit)))
+      as.numeric(logLik(fit))
+    }
+  },
   glmmTMB = function() {
     d$y <- as.integer(codes > median(codes))
     control <- glmmTMB::glmmTMBControl(parallel = parallel::detectCores())
@@ -91,7 +100,8 @@ peers <- list(
 
 package <- c(clm = "ordinal", clm_loop = "ordinal", clm_predict = "ordinal", orm_formula = "rms",
              marginaleffects = "marginaleffects", clmm = "ordinal", orm = "rms",
-             orm_censored = "rms", svyolr = "survey", vglm = "VGAM", glmmTMB = "glmmTMB")[[arguments$peer]]
+             orm_censored = "rms", svyolr = "survey", vglm = "VGAM", glmmTMB = "glmmTMB",
+             fixest = "fixest")[[arguments$peer]]
 if (!suppressMessages(requireNamespace(package, quietly = TRUE))) stop("No module named ", package)
 call <- peers[[arguments$peer]]()
 times <- c()

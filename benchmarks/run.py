@@ -17,10 +17,12 @@ from workloads import WORKLOADS, simulate, write_parquet
 
 HERE = Path(__file__).resolve().parent
 R_PEERS = {"clm", "clm_loop", "clm_predict", "orm_formula", "marginaleffects", "clmm", "orm", "vglm", "glmmTMB"}
-R_PEERS |= {"svyolr", "orm_censored"}
+R_PEERS |= {"svyolr", "orm_censored", "fixest"}
 OTHER_MODELS = {
     "glmmTMB": "binary glmmTMB",
     "gpboost": "binary GPBoost",
+    "fixest": "binary fixest",
+    "multinomial": "multinomial LogisticRegression",
     "edi_mixed": "edi (20 fixed nodes)",
 }  # their optima cannot be compared
 AGREEMENT = 0.01  # of log-likelihoods
@@ -44,7 +46,7 @@ def measure(contender, name, folder, settings):
         command = [settings.rscript, HERE / "peers.R", contender, folder, *repeats, workload.formula, *options]
     else:
         command = [
-            sys.executable if ours or contender == "numpyro" else settings.peer_python,
+            sys.executable if ours or contender in ("numpyro", "multinomial") else settings.peer_python,
             HERE / "contenders.py",
             contender,
             name,

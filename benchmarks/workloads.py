@@ -15,7 +15,9 @@ class Workload:
         job: the function of `contenders.py` that runs it with jaxordinal.
         random: the formula's random terms. Groups are `g`, and `h` is crossed with it.
         terms: further terms. `f` is a column of text with `factor` levels.
-        skew: of the groups' sizes, as the inverse of a gamma shape.
+        skew: of the groups' sizes, as the inverse of a gamma shape. None makes them lognormal.
+        deviations: of the effects of `g` and `h`.
+        entries: in each row of a sparse matrix of `columns`.
         clusters: of the column `id`, which has no effect on the response.
         strata: of a survey whose units are those clusters, and whose weights are `w`.
         censored: the share of the responses that `lo` and `hi` censor on the right.
@@ -35,7 +37,9 @@ class Workload:
     groups: tuple[int, ...] = ()
     terms: str = ""
     factor: int = 0
-    skew: float = 0.5
+    skew: float | None = 0.5
+    deviations: tuple[float, ...] = (1.0,)
+    entries: int = 0
     clusters: int = 0
     strata: int = 0
     censored: float = 0.0
@@ -58,6 +62,10 @@ _INSTEVAL = "with(lme4::InstEval, data.frame(y, x1 = as.integer(service) - 1, g 
 _CROSSED = Workload(
     73_421, 1, ("gpboost", "glmmTMB"), options=_LAPLACE, random="(1 | g) + (1 | h)", groups=(2972, 1128)
 )
+_CROSSED = replace(_CROSSED, deviations=(0.35, 0.5))
+_HUGE = replace(_CROSSED, rows=1_000_000, columns=5, peers=("gpboost",), groups=(100_000, 20_000))
+_HUGE = replace(_HUGE, skew=None, deviations=(1.0, 0.7))
+_ABSORBED = replace(_HUGE, peers=("fixest",), options={"absorb": ["g", "h"]}, random="", groups=(5000, 200))
 _BOX = {"nonparallel": True, "valid_on": {f"x{i + 1}": (-4, 4) for i in range(50)}}
 _SWEEP = Workload(10, 8, ("numpy_sweep",), job="sweep", levels=6)
 _STREAM = Workload(5_000_000, 20, job="stream")
@@ -80,6 +88,7 @@ WORKLOADS = {
     "tall_10m": Workload(10_000_000, 20, baseline="tall"),
     "factor": Workload(100_000, 3, ("clm", "orm_formula"), terms="f", factor=200),
     "factor_polars": Workload(100_000, 3, terms="f", factor=200, library="polars", baseline="factor"),
+    "factor_5000": Workload(1_000_000, 3, terms="f", factor=5000),
     "splines": Workload(300_000, 3, ("clm", "orm_formula"), terms="f * bs(s, df=6)", factor=3),
     "small_factor": Workload(500, 2, ("clm",), terms="f", factor=4),
     "small_splines": Workload(500, 2, ("clm",), terms="f + bs(s, df=4)", factor=4),
@@ -105,6 +114,14 @@ WORKLOADS = {
     "slope": _SLOPE,
     "slope_small": replace(_SLOPE, rows=10_000, groups=(500,), peers=("clmm",)),
     "crossed": replace(_CROSSED, real=_INSTEVAL),
+    "crossed_auto": replace(_CROSSED, real=_INSTEVAL, options={}, peers=(), baseline="crossed"),
+    "crossed_huge": _HUGE,
+    "crossed_huge_auto": replace(_HUGE, options={}, peers=(), baseline="crossed_huge"),
+    "crossed_10m": replace(_HUGE, rows=10_000_000, groups=(500_000, 50_000), peers=(), baseline="crossed_huge"),
+    "absorbed": _ABSORBED,
+    "absorbed_sparsely": replace(_ABSORBED, groups=(100_000, 20_000)),
+    "absorbed_million": replace(_ABSORBED, rows=10_000_000, groups=(1_000_000, 200)),
+    "sparse": Workload(1_000_000, 100_000, ("multinomial",), job="sklearn", entries=30),
     "crossed_clmm": replace(_CROSSED, real=_INSTEVAL, peers=("clmm",), optional=True),
     "crossed_simulated": replace(_CROSSED, optional=True),
     "tall_test": Workload(1_000_000, 20, job="score_test", baseline="tall"),
@@ -150,6 +167,8 @@ def simulate(workload, seed=0, part=None):
             "slopes": slopes,
             "axes": np.tile(np.linspace(-1, 1, n), (p, 1)),
         }
+    if workload.entries:
+        return _sparse(workload, rng)
     if part is not None:
         slopes, rng = rng.normal(size=p), np.random.default_rng([seed, part + 1])
     common = rng.normal(size=n)
@@ -157,10 +176,8 @@ def simulate(workload, seed=0, part=None):
     slopes = rng.normal(size=p) if part is None else slopes
     latent = sum(slope * x for slope, x in zip(slopes / np.sqrt(p), data.values(), strict=True))
     latent += rng.logistic(size=n)
-    deviations = (1.0,) if len(workload.groups) == 1 else (0.35, 0.5)
-    for name, count, deviation in zip("gh", workload.groups, deviations, strict=False):
-        shares = rng.gamma(1 / workload.skew, size=count)
-        group = rng.permutation(np.append(np.arange(count), rng.choice(count, n - count, p=shares / shares.sum())))
+    for name, count, deviation in zip("gh", workload.groups, workload.deviations, strict=False):
+        group = _popular(rng, count, n, workload.skew)
         data[name] = group + 1
         of_groups = rng if part is None else np.random.default_rng([seed, 0])  # Every file has the same groups.
         latent += deviation * of_groups.normal(size=count)[group]
@@ -172,7 +189,7 @@ def simulate(workload, seed=0, part=None):
     if "bs(s" in workload.terms:
         data["s"] = rng.uniform(0, 6, n)
         latent += np.sin(data["s"])
-    data["y"] = 1 + np.searchsorted(np.quantile(latent, np.arange(1, workload.levels) / workload.levels), latent)
+    data["y"] = _levels(latent, workload.levels)
     if workload.clusters:
         data["id"] = _popular(rng, workload.clusters, n)
     if workload.strata:
@@ -184,7 +201,20 @@ def simulate(workload, seed=0, part=None):
     return data
 
 
-def _popular(rng, count, n):
-    """Codes of lognormal popularity, each of which occurs."""
-    shares = rng.lognormal(size=count)
+def _popular(rng, count, n, skew=None):
+    """Codes of uneven popularity, each of which occurs."""
+    shares = rng.lognormal(size=count) if skew is None else rng.gamma(1 / skew, size=count)
     return rng.permutation(np.append(np.arange(count), rng.choice(count, n - count, p=shares / shares.sum())))
+
+
+def _sparse(workload, rng):
+    """The columns and values of each row's entries. Columns have lognormal popularity."""
+    shape = workload.rows, workload.entries
+    columns = _popular(rng, workload.columns, np.prod(shape)).reshape(shape).astype(np.int32)
+    values, slopes = rng.uniform(size=shape), 0.5 * rng.normal(size=workload.columns)
+    latent = (values * slopes[columns]).sum(1) + rng.logistic(size=workload.rows)
+    return {"columns": columns, "values": values, "y": _levels(latent, workload.levels)}
+
+
+def _levels(latent, count):
+    return 1 + np.searchsorted(np.quantile(latent, np.arange(1, count) / count), latent)

@@ -101,7 +101,7 @@ def test_laplace_matches_a_dense_one(data, random, options):
 
 @pytest.mark.parametrize("pair_cost", [0, 10**6])
 def test_three_crossed_factors_and_a_factor_nested_in_all(data, pair_cost, monkeypatch):
-    monkeypatch.setattr("jaxordinal.sources.grouping._PAIR_COST", pair_cost)
+    monkeypatch.setattr("jaxordinal.sources.crossed._PAIR_COST", pair_cost)
     rng = np.random.default_rng(6)
     data = data.assign(g=data.g % 5, h=data.h % 4, part=data.index % 3)
     data["cell"] = data.groupby(["g", "h", "part"]).ngroup()
@@ -252,7 +252,7 @@ def test_the_summary_gives_the_intraclass_correlation(wine):
         ("(1 | same)", {}, "only one level of the response"),
         ("(1 | one)", {}, "has one level"),
         ("(1 | g) + (x | g)", {}, "each effect once"),
-        ("(1 | g) + (1 | h)", {"quadrature": 5}, "exactly one grouping factor"),
+        ("(1 | g) + (1 | h)", {"quadrature": 200}, "limit of 150 for 1 effects a group and several"),
         ("(x + z + shift | g)", {"quadrature": 3}, "at most three effects"),
         ("(1 | g)", {"quadrature": 0}, "must be 'auto'"),
         ("(1 | g)", {"link": "cauchit"}, "several modes"),
@@ -269,9 +269,9 @@ def test_refusals(data, random, options, message):
         jo.fit(f"y ~ x + {random}", data.assign(row=data.index, same=data.y, one=1), **options)
 
 
-def test_a_huge_crossed_model_is_refused_with_its_size():
-    data = simulated(5, n=60_000).assign(g=lambda d: d.index // 3, h=lambda d: d.index % 15_000)
-    with pytest.raises(jo.DataError, match=r"15,000 x 15,000 matrix of 1.8 GB"):
+def test_a_crossed_model_beyond_the_memory_is_refused(data, monkeypatch):
+    monkeypatch.setattr("jaxordinal.runtime.devices.memory_limit", lambda: 50_000)
+    with pytest.raises(jo.DataError, match=r"Crossed random effects on \d+ rows would take"):
         jo.fit("y ~ x + (1 | g) + (1 | h)", data)
 
 

@@ -1,9 +1,13 @@
 """`compare`: information criteria and likelihood-ratio tests of several fits."""
 
+from collections.abc import Callable
+from functools import partial
+
 import numpy as np
 import pandas as pd
+from scipy.special import ndtri
 
-from jaxordinal.api.likelihood import ratio_test, require_likelihood
+from jaxordinal.api.likelihood import require_likelihood
 from jaxordinal.api.record import Record
 from jaxordinal.api.result import Fit, record_of
 from jaxordinal.api.table_to_record import refit
@@ -13,13 +17,16 @@ from jaxordinal.frames.ranges import read_ranges
 from jaxordinal.inference.hypotheses import Hypothesis, ratio_reference
 from jaxordinal.inference.nesting import is_nested, likelihood_ratio_p
 
+_QUANTILES = 1000
+
 
 def compare(*fits: Fit) -> pd.DataFrame:
     """Compare fits of the same rows. The table runs from fewest to most parameters, indexed by argument position.
 
     Each fit is tested `against` the nearest earlier one that is a special case of it, if there is
     one. `boundary` says that it adds a variance, for which the p-value is corrected. Mixed fits
-    that used different quadrature are refitted with the same.
+    that used different quadrature are refitted with the same. If the iterative solver made some fit, a
+    column `loglik_error` gives its standard error, and the p-values allow for that.
 
     >>> import jaxordinal as jo
     >>> small = jo.fit("rating ~ temp", jo.datasets.wine())
@@ -39,26 +46,40 @@ def compare(*fits: Fit) -> pd.DataFrame:
     for place, number in enumerate(order):
         record, fit = records[number], Fit(records[number])
         row = {"formula": record.schema.options.formula, "n_params": fit.n_params, "loglik": fit.loglik}
-        row |= {"aic": fit.aic, "bic": fit.bic}
+        row |= {"loglik_error": fit.loglik_error, "aic": fit.aic, "bic": fit.bic}
         if (inner := next((at for at in reversed(order[:place]) if _nested(records[at], record)), None)) is not None:
             small = records[inner].optimum
-            ratio, df = ratio_test(small, record.optimum).statistic, _size(record) - _size(records[inner])
+            ratio, df = max(2 * (fit.loglik - small.loglik), 0.0), _size(record) - _size(records[inner])
             boundary = sum(map(len, record.optimum.parameters.random)) > sum(map(len, small.parameters.random))
             if (added := _added_slopes(records[inner], record)) is None or len(added.rows) != df:
-                p_value = likelihood_ratio_p(ratio if ratio > 1e-8 else 0, df, boundary=boundary)
+                tail = partial(likelihood_ratio_p, df=df, boundary=boundary)
             else:
-                p_value = ratio_reference(record.optimum, added).ratio_p_value(ratio, df)
+                tail = partial(ratio_reference(record.optimum, added).ratio_p_value, count=df)
+            p_value = _blurred(tail, ratio, 2 * _error_between(records[inner], record))
             row |= {"against": inner, "statistic": ratio, "df": df, "p_value": p_value, "boundary": boundary}
         rows.append(row)
     columns = ["formula", "n_params", "loglik", "aic", "bic", "against", "statistic", "df", "p_value", "boundary"]
+    if any(record.optimum.probes for record in records):
+        columns.insert(3, "loglik_error")
     table = pd.DataFrame(rows, pd.Index(order, name="fit"), columns)
     return table.astype({"against": "Int64", "df": "Int64", "boundary": "boolean"})
+
+
+def _error_between(first: Record, second: Record) -> float:
+    """Of the difference of two log-likelihoods. Fits that share their probes err alike, so it is at most this."""
+    return float(np.hypot(first.optimum.loglik_error, second.optimum.loglik_error))
+
+
+def _blurred(tail: Callable[[float], float], ratio: float, error: float) -> float:
+    """The chance that a ratio and its normal error together reach the one observed, over even quantiles of that."""
+    errors = error * ndtri((np.arange(_QUANTILES) + 0.5) / _QUANTILES) if error else np.zeros(1)
+    return float(np.mean([tail(part if part > 1e-8 else 0) for part in ratio - errors]))
 
 
 def _size(record: Record) -> int:
     """The parameters, with the cutpoints that a fit to ranges merged. They were free, and came out equal."""
     censoring = record.schema.blueprint.response.censoring
-    return record.optimum.n_params + (censoring.merged if censoring else 0) * (
+    return record.n_params + (censoring.merged if censoring else 0) * (
         1 + len(record.optimum.parameters.varying)
     )
 
@@ -112,7 +133,7 @@ def _on_common_nodes(records: list[Record]) -> list[Record]:
 
 def _nested(small: Record, large: Record) -> bool:
     # A constraint that binds only the larger fit can keep the smaller one outside its model.
-    reachable = large.optimum.loglik >= small.optimum.loglik - 1e-6
+    reachable = large.optimum.loglik >= small.optimum.loglik - 1e-6 - 4 * _error_between(small, large)
     return (
         reachable
         and _size(small) < _size(large)

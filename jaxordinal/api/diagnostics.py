@@ -56,6 +56,7 @@ def calibration(fit: Fit, by: str | None = None, *, bins: int = 10, random: str 
     latent, y, weights = _fitted(record, random), record.problem.y, record.problem.frequencies
     groups = [
         record.schema.options.cluster,
+        *record.schema.options.absorb,
         *(name for factor in record.schema.blueprint.factors for name in factor.members),
     ]
     if by is None:

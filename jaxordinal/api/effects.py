@@ -64,6 +64,7 @@ def marginal_effects(
     record = record_of(fit)
     response, optimum = record.schema.blueprint.response, record.optimum
     check_level(level)
+    record.require_no_absorbed("The error of a marginal effect", random)
     rows = read_all_rows(record, record.table(data), random)
     names = list(rows.values) if variables is None else [variables] if isinstance(variables, str) else variables
     chosen = [_variable(record, rows, name) for name in names]

@@ -38,12 +38,23 @@ def explain(failure: FitFailure, schema: Schema, tally: Tally) -> OrdinalError:
             f"rising as those slopes grow, so they have no finite estimate. {_RIDGE} gives a finite fit; or "
             f"{sharing}merge sparse levels, or remove the columns."
         )
+    if failure.status is Status.UNIDENTIFIED and schema.options.absorb:
+        slopes = [name for name in names if name not in schema.cutpoints] or names
+        return DataError(
+            f"The absorbed effects of {listing(schema.options.absorb)} can stand in for {listing(slopes, 12)}, as for a "
+            "column that is constant within their levels, so that is not identified. Remove it, or use a random effect."
+        )
     if failure.status is Status.UNIDENTIFIED:
         return DataError(
             f"The data cannot tell these parameters apart, so they are not identified: {listing(names, 12)}. "
             "Remove a term from the formula, nonparallel, scale or the random effects."
         )
     moving = f" Still moving: {listing(names)}." if names else ""
+    if schema.options.absorb:
+        return ConvergenceError(
+            f"The fit did not converge: {failure.detail}.{moving} With few rows a level, the absorbed effects and the "
+            "slopes can together separate the responses. Use a random effect in place of absorb=."
+        )
     if any(name.startswith("scale:") for name in names):
         return ConvergenceError(
             f"The fit did not converge: {failure.detail}.{moving} A scale runs off to 0 or infinity where some rows "

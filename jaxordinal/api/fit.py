@@ -23,6 +23,7 @@ def fit(
     link: str = "logit",
     nonparallel: bool | str | Sequence[str] = (),
     scale: str | Sequence[str] = (),
+    absorb: str | Sequence[str] = (),
     thresholds: str = "flexible",
     weights: str | None = None,
     offset: str | None = None,
@@ -56,6 +57,8 @@ def fit(
         link: "logit", "probit", "cloglog", "loglog" or "cauchit".
         nonparallel: terms of the formula whose slopes vary by cutpoint, or True for all.
         scale: terms of the scale model.
+        absorb: columns that are factors of up to millions of levels. Their effects are fitted, but stay out of
+            `params`; see `Fit.absorbed`.
         thresholds: "flexible", "equidistant" or "symmetric".
         weights: a column of frequencies. If they are not whole numbers, they get the errors of sampling weights.
         offset: a column that enters with slope 1.

@@ -12,9 +12,12 @@ from jaxordinal.frames.domains.extents import describe_point
 from jaxordinal.inference.freedom import Even
 from jaxordinal.kernels.families import FAMILIES
 from jaxordinal.kernels.links import LINKS
+from jaxordinal.model.model import MOST_INTEGRATED_EFFECTS
 
 _SPARSE = 5  # A level with fewer observations gets a note.
 _MOST_CELLS = 6
+_FEW_ROWS = 100  # For each absorbed effect. The slopes' bias is then about 1%.
+_SMALL_GROUPS = 20  # Rows.
 
 
 def notes(record: Record) -> list[str]:
@@ -24,6 +27,7 @@ def notes(record: Record) -> list[str]:
         *_rows(record),
         *_censoring(record),
         *_aliases(record),
+        *_absorbed(record),
         *_random_effects(record),
         *_validity(record),
         *_missing_errors(record),
@@ -75,6 +79,7 @@ def _rows(record: Record) -> Iterator[str]:
     tally, response = record.tally, record.schema.blueprint.response
     reasons = {"with missing values": tally.incomplete, "of weight 0": tally.zero_weight, "empty": tally.empty}
     reasons["outside the subset"] = tally.outside
+    reasons["with an infinite absorbed effect"] = tally.infinite
     if any(reasons.values()):
         yield f"Rows dropped: {', '.join(f'{count:,} {reason}' for reason, count in reasons.items() if count)}."
     if not response.seen.all():
@@ -103,6 +108,24 @@ def _aliases(record: Record) -> Iterator[str]:
     )
 
 
+def _absorbed(record: Record) -> Iterator[str]:
+    if (absorbed := record.schema.blueprint.absorbed) is None:
+        return
+    yield "The thresholds are those of a level of average effect. fit.absorbed has the effects."
+    if (rows := record.n_obs / max(absorbed.n_free, 1)) < _FEW_ROWS:
+        largest = max(absorbed.levels, key=lambda name: len(absorbed.levels[name]))
+        yield (
+            f"With {rows:.1f} rows for each absorbed effect, the slopes are biased away from 0, by roughly "
+            f"{1 / max(rows - 1, 1):.0%}, and their intervals ignore that. A random effect, (1 | {largest}), has no "
+            "such bias if the effects are unrelated to the predictors."
+        )
+    if absorbed.n_free < sum(int((limits == 0).sum()) - 1 for limits in absorbed.limits):
+        yield (
+            "The absorbed factors fall into parts that share no rows, or one is nested in another. Their effects "
+            "can be compared, and added, only within a part."
+        )
+
+
 def _random_effects(record: Record) -> Iterator[str]:
     schema, optimum = record.schema, record.optimum
     factors = schema.blueprint.factors
@@ -123,10 +146,20 @@ def _random_effects(record: Record) -> Iterator[str]:
     if factors and schema.options.quadrature == "auto":
         if optimum.nodes > 1:
             yield "Quadrature was used, because it did not confirm Laplace's approximation."
-        elif len(factors) == 1 and len(factors[0].effects) <= 3:
+        elif all(len(factor.effects) <= MOST_INTEGRATED_EFFECTS for factor in factors):
             yield "Quadrature confirmed Laplace's approximation, so that was kept."
         else:
             yield "Quadrature cannot check this model. Laplace's method misjudges variances when groups are tiny."
+    if optimum.nodes > 1 and len(factors) > 1 and record.n_obs < _SMALL_GROUPS * len(factors[1].keys):
+        yield (
+            f"Both {factors[0].name!r} and {factors[1].name!r} have small groups, and quadrature takes them in turn. "
+            "If both deviations are large, they and the slopes are still underestimated."
+        )
+    if optimum.probes:
+        yield (
+            "The crossed factors were solved iteratively, to within a tenth of each standard error. The "
+            "log-likelihood, AIC and BIC have the error shown."
+        )
 
 
 def _rank(covariance: np.ndarray) -> int:

@@ -5,6 +5,7 @@ from copy import deepcopy
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from jaxordinal.api.regions import Withheld
 from jaxordinal.errors import DataError, check_choice, check_count
@@ -19,6 +20,7 @@ def checked_options(given: Options) -> Options:
     """The options as a fit keeps them, safe from the caller's later edits."""
     options = vars(given) | {name: _term_list(name, getattr(given, name)) for name in ("nonparallel", "scale")}
     options = {name: value.item() if isinstance(value, np.generic) else value for name, value in options.items()}
+    options["absorb"] = _column_list(given.absorb)
     check_choice("thresholds", options["thresholds"], THRESHOLDS)
     check_choice("missing", options["missing"], ("raise", "drop"))
     check_count("max_steps", options["max_steps"], 1)
@@ -64,6 +66,13 @@ def _check_errors(options: Options) -> None:
             f"covariance='model' takes the rows as independent, against {ignored[0]}=. Leave one of them out; in "
             f"update, pass covariance=None or {ignored[0]}={'None' if ignored[0] == 'cluster' else 'False'}."
         )
+
+
+def _column_list(names: Any) -> tuple[str, ...]:
+    listed = () if names is None else tuple(names) if isinstance(names, list | tuple | pd.Index) else (names,)
+    if not all(isinstance(name, str) for name in listed):
+        raise DataError(f"absorb must be the name of a column or a list of them, not a {type(names).__name__}.")
+    return tuple(dict.fromkeys(listed))
 
 
 def _term_list(option: str, terms: Any) -> Any:

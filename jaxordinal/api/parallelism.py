@@ -153,7 +153,7 @@ def _without_refit(
             raise DataError("A mixed model's score test needs its rows in memory. Use method='wald' or method='lr'.")
         spans = [aliases.span(tested)[n_varying : n_varying + n_shared] for tested in columns]
         return score_tests(null.task(), null.optimum, spans, stretches)
-    if schema.blueprint.factors:
+    if schema.blueprint.factors or schema.blueprint.absorbed:
         raise DataError("Brant's test would treat the rows of a group as independent. Use method='score'.")
     options = schema.options
     plain = (options.family, options.link, options.thresholds) == ("cumulative", "logit", "flexible")

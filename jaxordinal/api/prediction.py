@@ -144,6 +144,7 @@ def _with_intervals(record: Record, latent: Latent, kind: str, random: str, leve
         raise DataError("kind='class' has no interval. Ask for one of kind='probability'.")
     if random == "fitted" and record.schema.blueprint.factors:
         raise DataError("An interval would take each group's mode as known. Pass random='average' or random='zero'.")
+    record.require_no_absorbed("An interval", random)
     check_level(level)
     return Summaries(latent, record.optimum.covariance, level)
 

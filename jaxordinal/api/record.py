@@ -219,7 +219,7 @@ class Record:
             )
         # A new fit may need the rows that were left out: for a survey's design, or for another subset.
         left_out = self.tally.n_rows - self.tally.used - self.tally.empty
-        whole = not (left_out if self.optimum.weighted else self.tally.outside)
+        whole = not (left_out if self.optimum.weighted else self.tally.outside + self.tally.infinite)
         return replace(self, schema=schema, used=table, source=table if whole else None)
 
     @property
@@ -245,6 +245,11 @@ class Record:
         return self.optimum.errors != "model"
 
     @property
+    def n_params(self) -> int:
+        absorbed = self.schema.blueprint.absorbed
+        return self.optimum.n_params + (absorbed.n_free if absorbed else 0)
+
+    @property
     def n_obs(self) -> float:
         """Sampling weights do not count observations."""
         return float(self.tally.used if self.optimum.weighted else self.schema.blueprint.response.counts.sum())
@@ -255,6 +260,14 @@ class Record:
         if censoring is not None:
             name = self.schema.blueprint.response.name
             raise DataError(f"{tool} needs each row's exact response, but {name} gives only a range. {instead}".strip())
+
+    def require_no_absorbed(self, tool: str, random: str) -> None:
+        """Refuse errors that would need those of the absorbed effects."""
+        if self.schema.blueprint.absorbed and random != "zero":
+            raise DataError(
+                f"{tool} would take each absorbed effect as known. Pass random='zero' for a level of average effect, "
+                "or put the factor in the formula."
+            )
 
     def table(self, data: Any) -> Table:
         """New data, or the rows that were fitted."""
@@ -276,5 +289,7 @@ class Record:
         return replace(task, model=replace(task.model, iterative=probes > 0), probes=probes or task.probes)
 
     def latent(self, design: Design) -> Latent:
+        if design.absorbed:
+            design = self.schema.blueprint.absorbed.in_offset(design, self.optimum.absorbed)  # type: ignore[union-attr, arg-type]
         modes = [effects.modes for effects in self.optimum.effects]
         return Latent(self.schema.options.family, self.schema.options.link, self.optimum.parameters, design, modes)

@@ -80,8 +80,8 @@ class Fit:
 
     @property
     def n_params(self) -> int:
-        """Free parameters, variance components included."""
-        return self._record.optimum.n_params
+        """Free parameters, variance components and finite absorbed effects included."""
+        return self._record.n_params
 
     @property
     def n_obs(self) -> float:
@@ -119,6 +119,18 @@ class Fit:
         """The conditional variances of b, given the data and the estimates, laid out as `modes`."""
         variances = [np.einsum("gii->gi", effects.covariances) for effects in self._record.optimum.effects]
         return tables.by_level(self._record, variances)
+
+    @property
+    def absorbed(self) -> dict[str, pd.Series]:
+        """The effects of each factor of `absorb=`, by level. Their mean over the fitted rows, with any weights, is 0.
+
+        A level whose responses are all lowest or all highest has an infinite effect.
+        """
+        factors, effects = self._record.schema.blueprint.absorbed, self._record.optimum.absorbed
+        if factors is None or effects is None:
+            return {}
+        pairs = zip(factors.levels.items(), factors.by_level(effects), strict=True)
+        return {name: pd.Series(values, levels.rename(name), name="effect") for (name, levels), values in pairs}
 
     def confint(
         self, level: float = 0.95, *, method: str = "wald", names: str | Sequence[str] | None = None
@@ -187,7 +199,7 @@ class Fit:
         Args:
             data: a table, or Parquet files as for `fit`.
             random: "fitted" uses a known group's mode and integrates over a new group; "zero" sets
-                the effects to 0; "average" integrates over them all.
+                the effects to 0; "average" integrates over them all. Absorbed effects enter unless it is "zero".
             kind: "probability", "cumulative" (P(Y <= y)) or "exceedance" (P(Y >= y)) give a DataFrame with a
                 column for each level.
                 "class" (the most probable level), "mean" and "quantile" give a Series.

@@ -95,7 +95,11 @@ def _facts(record: Record, criteria: Mapping[str, float]) -> dict[str, str]:
     method = (
         "Laplace approximation" if optimum.nodes == 1 else f"adaptive Gauss-Hermite quadrature, {optimum.nodes} nodes"
     )
-    measures = [f"{'pseudo-' * optimum.weighted}log-likelihood {optimum.loglik:.3f}", f"{optimum.n_params} parameters"]
+    if optimum.probes:
+        method += f"; iterative solver, {optimum.probes:,} probes"
+    error = f" +- {optimum.loglik_error:.2g}" if optimum.probes else ""
+    loglik = f"{'pseudo-' if optimum.weighted else ''}log-likelihood {optimum.loglik:.3f}{error}"
+    measures = [loglik, f"{record.n_params:,} parameters"]
     facts = {
         "Formula": options.formula,
         "Equation": _equation(schema),
@@ -107,12 +111,24 @@ def _facts(record: Record, criteria: Mapping[str, float]) -> dict[str, str]:
         ),
         "Rows": f"{record.tally.used:,}{weighted}",
         "Groups": ", ".join(f"{factor.name} ({len(factor.keys):,})" for factor in schema.blueprint.factors),
+        "Absorbed": _absorbed(record),
         "Errors": _errors(record),
         "Integration": method if schema.blueprint.factors else "",
         "Fit": ", ".join([*measures, *(f"{name} {value:.2f}" for name, value in criteria.items())]),
         "Converged": f"in {optimum.passes} passes over the data, to a Newton decrement of {abs(optimum.decrement):.0e}",
     }
     return {name: value for name, value in facts.items() if value}
+
+
+def _absorbed(record: Record) -> str:
+    if (absorbed := record.schema.blueprint.absorbed) is None:
+        return ""
+    parts = []
+    for name, limits in zip(absorbed.levels, absorbed.limits, strict=True):
+        finite = int((limits == 0).sum())
+        others = f"; {len(limits) - finite:,} more have no finite effect" if finite < len(limits) else ""
+        parts.append(f"{name} ({finite:,} levels, {record.n_obs / finite:,.1f} rows a level{others})")
+    return ", ".join(parts)
 
 
 def _errors(record: Record) -> str:
@@ -136,7 +152,7 @@ def _equation(schema: Schema) -> str:
     blueprint = schema.blueprint
     parts = {"alpha_j": True, "x'beta_j" if blueprint.varying.names else "x'beta": blueprint.terms}
     predictor = " - ".join(
-        part for part, used in (parts | {"z'b": blueprint.factors, "offset": blueprint.offset}).items() if used
+        part for part, used in (parts | {"z'b": blueprint.factors, "absorbed": blueprint.absorbed, "offset": blueprint.offset}).items() if used
     )
     predictor = f"({predictor}) / exp(s'gamma)" if blueprint.scale.names else predictor
     effects = ", b ~ N(0, G)" if blueprint.factors else ""

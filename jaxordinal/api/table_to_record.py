@@ -98,8 +98,7 @@ def _prepared(data: Any, caller: Mapping[str, Any], options: Options) -> tuple[O
         read = _Read(blueprint, stream, tally, None, source, source.devices)
     else:
         plan = Plan.of(options, source, caller)
-        selection = plan.select(source)
-        blueprint, rows = learn(plan, selection)
+        blueprint, rows, selection = learn(plan, plan.select(source))
         cells = Cells.of(options.survey, source, selection)
         rows = with_sampling(options, rows, selection, cells, [factor.name for factor in blueprint.factors])
         devices.agree("tables", partial(_digest, rows), "Pass each the whole table, or its own Parquet files.")
@@ -138,12 +137,16 @@ def _agreed(options: Options) -> tuple[Options, Devices]:
 
 
 def _check_streams(options: Options) -> None:
+    if options.absorb:
+        raise DataError("absorb= passes over the rows many times, so it needs them in memory. Read the files first.")
     if options.optimizer is not None:
         raise DataError("optimizer= runs in one compiled loop, which cannot read files. Leave it out.")
 
 
 def _fitted(options: Options, read: _Read) -> Record:
     schema, devices = Schema(replace(options, optimizer=None, mesh=None), read.blueprint), read.devices
+    if options.absorb and options.optimizer is not None:
+        raise DataError("optimizer= runs in one compiled loop, which cannot find absorbed effects. Leave it out.")
     if options.penalty.differences and not read.blueprint.varying.names:
         raise DataError("Ridge(differences=...) has nothing to shrink, as no slope is cutpoint-specific.")
     with progress_bar("fit", "passes", options.progress) as bar:
@@ -167,7 +170,7 @@ def caller_names() -> Mapping[str, Any]:
 def _digest(rows: Problem) -> bytes:
     design = rows.design
     arrays = [rows.y, rows.top, rows.weights, rows.clusters, *rows.replicates, design.offset, *design.columns]
-    arrays += [grouping.index for grouping in design.groupings]
+    arrays += [grouping.index for grouping in (*design.groupings, *design.absorbed)]
     return digest(array for array in arrays if array is not None)
 
 

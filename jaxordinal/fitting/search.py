@@ -11,6 +11,7 @@ from jaxordinal.fitting.constraints import Region, as_oracle, observed_region, r
 from jaxordinal.fitting.by_gradients import descend_by_gradients, slack_of
 from jaxordinal.fitting.standardizing import internal_penalty
 from jaxordinal.fitting.task import Task
+from jaxordinal.likelihood.absorbed import Absorption
 from jaxordinal.likelihood.objective import Objective
 from jaxordinal.model.model import Model
 from jaxordinal.model.penalty import Leading, Penalty, Scaled
@@ -18,6 +19,7 @@ from jaxordinal.model.scaling import Scaling
 from jaxordinal.optim.constrained import Cone
 from jaxordinal.optim.information import Information
 from jaxordinal.optim.loops import Evaluate, Minimum, minimize
+from jaxordinal.runtime.devices import check_memory
 from jaxordinal.sources.choice import Rows, kept_source_of, source_of, suits
 from jaxordinal.sources.resident import Resident, Streamed
 from jaxordinal.sources.source import Source
@@ -121,7 +123,7 @@ class Search:
             cone = _cone(task, self.scaling, source)
         elif self.model.random:
             cone = _cone(task, self.scaling, self.objective.source)
-        return replace(self, task=task, objective=Objective(model, source, penalty), cone=cone)
+        return replace(self, task=task, objective=_objective(task, source, penalty), cone=cone)
 
     def thinned(self, step: int) -> "Search":
         """The groups of every `step`-th batch, under that share of the penalty."""
@@ -131,7 +133,20 @@ class Search:
 
 
 def _objective(task: Task, source: Source, penalty: Penalty | None) -> Objective:
-    return Objective(task.model, source, penalty, task.probes if task.model.iterative else None)
+    probes = task.probes if task.model.iterative else None
+    return Objective(task.model, source, penalty, probes, _absorption(task) if task.model.absorbed else None)
+
+
+def _absorption(task: Task) -> Absorption:
+    problem = task.problem
+    if (features := problem.design.features) is not None:
+        absorption = Absorption(np.array([0, features.shape[1]]), None, task.penalty.slopes)  # type: ignore[attr-defined]
+    else:
+        weights = [np.bincount(factor.index, problem.weights, factor.size) for factor in problem.design.absorbed]
+        absorption = Absorption(np.cumsum([0, *map(len, weights)]), np.concatenate(weights).astype(float))
+    subject = f"{absorption.ends[-1]:,} absorbed effects, each tied to {task.model.size:,} parameters,"
+    check_memory(subject, 12.0 * absorption.slots * task.model.size, "Absorb more of the factors, or merge levels.")
+    return absorption
 
 
 def _cone(task: Task, scaling: Scaling, source: Source) -> Cone | None:

@@ -10,8 +10,9 @@ from jaxordinal.fitting.convergence import is_pinned, verdict
 from jaxordinal.fitting.curvature import Curvature, moved_by
 from jaxordinal.fitting.search import Search
 from jaxordinal.fitting.separation import separating_columns
-from jaxordinal.fitting.starts import null_start, planned_start
+from jaxordinal.fitting.starts import null_start, planned_start, starts_jointly
 from jaxordinal.fitting.status import FitFailure, Status
+from jaxordinal.likelihood.absorbed import joint_start
 from jaxordinal.model.model import Model
 from jaxordinal.model.scaling import Scaling
 from jaxordinal.optim.loops import Minimum
@@ -47,6 +48,8 @@ class Solution(NamedTuple):
 def solve(search: Search, start: Any, modes: Any = None) -> Solution:
     """From a warm start, or if that is NaN, from the plan of starts."""
     null = null_start(search)
+    if starts_jointly(search) and np.isnan(start[0]):
+        start, modes = joint_start(search.objective, null, lambda: search.task.on_passes(1))
     start = when(namespace(start).isnan(start[0]), lambda: planned_start(search, null), start)
     modes = search.objective.source.zero_modes if modes is None else modes
     # Twice the loss of equal probabilities. A start from a sample is worse only if some other row ruins it.

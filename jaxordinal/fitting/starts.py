@@ -40,6 +40,11 @@ def null_start(search: Search) -> Any:
     return model.start(_null_thresholds(model.family, model.link, counts)[: model.cutpoints])
 
 
+def starts_jointly(search: Search) -> bool:
+    """Whether absorbed effects can be sought along with the parameters: there is one maximum, and no constraint."""
+    return search.model.absorbed and not search.model.scale and search.cone is None
+
+
 def planned_start(search: Search, null: Any) -> Any:
     """A point near the highest maximum."""
     start = _by_sample(search, null) if search.task.optimizer is None else _by_optimizer(search, null)
@@ -73,7 +78,7 @@ _null_thresholds = small_program(_thresholds_alone, static_argnums=(0, 1))
 def _representative(search: Search) -> Rows:
     """The sample, weighted up to the whole, if it can stand in for the rows; or else all of them."""
     sample, rows = search.sample, search.task.rows
-    if sample is rows or not rows.is_shown_by(sample):
+    if sample is rows or search.model.absorbed or not rows.is_shown_by(sample):
         return rows
     return sample.changed(lambda part: replace(part, weights=part.frequencies * (rows.n_rows / sample.n_rows)))
 

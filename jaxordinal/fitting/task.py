@@ -77,5 +77,6 @@ def model_of(problem: Problem, family: Any, link: Any, thresholds: str) -> Model
     design = problem.design
     random = tuple(tuple(map(len, grouping.blocks)) for grouping in design.groupings)
     counts = len(design.varying), len(design.shared), len(design.scale)
+    absorbed = bool(design.absorbed) or design.features is not None
     model = Model(family, link, problem.n_categories - 1, thresholds, *counts, random, spanning=problem.spanning)
-    return replace(model, allows_knots=True, iterative=starts_iterative(design))
+    return replace(model, allows_knots=True, iterative=starts_iterative(design), absorbed=absorbed)

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxordinal.errors import DataError, listing
 from jaxordinal.fitting.aliasing import Dependence
+from jaxordinal.frames.absorbed import Absorbed
 from jaxordinal.frames.formula.adapter import Term, expression
 from jaxordinal.frames.formula.encoding import Encoding
 from jaxordinal.frames.formula.expressions import names_in
@@ -47,6 +48,7 @@ class Blueprint:
     dot: tuple[str, ...]
     probed: np.ndarray | None = None
     dependence: Dependence | None = None
+    absorbed: Absorbed | None = None
     _complete: "Blueprint | None" = None
 
     @property

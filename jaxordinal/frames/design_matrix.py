@@ -4,7 +4,10 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 
+import numpy as np
+
 from jaxordinal.errors import DataError, listing
+from jaxordinal.frames.absorbed import learn_absorbed
 from jaxordinal.frames.blueprint import Blueprint
 from jaxordinal.frames.formula.adapter import Values, expression
 from jaxordinal.frames.formula.encoding import Encoding, Environment, with_intercept
@@ -20,29 +23,41 @@ from jaxordinal.frames.tables.spelling import check_not_numbers, check_spelling
 from jaxordinal.sources.problem import Design, Problem, elimination_order
 
 
-def learn(plan: Plan, selection: Selection, environment: Environment | None = None) -> tuple[Blueprint, Problem]:
-    """The problem has no sampling yet. `environment` may bring the transforms' state, or else these rows define it."""
+def learn(
+    plan: Plan, selection: Selection, environment: Environment | None = None
+) -> tuple[Blueprint, Problem, Selection]:
+    """With the rows that can be fitted. The problem has no sampling yet.
+
+    `environment` may bring the transforms' state, or else these rows define it.
+    """
     selection.tally.check()
-    options, environment = plan.options, environment or Environment(plan.usage.context)
+    given, environment = selection, environment or Environment(plan.usage.context)
     selection = _checked(selection, plan.usage)
-    labels = selection.labels("response")[plan.response]
-    response, y, top = read_response(
-        plan.response, labels, options.levels, selection.weights, ordered=plan.options.ordered
-    )
+    response, y, top = _response(plan, selection)
+    absorbed, codes, finite = learn_absorbed(selection, response, y, top) if plan.options.absorb else (None, [], None)
+    if finite is not None:
+        given = given.with_finite_effects(finite)
+        selection = _checked(given, plan.usage)
+        response, y, top = _response(plan, selection)
     variables = learn_variables(plan, selection)
     _check_size(plan, variables, len(y))
     values = {name: variable.decode(selection.columns["variable", name].array) for name, variable in variables.items()}
     groups = learn_groups(plan.terms.random, selection.labels("group"), values, y, environment)
     groups = [groups[at] for at in elimination_order([grouping for _, grouping in groups])]
     blueprint, design = encode(plan, response, variables, values, len(y), environment)
-    blueprint = replace(blueprint, factors=tuple(factor for factor, _ in groups))
-    design = replace(design, offset=selection.offset, groupings=[grouping for _, grouping in groups])
+    blueprint = replace(blueprint, factors=tuple(factor for factor, _ in groups), absorbed=absorbed)
+    design = replace(design, offset=selection.offset, groupings=[grouping for _, grouping in groups], absorbed=codes)
     blueprint.check_finite(design, selection.table)
     if environment.context:
         blueprint = replace(blueprint, probed=blueprint.probe())
     count = int(response.seen.sum())
     spanning = top is not None and bool(((y > 0) & (y < top) & (top < count - 1)).any())
-    return blueprint, Problem(design, y, count, selection.weights, top, spanning)
+    return blueprint, Problem(design, y, count, selection.weights, top, spanning), given
+
+
+def _response(plan: Plan, selection: Selection) -> tuple[Response, np.ndarray, np.ndarray | None]:
+    labels, options = selection.labels("response")[plan.response], plan.options
+    return read_response(plan.response, labels, options.levels, selection.weights, ordered=options.ordered)
 
 
 def learn_variables(plan: Plan, selection: Selection) -> dict[str, Variable]:
@@ -90,7 +105,7 @@ def check_level_count(name: str, count: int, n_rows: int | None = None) -> None:
     if count > MAX_FACTOR_LEVELS or (count == n_rows and count > 50):
         raise DataError(
             f"Column {name!r} has {count:,} levels or more, like an identifier; a factor may have up to "
-            f"{MAX_FACTOR_LEVELS:,}, and fewer than the rows. Remove it, or use (1 | {name})."
+            f"{MAX_FACTOR_LEVELS:,}, and fewer than the rows. Remove it, or use absorb={name!r} or (1 | {name})."
         )
 
 

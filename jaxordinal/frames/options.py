@@ -32,6 +32,7 @@ class Options:
     link: str = "logit"
     nonparallel: bool | str | Sequence[str] | ParsedTerms = ()
     scale: str | Sequence[str] = ()
+    absorb: str | Sequence[str] = ()
     thresholds: str = "flexible"
     weights: str | None = None
     offset: str | None = None
@@ -60,6 +61,7 @@ class Options:
         roles = [("offset", self.offset), ("cluster", self.cluster), ("weights", self.weight_column)]
         roles += [("design", survey.strata), ("design", survey.psu), ("fpc", survey.fpc), ("subset", self.subset)]
         roles += [("replicate", name) for name in survey.replicates or ()]
+        roles += [("absorbed", name) for name in self.absorb]
         return [(role, name) for role, name in roles if name is not None]
 
     @property

@@ -28,7 +28,7 @@ from jaxordinal.frames.tables.table import Table
 Reader = Callable[[Table, str], Column]
 _READERS: dict[str, Reader] = {
     **dict.fromkeys(("offset", "fpc", "replicate"), read_numbers),
-    **dict.fromkeys(("cluster", "design"), read_groups),
+    **dict.fromkeys(("cluster", "design", "absorbed"), read_groups),
     "weights": read_weights,
     "subset": read_truths,
 }
@@ -83,11 +83,16 @@ class Plan:
         _check_other_removals([options.scale, *(term.written for term in parsed.random)])
         usage = find_usage(terms.all, table, caller)
         for name in parsed.response_columns:
-            if table.header(name) in map(table.header, (*usage.columns, *parsed.groups)):
+            if table.header(name) in map(table.header, (*usage.columns, *parsed.groups, *options.absorb)):
                 raise DataError(f"The response {name!r} cannot also be a predictor or a group.")
         if parsed.ends and options.family != "cumulative":
             raise DataError(
                 f"{parsed.response} needs the cumulative family, in which a range has one probability of its own."
+            )
+        if options.absorb and parsed.random:
+            raise DataError(
+                "absorb= cannot be combined with random effects. Make those factors random too, as in "
+                f"(1 | {options.absorb[0]}), or put them in the formula, as in C({options.absorb[0]})."
             )
         if options.survey is not None and parsed.random:
             raise DataError(

@@ -66,7 +66,7 @@ def jackknife(search: Search, solution: Solution) -> Covariance:
 def unsupported_directions(search: Search, solution: Solution, drawn: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The `probes` and `unsupported` of `ByLeverage` alone, for the clusters of a mask."""
     probes = _coordinates(search, solution).probes
-    leverages = leverages_of(Scores(search, solution.minimum.params, probes), probes.shape[1])
+    leverages = leverages_of(Scores(search, solution.minimum.params, probes, solution.minimum.warm), probes.shape[1])
     return probes, _unsupported(search, solution, leverages, probes, drawn)
 
 

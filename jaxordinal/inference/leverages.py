@@ -92,7 +92,7 @@ def leverages_of(scores: Scores, size: int) -> Leverages:
     """Along the first `size` of the scores' directions. The result's `scores` are along them all."""
     model, design = scores.search.model, scores.rows.outline.design
     # Under scale terms an offset is no linear predictor, so the rows' Hessians are not all of the information.
-    linear = not model.random and not (model.scale and design.offset is not None)
+    linear = not (model.random or model.absorbed) and not (model.scale and design.offset is not None)
     if linear and scores.rows.n_rows * size**2 > _CHEAP_DIFFERENCES:
         first = replace(scores, directions=scores.directions[:, :size])
         found = first.summed(_SCORES_AND_TRACES, size + 1)

@@ -4,7 +4,7 @@ import numpy as np
 from scipy.special import chdtrc
 
 from jaxordinal.fitting.task import Task
-from jaxordinal.sources.problem import Columns, Grouping, stacked
+from jaxordinal.sources.problem import Columns, Design, Grouping, lies_within, stacked
 
 _SAMPLE = 4096
 _STRUCTURES = ("equidistant", "symmetric", "flexible")  # Each is a special case of the next.
@@ -17,6 +17,7 @@ def is_nested(small: Task, large: Task) -> bool:
     if small.model.link != large.model.link or (len(families) > 1 and small.problem.n_categories > 2):
         return False
     offsets = [np.zeros(inner.n_rows) if design.offset is None else design.offset for design in (inner, outer)]
+    needed = [*inner.location, offsets[0] - offsets[1]]
     structured = (
         _STRUCTURES.index(small.model.thresholds) <= _STRUCTURES.index(large.model.thresholds)
         or small.model.free_cuts == large.model.free_cuts
@@ -24,9 +25,10 @@ def is_nested(small: Task, large: Task) -> bool:
     return (
         structured
         and (small.problem.n_categories == 2 or spans(outer.varying, inner.varying))
-        and spans(outer.location, [*inner.location, offsets[0] - offsets[1]])
+        and spans(outer.location, [column for column in needed if not _absorbs(outer, column)])
         and spans(outer.scale, inner.scale)
         and all(any(_contains(b, a) for b in outer.groupings) for a in inner.groupings)
+        and all(any(lies_within(b, a.index) for b in outer.absorbed) for a in inner.absorbed)
     )
 
 
@@ -56,6 +58,10 @@ def spans(columns: Columns, others: Columns, *, constant: bool = True) -> bool:
     orthonormal = np.linalg.qr(basis)[0]
     left = targets - orthonormal @ (orthonormal.T @ targets)
     return bool((np.linalg.norm(left, axis=0) <= 1e-7 * np.linalg.norm(targets, axis=0)).all())
+
+
+def _absorbs(design: Design, column: np.ndarray) -> bool:
+    return any(lies_within(factor, np.asarray(column)) for factor in design.absorbed)
 
 
 def _equal(first: np.ndarray, second: np.ndarray) -> bool:

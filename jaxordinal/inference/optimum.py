@@ -46,6 +46,7 @@ class Optimum:
         decrement: g' H^-1 g before the last step.
         nodes: of the quadrature that was used; 1 is Laplace.
         probes, loglik_error: if the solver was iterative, its probes, and the standard error that they leave.
+        absorbed: the absorbed effects of all factors, end to end.
         active: the (region, pair) constraints that bind. Region 0 is the observed rows.
     """
 
@@ -67,6 +68,7 @@ class Optimum:
     active: frozenset[tuple[int, int]]
     probes: int = 0
     loglik_error: float = 0.0
+    absorbed: np.ndarray | None = None
 
     @property
     def log_unit(self) -> float:
@@ -111,11 +113,22 @@ def maximize(task: Task) -> Optimum:
         task.on_passes(count)
 
     with task.setting():
-        solution, search = find_maximum(replace(task, on_passes=count_passes))
-        if solution.failure:
-            raise solution.failure
-        assert search is not None
+        search, solution = _verified(replace(task, on_passes=count_passes))
         return _in_user_units(search, solution, passes)
+
+
+def estimates_alone(task: Task) -> Parameters:
+    """As `maximize`, for a replicate, whose errors nobody reads."""
+    with task.setting():
+        return estimates_of(*_verified(task))[1]
+
+
+def _verified(task: Task) -> tuple[Search, Solution]:
+    solution, search = find_maximum(task)
+    if solution.failure:
+        raise solution.failure
+    assert search is not None
+    return search, solution
 
 
 def _in_user_units(search: Search, solution: Solution, passes: int) -> Optimum:
@@ -132,6 +145,10 @@ def _in_user_units(search: Search, solution: Solution, passes: int) -> Optimum:
     source: Any = search.objective.source
     value, error, warm = final_value(search, minimum)
     modes = source.modes_by_group(warm) if model.random else []
+    penalty_value, absorbed = 0 if penalty is None else penalty.evaluate(minimum.params).value, None
+    if (absorption := search.objective.absorption) is not None:
+        penalty_value += absorption.ridge * warm.values @ warm.values / 2
+        absorbed = warm.at(minimum.params) * np.exp(scaling.log_unit(internal))
     return Optimum(
         parameters=parameters,
         covariance=covariance,
@@ -142,7 +159,7 @@ def _in_user_units(search: Search, solution: Solution, passes: int) -> Optimum:
         scaling=scaling,
         scale_means=scaling.scale.centre,
         internal=minimum.params,
-        loglik=float((0 if penalty is None else penalty.evaluate(minimum.params).value) - value),
+        loglik=float(penalty_value - value),
         n_params=model.size,
         effects=tuple(map(_random_effects, modes, scaling.roots(internal), internal.roots)),
         passes=passes,
@@ -151,6 +168,7 @@ def _in_user_units(search: Search, solution: Solution, passes: int) -> Optimum:
         active=frozenset((min(oracle, 1), pair) for oracle, pair in minimum.active),  # Rays belong to `valid_on`.
         probes=search.objective.probes or 0,
         loglik_error=error,
+        absorbed=absorbed,
     )
 
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import jax
 import numpy as np
 from scipy import linalg, special
 
@@ -56,8 +57,8 @@ def score_tests(
             evaluation, modes = search.objective(params)
             gradient, information = np.asarray(evaluation.gradient), np.asarray(evaluation.information.dense)
         else:
-            gradient = np.asarray(search.objective.value_and_gradient(params)[0][1])
-            information = _information(search, params, expected=True)
+            (_, gradient), modes = jax.device_get(search.objective.value_and_gradient(params))
+            information = _information(search, params, modes, expected=True)
         variability = _variability(search, params, modes) if robust else information
         if model.random and not robust:
             information = variability = information - _row_noise(search, optimum, params)
@@ -106,10 +107,10 @@ def _of_slopes(optimum: Optimum, chosen: np.ndarray) -> Freedom:
     return Even.of_sandwich(1 + optimum.covariance.errors().reference.df[in_flat].min(initial=np.inf))
 
 
-def _information(search: Search, params: np.ndarray, *, expected: bool) -> np.ndarray:
+def _information(search: Search, params: np.ndarray, modes: Any = None, *, expected: bool) -> np.ndarray:
     """Observed information is so noisy in small samples that the test would reject 30% of true nulls."""
     model = replace(search.model, family=in_expectation(search.model.family)) if expected else search.model
-    return np.asarray(search.with_model(model, keep=False).objective(params)[0].information.dense)
+    return np.asarray(search.with_model(model, keep=False).objective(params, modes)[0].information.dense)
 
 
 def _row_noise(search: Search, optimum: Optimum, params: np.ndarray) -> np.ndarray:

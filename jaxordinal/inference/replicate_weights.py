@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxordinal.errors import DataError
+from jaxordinal.fitting.absorbing import support_of
 from jaxordinal.fitting.search import Search
 from jaxordinal.fitting.solve import Solution, solve
 from jaxordinal.inference.covariance import Covariance, in_user_units, internal_covariance
@@ -82,10 +83,9 @@ def _replicates(search: Search) -> Any:
 
 
 def _reweighted(number: int, part: Problem) -> Problem:
-    weights = part.replicates[number]
-    return replace(
-        part.independent(), weights=weights, y=np.where(weights != 0, part.y, 0)
-    )  # An absent row must not cross.
+    part = replace(part.independent(), weights=part.replicates[number])
+    weights = part.frequencies * support_of(part).rows if part.design.absorbed else part.frequencies
+    return replace(part, weights=weights, y=np.where(weights != 0, part.y, 0))  # An absent row must not cross.
 
 
 def _overview(by_level: bool, part: Problem) -> tuple[np.ndarray, np.ndarray, int]:

@@ -10,12 +10,13 @@ import numpy as np
 from jax import Array
 
 from jaxordinal.errors import DataError, OrdinalError
+from jaxordinal.fitting.absorbing import support_of
 from jaxordinal.fitting.search import Search
 from jaxordinal.fitting.solve import settle
 from jaxordinal.fitting.status import FitFailure, Status
 from jaxordinal.fitting.support import innermost, open_levels, supported_levels
 from jaxordinal.fitting.task import Task
-from jaxordinal.inference.optimum import Optimum, maximize
+from jaxordinal.inference.optimum import Optimum, estimates_alone
 from jaxordinal.inference.prediction import Latent
 from jaxordinal.likelihood.objective import Objective
 from jaxordinal.model.model import Model
@@ -89,7 +90,8 @@ def refit_all(
 ) -> list[Outcome]:
     """Without random effects the replicates share `task`'s design, and differ in responses and weights."""
     model, outcomes = task.model, list[Outcome]()
-    if model.random or model.sparse_cuts or task.problem.top is not None or not model.link.log_concave:
+    special = model.random or model.absorbed or model.sparse_cuts
+    if special or task.problem.top is not None or not model.link.log_concave:
         for replicate in replicates:
             outcomes.append(_refit_one(task, replicate))
             advance(1)
@@ -111,8 +113,9 @@ def may_lack_levels(model: Model) -> bool:
 
 
 def _refit_one(task: Task, replicate: Problem) -> Outcome:
-    if replicate.weights is not None:
-        replicate = replicate.take(np.flatnonzero(replicate.weights))
+    present = support_of(replicate).rows if replicate.design.absorbed else replicate.weights
+    if present is not None:
+        replicate = replicate.take(np.flatnonzero(present))
     levels = np.arange(replicate.n_categories)  # Those of the fit that the replicate still has.
     kept = np.isin(levels, innermost(replicate.y, replicate.highest)[1]) if replicate.n_rows else levels < 0
     if kept.sum() < 2 or not (kept.all() or may_lack_levels(task.model)):
@@ -123,7 +126,7 @@ def _refit_one(task: Task, replicate: Problem) -> Outcome:
         kept = supported_levels(task)
         while True:
             task, levels = _with_levels(task, kept), levels[kept]
-            parameters = maximize(task).parameters
+            parameters = estimates_alone(task)
             if (kept := open_levels(task, parameters)).all():
                 break
     except FitFailure as failure:

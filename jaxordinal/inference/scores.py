@@ -38,7 +38,7 @@ class Scores:
 
     Attributes:
         directions: (size, m).
-        modes: of a mixed model, from which theirs are found.
+        modes: of a mixed model, from which theirs are found. Or the absorbed effects, which drift with the parameters.
     """
 
     search: Search
@@ -105,13 +105,17 @@ class Scores:
         return self._reduce(of_part, combine)
 
     @cached_property
-    def _constants(self) -> tuple[np.ndarray, np.ndarray]:
-        padded = self.search.objective.padded
-        return padded(self.params), np.ascontiguousarray(padded(self.directions).T)
+    def _constants(self) -> tuple[Array, Array]:
+        objective = self.search.objective
+        params, directions = objective.padded(self.params), objective.padded(self.directions)
+        if (absorption := objective.absorption) is not None:
+            params = np.append(params, absorption.padded(self.modes.at(self.params)))
+            directions = np.vstack([directions, absorption.padded(self.modes.drift @ self.directions)])
+        return jnp.asarray(params), jnp.asarray(directions.T)
 
     def _fold(self, resident: Resident, work: Pass, empty: Any, by_row: np.ndarray, table: Any = None) -> Any:
-        values = resident.as_states(by_row)
-        modes = resident.states_of(self.modes) if resident.of_stream else self.modes or resident.zero_modes
+        values, modes = resident.as_states(by_row), self.modes if self.search.model.random else None
+        modes = resident.states_of(modes) if resident.of_stream else modes or resident.zero_modes
         states = list(zip(values, modes or [None] * len(values), strict=True))
         return resident.fold(work, self.search.objective.padded_model, empty, (*self._constants, table), states)
 

@@ -18,7 +18,7 @@ from jaxordinal.kernels.slots import sum_into
 from jaxordinal.likelihood.derivatives import RowDerivatives, losses, row_derivatives
 from jaxordinal.model.batch import Batch
 from jaxordinal.model.blocks import Block, Dense
-from jaxordinal.model.model import Model
+from jaxordinal.model.model import Coefficients, Model
 from jaxordinal.model.predictors import scaled_offset, touched_predictors
 from jaxordinal.optim.information import Band, Evaluation, Information
 
@@ -27,6 +27,10 @@ def evaluate_fixed(model: Model, params: Array, batch: Batch) -> Evaluation:
     """The negative log-likelihood of the rows, with its gradient and Hessian."""
     coefficients = model.unpack(params)
     row = row_derivatives(partial(losses, model, batch), touched_predictors(model, coefficients, batch))
+    return assembled(model, coefficients, batch, row)
+
+
+def assembled(model: Model, coefficients: Coefficients, batch: Batch, row: RowDerivatives) -> Evaluation:
     x, s = batch.shared, batch.scale
 
     if model.banded:

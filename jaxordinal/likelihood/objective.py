@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxordinal.likelihood.absorbed import Absorption, profile
 from jaxordinal.likelihood.fixed import evaluate_fixed
 from jaxordinal.likelihood.laplace import Products, evaluate_marginal, marginal_products
 from jaxordinal.model.batch import Batch, Modes
@@ -34,26 +35,32 @@ class Objective:
 
     Attributes:
         probes: how many an iterative model uses. Any number shares one compiled program.
+        absorption: for a model with absorbed effects. Those then take the place of the modes.
     """
 
     model: Model
     source: Source
     penalty: Penalty | None = None
     probes: int | None = None
+    absorption: Absorption | None = None
 
     def __call__(self, params: Any, modes: Any = None) -> tuple[Evaluation, Any]:
         """The value, the gradient and the Hessian."""
+        if self.model.absorbed:
+            evaluation, modes = profile(self, params, modes)
+            return self.with_penalty(evaluation, params), modes
         if self.model.knots:
             return self._by_knots(Knots.among(params[: self.model.cutpoints], self.model.knots), params, modes)
         if self.model.differenced:
             rough, modes = self.by_differences(params, modes, None)
             return self.by_differences(params, modes, rough.information)
-        return self._total(
-            _no_evaluation(self.padded_model.size, self.padded_model.band_size, params.dtype), params, modes
-        )
+        return self._total(self.no_evaluation(params.dtype), params, modes)
 
     def value_and_gradient(self, params: Any, modes: Any = None) -> tuple[tuple[Any, Any], Any]:
         """Without the Hessian, which is most of the cost of a wide or a mixed model."""
+        if self.model.absorbed:
+            (value, gradient, _), modes = self(params, modes)
+            return (value, gradient), modes
         return self._total((np.zeros((), params.dtype), np.zeros(self.padded_model.size, params.dtype)), params, modes)
 
     def by_differences(self, params: Any, modes: Any, guide: Information | None) -> tuple[Evaluation, Any]:
@@ -101,6 +108,10 @@ class Objective:
         padded[self.real] = params
         return padded
 
+    def no_evaluation(self, dtype: Any = float) -> Evaluation:
+        """That of no rows, for `padded_model`."""
+        return _no_evaluation(self.padded_model.size, self.padded_model.band_size, dtype)
+
     def _total(self, empty: Any, params: Any, modes: Any) -> tuple[Any, Any]:
         """A total of the form of `empty`. It is traced, or on the host, or large and dense and on the device."""
         modes = self.source.zero_modes if modes is None else modes
@@ -108,16 +119,16 @@ class Objective:
         padded = self.padded_model is not self.model
         if (padded or self.model.banded) and not (is_traced(params) or isinstance(total[1], np.ndarray)):
             total = jax.device_get(total)
-        total = self._unpadded(total) if padded else total
-        return self._with_penalty(total, params), modes if self.model.random else None
+        total = self.unpadded(total) if padded else total
+        return self.with_penalty(total, params), modes if self.model.random else None
 
-    def _with_penalty(self, total: Any, params: Any) -> Any:
+    def with_penalty(self, total: Any, params: Any) -> Any:
         if self.penalty is None:
             return total
         on_device = isinstance(total[1], jax.Array) and not is_traced(total[1])
         return (_penalised_on_device if on_device else _penalised)(total, self.penalty, params)
 
-    def _unpadded(self, total: Any) -> Any:
+    def unpadded(self, total: Any) -> Any:
         value, gradient = total[0], total[1][self.real]
         if not isinstance(total, Evaluation):
             return value, gradient
@@ -149,7 +160,7 @@ class Objective:
         border, dense = np.split(knots.pull_back(products), [size])
         off_diagonal = np.where(np.diff(knots.between) == 1, total.off_diagonal[knots.between[:-1]], 0)
         information = Information((dense + dense.T) / 2, Band(total.diagonal[knots.between], off_diagonal, border))
-        value, gradient, (dense, band) = self._with_penalty(
+        value, gradient, (dense, band) = self.with_penalty(
             Evaluation(total.value, total.gradient[self.real], information), params
         )
         return Evaluation(value, gradient, Information(dense, band._replace(knots=knots))), modes
@@ -157,7 +168,6 @@ class Objective:
 
 @lru_cache(maxsize=2)
 def _no_evaluation(size: int, band: int, dtype: Any) -> Evaluation:
-    """That of no rows."""
     information = Information(np.zeros((size - band,) * 2, dtype), Band.zeros(band, size - band, dtype))
     return Evaluation(np.zeros((), dtype), np.zeros(size, dtype), information)
 

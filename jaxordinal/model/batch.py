@@ -99,6 +99,7 @@ class Batch(NamedTuple):
             for every row. The offset's slope of 1 is then exp(-m'gamma) at the mean scale.
         top: where the response is known only to lie in a range of levels, the highest; `y` is the lowest.
             Only the cumulative family reads it.
+        absorbed: the `Sparse` columns of the absorbed effects.
     """
 
     varying: Any
@@ -110,6 +111,7 @@ class Batch(NamedTuple):
     scale_means: Any = None
     groups: Groups | None = None
     top: Any = None
+    absorbed: Any = None
 
     @property
     def cut_design(self) -> Any:

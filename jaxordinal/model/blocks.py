@@ -6,10 +6,14 @@ It also needs its own form in `Design`, its own part of `Basis` and of the rank 
 `bytes_in_row`: all of those take each column to be an array of numbers.
 """
 
+from functools import reduce
+from operator import add
 from typing import Any, NamedTuple, Protocol
 
+import jax.numpy as jnp
+
 from jaxordinal.kernels.arrays import matmul
-from jaxordinal.kernels.slots import sum_into
+from jaxordinal.kernels.slots import look_up, sum_into
 
 
 class Block(Protocol):
@@ -48,3 +52,37 @@ class Dense(NamedTuple):
 
     def rmatvec_by_slot(self, values: Any, slots: Any, count: int) -> Any:
         return sum_into(values.T[:, :, None] * self.columns.T[:, None], slots, count)
+
+
+class Sparse(NamedTuple):
+    """The rows of a matrix Z that has too many columns for a Gram matrix. It is no `Block`, and only multiplies.
+
+    Attributes:
+        columns, values: (height, tiles), a few entries of one row in each tile. Without values, all are 1.
+        rows: each tile's row. Without them, each row is one tile.
+    """
+
+    columns: Any
+    values: Any = None
+    rows: Any = None
+
+    def times(self, vectors: Any, n_rows: int) -> Any:
+        """Z vectors, (rows, width)."""
+        terms = (self._weighted(look_up(vectors, columns), at) for at, columns in enumerate(self.columns))
+        sums = reduce(add, terms)
+        return sums if self.rows is None else sum_into(sums, self.rows, n_rows)
+
+    def added_to(self, total: Any, by_row: Any) -> Any:
+        """total + Z' by_row. It adds in place, so that a batch's cost does not follow the columns."""
+        by_tile = by_row if self.rows is None else look_up(by_row, self.rows)
+        for at, columns in enumerate(self.columns):
+            places = jnp.asarray(total).at[columns]
+            total = places.add(self._weighted(by_tile, at), mode="promise_in_bounds", wrap_negative_indices=False)
+        return total
+
+    def squared(self) -> "Sparse":
+        """Entry by entry."""
+        return self if self.values is None else self._replace(values=self.values**2)
+
+    def _weighted(self, by_tile: Any, at: int) -> Any:
+        return by_tile if self.values is None else self.values[at][:, None] * by_tile

@@ -38,12 +38,14 @@ class Coefficients(NamedTuple):
         shared: (p,).
         scale: (r,).
         roots: for each grouping factor, L (d, d) with G = L L'.
+        absorbed: any absorbed effects, where they are held and not profiled.
     """
 
     cuts: Any
     shared: Any
     scale: Any
     roots: tuple[Any, ...]
+    absorbed: Any = None
 
 
 class Positions(NamedTuple):
@@ -70,6 +72,7 @@ class Model:
             row ties together two thresholds that are not neighbours.
         allows_knots: whether the information may be held by `knots`, which only Python's loop can use.
         iterative: whether crossed factors get the iterative solver, and not the exact one.
+        absorbed: whether it has absorbed effects, which are profiled out and so are no parameters.
     """
 
     family: Family
@@ -84,6 +87,7 @@ class Model:
     spanning: bool = False
     allows_knots: bool = False
     iterative: bool = False
+    absorbed: bool = False
 
     @property
     def differenced(self) -> bool:
@@ -99,7 +103,8 @@ class Model:
     def banded(self) -> bool:
         """Whether the thresholds' information is held as a tridiagonal matrix."""
         knotted = self.allows_knots and self.cutpoints > _MOST_DENSE_MIXED_CUTPOINTS
-        return self.sparse_cuts and self.thresholds == "flexible" and not self.spanning and (knotted or not self.random)
+        tied = self.spanning or self.absorbed or (self.random and not knotted)
+        return self.sparse_cuts and self.thresholds == "flexible" and not tied
 
     @property
     def knots(self) -> int:
@@ -191,6 +196,7 @@ class Model:
         """Refuse a model that has no meaning, or that would exhaust the machine."""
         extras = {
             "random effects": self.random,
+            "absorbed effects": self.absorbed,
             "an offset": offset,
             "scale terms": self.scale,
             "structured thresholds": self.thresholds != "flexible",
@@ -199,6 +205,16 @@ class Model:
             raise DataError(
                 f"The {self.family.name} family cannot take {' or '.join(refused)}: the fit would depend on "
                 "which level is the reference. Use the adjacent family with nonparallel=True."
+            )
+        if self.absorbed and not self.link.log_concave:
+            raise DataError(
+                f"The {self.link.name} link cannot take absorbed effects, as each can have several maxima. "
+                "Use another link."
+            )
+        if self.absorbed and self.cutpoints > MAX_COUPLED_CUTPOINTS:
+            raise DataError(
+                f"The response has {self.cutpoints + 1:,} levels. Absorbed effects tie all thresholds together, "
+                f"so with them it can have {MAX_COUPLED_CUTPOINTS + 1}. Merge levels."
             )
         if self.random and not self.link.log_concave:
             raise DataError(
@@ -248,7 +264,7 @@ class Model:
         return replace(self, nodes=int(quadrature))
 
     def unpack(self, params: Any) -> Coefficients:
-        """Split flat parameters (..., size), of NumPy or JAX."""
+        """Split flat parameters (..., size), of NumPy or JAX. Any absorbed effects may follow them."""
         leading = params.shape[:-1]
         cuts, shared, scale, entries = (params[..., block] for block in self.positions)
         cuts = cuts.reshape(*leading, self.free_cuts, 1 + self.varying)
@@ -258,7 +274,8 @@ class Model:
         for basis in self.root_bases:
             free, entries, effects = entries[..., : len(basis)], entries[..., len(basis) :], math.isqrt(basis.shape[1])
             roots.append(matmul(free, basis.astype(params.dtype)).reshape(*leading, effects, effects))
-        return Coefficients(cuts, shared, scale, tuple(roots))
+        absorbed = params[..., self.size :] if self.absorbed and params.shape[-1] > self.size else None
+        return Coefficients(cuts, shared, scale, tuple(roots), absorbed)
 
     def start(self, thresholds: Any) -> Any:
         """Flat parameters with these thresholds, no slopes, and independent random effects."""

@@ -2,7 +2,7 @@
 
     eta_j = (cut_j - location) / exp(log_scale),        gap_j = cut_{j+1} - cut_j,
 
-where cut_j = alpha_j - v'beta_j, location = x'beta + offset, and log_scale = s'gamma. Rounding is
+where cut_j = alpha_j - v'beta_j, location = x'beta + offset + any absorbed effects, and log_scale = s'gamma. Rounding is
 monotone, so cuts that are in order give predictors that are in order.
 """
 
@@ -22,6 +22,8 @@ def all_predictors(coefficients: Coefficients, batch: Batch) -> Predictors:
     location = batch.shared.matvec(coefficients.shared)
     if batch.offset is not None:
         location += scaled_offset(coefficients, batch)
+    if coefficients.absorbed is not None:
+        location += batch.absorbed.times(coefficients.absorbed[:, None], len(location))[:, 0]
     log_scale = batch.scale.matvec(coefficients.scale) if len(coefficients.scale) else None
     return Predictors(_cuts(coefficients.cuts, batch), location, log_scale)
 

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 from scipy import sparse
 
-from jaxordinal.kernels.slots import look_up, pick, sum_into
+from jaxordinal.kernels.slots import look_up, pick
 from jaxordinal.runtime.tuning import rounded_up
 
 _TALLEST = 8
@@ -33,13 +33,15 @@ class Tiles(NamedTuple):
     columns: Any
 
     @classmethod
-    def of(cls, lines: np.ndarray, columns: np.ndarray) -> "Tiles":
-        """From the line and the column of each entry. Entries may share a place, and then add up."""
+    def of(cls, lines: np.ndarray, columns: np.ndarray, height: int = 0, size: int = 0) -> "Tiles":
+        """From the line and the column of each entry. Entries may share a place, and then add up.
+
+        `height` and `size` give the shape of the tiles, if that is not to be chosen here.
+        """
         order, counts = by_code(lines)
-        # Half a tile of each line is padding, which should be a small share of the line.
-        height = min(2 ** max(len(lines) // (2 * int(np.count_nonzero(counts))), 1).bit_length() // 2, _TALLEST)
+        height = height or tile_height(counts)
         needed = -(-counts // height)
-        size = rounded_up(int(needed.sum()), _LEAST_TILES, sizes=16)
+        size = size or rounded_up(int(needed.sum()), _LEAST_TILES, sizes=16)
         shifts = height * (np.cumsum(needed) - needed) - (np.cumsum(counts) - counts)
         entries = np.full(size * height, -1, np.int32)
         entries[np.arange(len(order)) + np.repeat(shifts, counts)] = order
@@ -53,18 +55,20 @@ class Tiles(NamedTuple):
         found = pick(values, jnp.maximum(self.entries, 0).ravel()).reshape(present.shape)
         return jnp.where(present, found, 0)
 
-    def times(self, arranged: Array, vectors: Array, count: int) -> Array:
-        """The product (count, width) of the matrix with these `arranged` values, and vectors (columns, width)."""
-        return sum_into(self.tile_sums(arranged, vectors), self.lines, count)
-
     def tile_sums(self, arranged: Array, vectors: Array) -> Any:
-        """That product before the tiles of a line are added, (tiles, width)."""
+        """The matrix with these `arranged` values, times vectors (columns, width), before a line's tiles are added."""
         pairs = zip(arranged, self.columns, strict=True)
         return sum(values[:, None] * look_up(vectors, columns) for values, columns in pairs)
+
+
+def tile_height(counts: np.ndarray) -> int:
+    """For lines of so many entries. Half a tile of each line is padding, which should be a small share of it."""
+    half_mean = int(counts.sum() // max(2 * np.count_nonzero(counts), 1))
+    return min(2 ** max(half_mean, 1).bit_length() // 2, _TALLEST)
 
 
 def by_code(codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The stable order of some codes, and how often each occurs. SciPy's transposition sorts by counting."""
     size = len(codes)
-    matrix = sparse.csc_array((np.ones(size, bool), codes, np.arange(size + 1)), (codes.max() + 1, size)).tocsr()
+    matrix = sparse.csc_array((np.ones(size, bool), codes, np.arange(size + 1)), (codes.max(initial=0) + 1, size)).tocsr()
     return matrix.indices, np.diff(matrix.indptr)

@@ -89,9 +89,9 @@ def minimize(
 
 
 def minimize_structured(
-    evaluate: Callable[[Array], Point], start: Array, max_steps: int, tolerance: float
-) -> tuple[Array, Array]:
-    """The minimum and whether it was reached, inside a compiled program, for a Hessian of any structure."""
+    evaluate: Callable[[Any], Point], start: Any, max_steps: int, tolerance: float
+) -> tuple[Any, Any]:
+    """The minimum and whether it was reached, for a Hessian of any structure. NumPy's `start` runs in Python."""
 
     def running(carry: tuple[Array, NewtonState, Any]) -> Array:
         return (carry[1].status == NewtonStatus.RUNNING.value) & (carry[2] < max_steps)
@@ -100,7 +100,11 @@ def minimize_structured(
         params, state, steps = carry
         return *_step(params, state, evaluate(params), tolerance), steps + 1
 
-    params, state, _ = jax.lax.while_loop(running, advance, (start, newton().init(start), np.int32(0)))
+    carry: Any = start, newton().init(start), np.int32(0)
+    with np.errstate(all="ignore"):  # A trial may be out of bounds.
+        while isinstance(start, np.ndarray) and running(carry):
+            carry = advance(carry)
+    params, state, _ = carry if isinstance(start, np.ndarray) else jax.lax.while_loop(running, advance, carry)
     return params, state.status == NewtonStatus.CONVERGED.value
 
 

@@ -31,7 +31,7 @@ _MOST_IDLE_STEPS = 6  # Near a true minimum the step shrinks to nothing within t
 class Hessian(Protocol):
     """A Hessian, held in whatever form suits its structure."""
 
-    def damped_solve(self, gradient: Array) -> tuple[Array, Array]:
+    def damped_solve(self, gradient: Any) -> tuple[Any, Any]:
         """H^-1 gradient, and the damping that H needed to be positive definite."""
 
 

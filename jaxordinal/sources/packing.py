@@ -1,17 +1,19 @@
 """From columns on the host to batches: the one place where rows are sliced, scaled and padded."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxordinal.model.batch import NO_TOP, Batch
-from jaxordinal.model.blocks import Dense
+from jaxordinal.model.blocks import Dense, Sparse
 from jaxordinal.model.model import MANY_CUTPOINTS
 from jaxordinal.model.scaling import Basis, Scaling
+from jaxordinal.model.tiles import Tiles, tile_height
 from jaxordinal.runtime.threads import across_cores
+from jaxordinal.runtime.tuning import rounded_up
 from jaxordinal.sources.problem import Columns, Design, Problem
 from jaxordinal.sources.sizes import Shape
 
@@ -32,7 +34,7 @@ def pack_rows(
     codes = np.zeros((len(members), shape.rows), np.int32)
     highest = problem.n_categories - 1
     tops = np.zeros_like(codes) if problem.top is not None or highest > MANY_CUTPOINTS else None
-    means = None
+    means, absorbed = None, _absorbed_packer(design, members, shape.rows)
     if design.scale and design.offset is not None:
         means = np.outer(scaling.scale.at_centre(scaling.scale.slopes(np.eye(len(design.scale)))), np.ones(shape.rows))
 
@@ -46,7 +48,7 @@ def pack_rows(
             top = y if problem.top is None else problem.top[rows]
             tops[number, : len(y)] = np.where(top == highest, NO_TOP, top)
             batch = batch._replace(top=tops[number])
-        return batch._replace(y=codes[number], weights=weights, scale_means=means)
+        return batch._replace(y=codes[number], weights=weights, scale_means=means, absorbed=absorbed(rows))
 
     def pack_share(numbers: Iterable[int]) -> list[Batch]:
         return [pack(number) for number in numbers]
@@ -89,6 +91,31 @@ def slabs(basis: Basis, columns: Any, numbers_in_row: int = 0) -> Iterator[tuple
         slab = np.empty((len(columns), rows.stop - rows.start))
         write_columns(columns, rows, slab, basis)
         yield rows, slab
+
+
+def _absorbed_packer(design: Design, members: Sequence[Any], n_rows: int) -> Callable[[Any], Sparse | None]:
+    """What gives a batch the columns of its absorbed effects, in a shape that serves all the `members`."""
+
+    def of_factors(rows: Any) -> Sparse | None:
+        columns, start = np.zeros((len(design.absorbed), n_rows), np.int32), 0
+        for factor, line in zip(design.absorbed, columns, strict=True):
+            index = factor.index[rows]
+            line[: len(index)], start = start + index, start + factor.size
+        return Sparse(columns) if design.absorbed else None
+
+    if design.features is None:
+        return of_factors
+    counts = np.diff(design.features.indptr)
+    height = tile_height(counts)
+    size = rounded_up(max(int((-(-counts[rows] // height)).sum()) for rows in members), 64, sizes=16)
+
+    def of_features(rows: Any) -> Sparse:
+        entries = design.features[rows].tocoo()
+        # A last entry of 0 is what the padding finds.
+        tiles = Tiles.of(entries.row, np.append(entries.col, 0), height, size)
+        return Sparse(tiles.columns, np.append(entries.data, 0.0)[tiles.entries], tiles.lines)
+
+    return of_features
 
 
 def _height(design: Design, shape: Shape) -> int:

@@ -34,7 +34,12 @@ class Grouping:
 
 @dataclass(frozen=True)
 class Design:
-    """The covariates of some rows."""
+    """The covariates of some rows.
+
+    Attributes:
+        absorbed: factors whose effects are fitted, but are no parameters. They have no blocks.
+        features: in place of those, a SciPy CSR matrix whose slopes are absorbed under a ridge.
+    """
 
     n_rows: int
     varying: Columns = ()
@@ -42,6 +47,8 @@ class Design:
     scale: Columns = ()
     offset: np.ndarray | None = None
     groupings: Sequence[Grouping] = ()
+    absorbed: Sequence[Grouping] = ()
+    features: Any = None
 
     @property
     def location(self) -> Columns:
@@ -71,8 +78,12 @@ class Design:
             return [change(column) for column in columns]
 
         offset = None if self.offset is None else change(self.offset)
-        groupings = [Grouping(change(g.index), g.size, [of(block) for block in g.blocks]) for g in self.groupings]
-        return Design(n_rows, of(self.varying), of(self.shared), of(self.scale), offset, groupings)
+        groupings, absorbed = (
+            [Grouping(change(g.index), g.size, [of(block) for block in g.blocks]) for g in factors]
+            for factors in (self.groupings, self.absorbed)
+        )
+        features = None if self.features is None else change(self.features)
+        return Design(n_rows, of(self.varying), of(self.shared), of(self.scale), offset, groupings, absorbed, features)
 
 
 @dataclass(frozen=True)

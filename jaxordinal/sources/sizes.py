@@ -56,6 +56,8 @@ def bytes_in_row(model: Model) -> int:
     by_cut = 1 if model.sparse_cuts else model.cutpoints * (1 + model.varying)
     effects = sum(map(sum, model.random))
     numbers = 2 * (model.shared + model.scale) + 3 * touched * by_cut + 64
+    if model.absorbed:
+        numbers += (touched + 4) * model.size
     if model.differenced:
         numbers += 32 + 6 * effects**2
     elif model.random:

@@ -41,7 +41,7 @@ def errors_from_version_1(saved: dict[str, Any]) -> dict[str, Any]:
     kind = "sandwich" if sandwich else "model"
     stated = kind if sandwich or (counts != np.rint(counts)).any() else None
     return {
-        "options": saved["options"] | {"covariance": stated, "subset": None},
+        "options": saved["options"] | {"covariance": stated, "subset": None, "absorb": ()},
         "errors": {"kind": kind, "clusters": sandwich and sandwich["clusters"], "weighted": False},
         "covariance": covariance(saved["covariance"], Even()),
         "robust_covariance": sandwich and covariance(sandwich, Even.of_sandwich(sandwich["clusters"])),

@@ -5,6 +5,7 @@ Estimates are kept in the user's units, so that nothing depends on how they were
 
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import combinations
 from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any, get_args
@@ -21,6 +22,7 @@ from jaxordinal.api.saving.json_values import is_plain
 from jaxordinal.api.saving.transform_states import described_states, read_states, states_from_version_1
 from jaxordinal.errors import DataError, check_count, listing
 from jaxordinal.fitting.aliasing import Dependence
+from jaxordinal.frames.absorbed import Absorbed
 from jaxordinal.frames.blueprint import Blueprint
 from jaxordinal.frames.design_matrix import encode
 from jaxordinal.frames.formula.encoding import Environment
@@ -40,11 +42,12 @@ from jaxordinal.model.scaling import Basis, Parameters, Scaling
 from jaxordinal.sources.sampling import ErrorKind
 
 _OPTIONS = (
-    *("formula", "levels", "family", "link", "nonparallel", "scale", "thresholds", "weights", "offset"),
+    *("formula", "levels", "family", "link", "nonparallel", "scale", "absorb", "thresholds", "weights", "offset"),
     *("quadrature", "cluster", "robust", "covariance", "subset", "missing", "max_steps", "progress"),
 )
 _DEPENDENCE = ("dropped", "recipes", "constants", "spreads")
-_TALLY = ("used", "empty", "zero_weight", "incomplete", "outside")
+_ABSORBED = ("levels", "limits", "components")
+_TALLY = ("used", "empty", "zero_weight", "incomplete", "outside", "infinite")
 _SURVEY = ("weights", "strata", "psu", "fpc", "replicates", "multiplier")
 _CENSORING = ("counts", "bounds", "declared", "loose", "structures", "merged")
 _EVIDENCE = {"loglik": float, "n_params": int, "passes": int, "decrement": float, "nodes": int}
@@ -85,6 +88,8 @@ def described(record: Record) -> dict[str, Any]:
                 blueprint.factors, optimum.parameters.random, optimum.effects, strict=True
             )
         ],
+        "absorbed": blueprint.absorbed and {name: getattr(blueprint.absorbed, name) for name in _ABSORBED},
+        "absorbed_effects": optimum.absorbed,
         "columns": blueprint.complete.column_names,
         "aliased": blueprint.dependence and {name: getattr(blueprint.dependence, name) for name in _DEPENDENCE},
         "scale_means": optimum.scale_means,
@@ -112,8 +117,8 @@ def migrated(saved: dict[str, Any], version: int) -> dict[str, Any]:
         # These files do not say where the scale terms had their means, nor whether a number took only two values.
         variables = {name: {"two_valued": None, **variable} for name, variable in saved["variables"].items()}
         added = {"aliased": None, "scale_means": np.zeros_like(saved["estimates"]["scale"]), "variables": variables}
-        added |= {"survey": None, "censoring": None, "rows": saved["rows"] | {"outside": 0}}
-        added |= {"probes": 0, "loglik_error": 0.0}
+        added |= {"survey": None, "censoring": None, "rows": saved["rows"] | {"outside": 0, "infinite": 0}}
+        added |= {"probes": 0, "loglik_error": 0.0, "absorbed": None, "absorbed_effects": None}
         saved = saved | added | {"penalty": [*saved["penalty"], True]} | errors_from_version_1(saved)
         saved["transforms"] = states_from_version_1(
             saved["transforms"], variables, saved["constants"], saved["functions"]
@@ -186,6 +191,8 @@ def _blueprint(saved: dict[str, Any], options: Options, functions: Mapping[str, 
             GroupFactor(members, keys, encode_effects(random.pop(frozenset(members)), nothing, 0, environment))
         )
     blueprint = replace(encode(plan, response, variables, nothing, 0, environment)[0], factors=tuple(factors))
+    require((saved["absorbed"] is None) == (not options.absorb), "the absorbed factors")
+    blueprint = replace(blueprint, absorbed=saved["absorbed"] and _absorbed(saved["absorbed"], options))
 
     # A transform whose state the file lacks has just learned one from no rows at all.
     learned = any(encoding.environment.states.keys() - states.keys() for encoding in blueprint.encodings)
@@ -196,6 +203,17 @@ def _blueprint(saved: dict[str, Any], options: Options, functions: Mapping[str, 
     return (
         blueprint if saved["aliased"] is None else blueprint.without_aliased(_dependence(saved["aliased"], blueprint))
     )
+
+
+def _absorbed(saved: dict[str, Any], options: Options) -> Absorbed:
+    levels = {name: _levels(saved["levels"][name]) for name in options.absorb}
+    sizes = list(map(len, levels.values()))
+    limits = [shaped(limit, size) for limit, size in zip(saved["limits"], sizes, strict=True)]
+    components = [(first, second) for first, second in saved["components"]]
+    shapes = [(*first.shape, *second.shape) for first, second in components]
+    require(shapes == list(combinations(sizes, 2)), "the absorbed factors")
+    require(all((limit == 0).any() for limit in limits), "the absorbed factors")
+    return Absorbed(levels, limits, components)
 
 
 def _censoring(saved: dict[str, Any], n_levels: int) -> Censoring:
@@ -279,6 +297,7 @@ def _optimum(saved: dict[str, Any], schema: Schema) -> Optimum:
         scale_means=shaped(saved["scale_means"], r),
         effects=tuple(effects),
         active=active,
+        absorbed=blueprint.absorbed and shaped(saved["absorbed_effects"], sum(map(len, blueprint.absorbed.limits))),
         **{name: kind(saved[name]) for name, kind in _EVIDENCE.items()},
     )
 

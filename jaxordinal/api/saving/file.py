@@ -74,7 +74,9 @@ def _same_fit(saved: Record, again: Record) -> bool:
     """The likelihood alone would not notice other units or other labels."""
 
     def labels(record: Record) -> list[Any]:
+        absorbed = record.schema.blueprint.absorbed
         groups = [list(map(label, factor.levels)) for factor in record.schema.blueprint.factors]
+        groups += [list(map(label, levels)) for levels in (absorbed.levels.values() if absorbed else ())]
         return [record.schema.flat_names, record.tally.used, record.optimum.clusters, groups]
 
     def numbers(record: Record) -> list[np.ndarray]:

@@ -91,7 +91,7 @@ def learn_stream(plan: Plan, files: Files) -> tuple[Blueprint, Stream, Tally]:
     }
     reading = _Reading(plan, files, variables, overview.tally, floats)
     state = settle_transforms(plan.terms.all, plan.usage.context, reading.values(few), reading.reduce_values)
-    blueprint, problem = learn(plan, few, Environment(plan.usage.context, state))
+    blueprint, problem, _ = learn(plan, few, Environment(plan.usage.context, state))
 
     groups = None
     if blueprint.factors:

@@ -18,13 +18,14 @@ _TRUTHS = {"true": 1.0, "1": 1.0, "false": 0.0, "0": 0.0}
 
 @dataclass(frozen=True)
 class Tally:
-    """How many rows were used, and how many were left out for each reason."""
+    """How many rows were used, and how many were left out for each reason. `infinite` is an absorbed effect."""
 
     used: int
     empty: int
     zero_weight: int
     incomplete: int
     outside: int = 0
+    infinite: int = 0
 
     @property
     def n_rows(self) -> int:
@@ -70,6 +71,11 @@ class Selection:
         labelled = {key: c for key, c in self.columns.items() if isinstance(c, Labels) and key[0] != "response"}
         settled = {key: column.without_unseen().merged() for key, column in labelled.items()}
         return replace(self, columns=self.columns | settled)
+
+    def with_finite_effects(self, rows: np.ndarray) -> "Selection":
+        """Only these rows, with the others counted as having infinite effects."""
+        tally = replace(self.tally, used=len(rows), infinite=self.tally.used - len(rows))
+        return Selection(self.table.take(rows), {key: column.take(rows) for key, column in self.columns.items()}, tally)
 
     def numbers(self, role: str) -> np.ndarray | None:
         return next((column.array for key, column in self.columns.items() if key[0] == role), None)
