@@ -34,7 +34,9 @@ from jaxordinal.sources.source import Pass, add_trees
 _MOST_NEWTON_STEPS = 100
 _LONGEST_MOVE = 3.0  # Of one effect in one step. With few rows, Newton's own step can overshoot without end.
 _TOLERANCE, _JOINT_TOLERANCE = 1e-6, 2e-4  # Of the last step, which is still taken.
-_STEP_RESIDUAL, _DRIFT_RESIDUAL, _RIDGE_DRIFT_RESIDUAL = 1e-3, 1e-7, 1e-4  # The Hessian's error is their square.
+_STEP_RESIDUALS = 1e-3, 0.1  # Shares of the gradient. Far from the maximum, an exact step is wasted.
+# The Hessian's error is their square. The second is for a direction of which little information is left.
+_DRIFT_RESIDUAL, _FINE_DRIFT_RESIDUAL, _LITTLE_LEFT = 1e-5, 1e-8, 1e-3
 _ROUNDING = 1e-11  # Times the root of the objective: a residual that is only the gradient's rounding.
 _LEAST_LEFT = 1e-8  # A direction of which the effects leave less information than this share is one of theirs.
 
@@ -97,9 +99,8 @@ def profile(objective: Any, params: np.ndarray, warm: Effects | None) -> tuple[E
     (expansion,) = last
     if not found:
         return expansion.held._replace(value=np.float64(np.nan)), warm
-    step, (drift, hessian) = effects - expansion.effects, expansion.eliminated()
+    step, (drift, hessian, kept) = effects - expansion.effects, expansion.eliminated()
     value, gradient = expansion.value + expansion.gradient @ step / 2, expansion.held.gradient + step @ expansion.border
-    kept = _outside_absorbed(objective.model, expansion.held.information.dense, hessian)
     return Evaluation(value, gradient @ kept, Information(kept.T @ hessian @ kept)), Effects(params, effects, drift)
 
 
@@ -141,53 +142,67 @@ class _Expansion:
         self.gradient = by_effect[: len(effects), 0] + ridge * effects
         self.border = by_effect[: len(effects), 1 + objective.real]
 
-        for factor in self._absorption.factors if weights is not None else ():
+        factors = [] if weights is None else self._absorption.factors
+        for factor in factors:
             self.gradient[factor] -= weights[factor] * self.gradient[factor].sum() / weights[factor].sum()
         # This damping bounds each effect's step, and vanishes with the gradient.
         self._added = ridge + np.maximum(np.abs(self.gradient) / _LONGEST_MOVE - self._diagonal, 0)
         stiffness = self._diagonal + self._added
         self._units = (np.where(stiffness > np.finfo(float).tiny, stiffness, np.inf) ** -0.5)[:, None]
+        self._normals = np.zeros((len(factors), len(effects)))
+        for normal, factor in zip(self._normals, factors, strict=True):
+            normal[factor] = self._units[factor, 0] * weights[factor]
+            normal /= np.linalg.norm(normal)
 
     def damped_solve(self, gradient: np.ndarray) -> tuple[np.ndarray, Any]:
         return self.unwhitened(self.solved(self.times, self.whitened(gradient[:, None])))[:, 0], np.float64(0)
 
-    def eliminated(self) -> tuple[np.ndarray, np.ndarray]:
-        """The drift, and the profile's Hessian as P + 2 B'D + D'U D, whose error is of second order in the drift's."""
-        held = self.held.information.dense
+    def eliminated(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The drift; the profile's Hessian; and the projection that removes any direction which the effects imitate.
+
+        The Hessian is P + 2 B'D + D'U D, whose error is of second order in the drift's. What that leaves of an
+        imitated direction's information is rounding, which could pass for curvature.
+        """
+        held, end = self.held.information.dense, self._objective.model.positions.shared.stop
+        lower, whitening = _roots(Information(held[:end, :end]))
         lengths = np.sqrt(np.abs(np.diag(held)) + np.finfo(float).tiny)
-        right = self.whitened(self.border) / lengths
-        residual = _RIDGE_DRIFT_RESIDUAL if self._absorption.ridge else _DRIFT_RESIDUAL
-        found = _solved(self.times, right, 0, residual)
-        lost = found.T @ (2 * right - self.times(found)) * np.outer(lengths, lengths)
-        return -self.unwhitened(found) * lengths, held - (lost + lost.T) / 2
+        right = residual = self.whitened(self.border) / lengths
+        found, kept = np.zeros_like(right), np.eye(len(held))
+        for tolerance in (_DRIFT_RESIDUAL, _FINE_DRIFT_RESIDUAL):
+            found += _solved(self.times, residual, 0, tolerance)
+            residual = right - self.times(found)
+            lost = found.T @ (right + residual) * np.outer(lengths, lengths)
+            shares, vectors = np.linalg.eigh(np.nan_to_num(whitening @ lost[:end, :end] @ whitening.T))
+            if shares[-1] < 1 - _LITTLE_LEFT:
+                break
+        flat = vectors[:, shares > 1 - _LEAST_LEFT]
+        kept[:end, :end] -= (whitening.T @ flat) @ (lower @ flat).T
+        return -self.unwhitened(found) * lengths, held - (lost + lost.T) / 2, kept
 
     def solved(self, times: Callable[[np.ndarray], np.ndarray], right: np.ndarray) -> np.ndarray:
         """As exactly as a step of Newton's method needs."""
-        return _solved(times, right, _STEP_RESIDUAL, _ROUNDING * np.sqrt(abs(self.value)))
+        size = np.sqrt(abs(self.value))
+        return _solved(times, right, np.clip(np.linalg.norm(right) / size, *_STEP_RESIDUALS), _ROUNDING * size)
 
     def whitened(self, vectors: np.ndarray) -> np.ndarray:
-        return self._projected(self._units * vectors)
+        scaled = self._units * vectors
+        if len(self._normals):
+            scaled -= np.dot(self._normals.T, self._normals @ scaled)
+        return scaled
 
     def unwhitened(self, vectors: np.ndarray) -> np.ndarray:
-        return self._units * self._projected(vectors)
+        return self._units * vectors
 
     def times(self, vectors: np.ndarray) -> np.ndarray:
         """The whitened U times (effects, width). A single factor's is diagonal, and needs no pass."""
-        moves, absorption = self.unwhitened(vectors), self._absorption
-        if absorption.weights is not None and len(absorption.factors) == 1:
-            product = self._diagonal[:, None] * moves
-        else:
-            padded = absorption.padded(moves)
-            total, _ = self._objective.source.fold(_PRODUCT, None, 0 * padded, jnp.asarray(padded), self._curvatures)
-            product = np.asarray(total)[: len(moves)]
-        return self.whitened(product + self._added[:, None] * moves)
-
-    def _projected(self, vectors: np.ndarray) -> np.ndarray:
-        if (weights := self._absorption.weights) is None:
-            return vectors
-        normals = (self._units[factor, 0] * weights[factor] for factor in self._absorption.factors)
-        parts = zip(normals, np.split(vectors, self._absorption.ends[1:-1]), strict=True)
-        return np.concatenate([part - np.outer(normal, normal @ part / (normal @ normal)) for normal, part in parts])
+        moves = self.unwhitened(vectors)
+        if len(self._normals) == 1:
+            return self.whitened((self._diagonal + self._added)[:, None] * moves)
+        padded = jnp.asarray(self._absorption.padded(moves))
+        total, _ = self._objective.source.fold(_PRODUCT, None, np.zeros(padded.shape), padded, self._curvatures)
+        moves *= self._added[:, None]
+        moves += np.asarray(total)[: len(moves)]
+        return self.whitened(moves)
 
 
 class _Joined(NamedTuple):
@@ -197,8 +212,7 @@ class _Joined(NamedTuple):
     expansion: _Expansion
 
     def damped_solve(self, gradient: np.ndarray) -> tuple[np.ndarray, Any]:
-        (factor, damping), expansion, size = damped_factor(self.held), self.expansion, len(self.held.dense)
-        whitening = linalg.solve_triangular(factor.lower, np.eye(size), lower=True, check_finite=False)
+        (_, whitening), expansion, size = _roots(self.held), self.expansion, len(self.held.dense)
         border = expansion.whitened(expansion.border @ whitening.T)
 
         def times(vector: np.ndarray) -> np.ndarray:
@@ -207,7 +221,7 @@ class _Joined(NamedTuple):
 
         right = np.vstack([whitening @ gradient[:size, None], expansion.whitened(gradient[size:, None])])
         found = expansion.solved(times, right)
-        return np.append(whitening.T @ found[:size], expansion.unwhitened(found[size:])), damping
+        return np.append(whitening.T @ found[:size], expansion.unwhitened(found[size:])), np.float64(0)
 
 
 def _solved(times: Callable[[np.ndarray], np.ndarray], right: np.ndarray, share: float, least: float) -> np.ndarray:
@@ -219,19 +233,10 @@ def _solved(times: Callable[[np.ndarray], np.ndarray], right: np.ndarray, share:
     return np.where(failure, np.nan, found.reshape(right.shape))
 
 
-def _outside_absorbed(model: Model, held: np.ndarray, profiled: np.ndarray) -> np.ndarray:
-    """The projection that removes any direction which the effects can imitate, so that it is exactly flat.
-
-    What the subtraction leaves of such a direction's information is rounding, which could pass for curvature.
-    """
-    kept, end = np.eye(len(held)), model.positions.shared.stop
-    if np.isfinite(profiled).all():
-        lower = damped_factor(Information(held[:end, :end]))[0].lower
-        whitening = linalg.solve_triangular(lower, np.eye(end), lower=True, check_finite=False)
-        lost, vectors = np.linalg.eigh(whitening @ (held - profiled)[:end, :end] @ whitening.T)
-        flat = vectors[:, lost > 1 - _LEAST_LEFT]
-        kept[:end, :end] -= (whitening.T @ flat) @ (lower @ flat).T
-    return kept
+def _roots(information: Information) -> tuple[np.ndarray, np.ndarray]:
+    """The Cholesky factor, damped if need be, and its inverse."""
+    lower = damped_factor(information)[0].lower
+    return lower, linalg.solve_triangular(lower, np.eye(len(lower)), lower=True, check_finite=False)
 
 
 def _add_sums(model: Model, total: _Sums, both: Array, batch: Batch, _: None) -> tuple[_Sums, Array]:

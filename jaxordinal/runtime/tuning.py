@@ -12,6 +12,7 @@ class Tuning:
         batch_rows: the most rows that one call of a fit's compiled program gets.
         wide_batch_rows: the same for a design of 65 to 639 columns.
         fine_rule_batch_rows: the same under a quadrature rule of hundreds of nodes.
+        scattering_batch_rows: the same where each call adds into a table of absorbed effects or coded columns.
         budget: bytes that one call may take for its temporaries.
         splits_evenly: whether batches are sized to fit the table, which costs a compilation for
             each size. Otherwise all have `batch_rows`, and the last is padded.
@@ -27,6 +28,7 @@ class Tuning:
     batch_rows: int
     wide_batch_rows: int
     fine_rule_batch_rows: int
+    scattering_batch_rows: int
     budget: int
     splits_evenly: bool
     threads: bool
@@ -44,6 +46,7 @@ CPU = Tuning(
     batch_rows=2**13,
     wide_batch_rows=2**11,  # Beyond 639 columns, adding up so many Hessians costs more than the cache saves.
     fine_rule_batch_rows=2**7,  # Such rules are for small tables, where padding would be most of the work.
+    scattering_batch_rows=2**15,
     budget=2**27,
     splits_evenly=False,
     threads=True,
@@ -61,6 +64,7 @@ ACCELERATOR = Tuning(
     batch_rows=2**20,
     wide_batch_rows=2**20,
     fine_rule_batch_rows=2**20,
+    scattering_batch_rows=2**20,
     budget=2**30,
     splits_evenly=True,
     threads=False,

@@ -91,7 +91,7 @@ class Resident:
         if devices.local is not None:
             advance, constants = partial(_step_on_mesh, devices.local), devices.put(constants, WHOLE)
         elif work.in_place:
-            advance = _step_in_place
+            advance = _small_step_in_place if self.batch_rows <= SMALL_BATCH else _large_step_in_place
         else:
             advance = _small_step if self.batch_rows <= SMALL_BATCH else _large_step
 
@@ -235,7 +235,8 @@ def _step(work: Pass, model: Any, total: Any, constants: Any, batch: Batch, stat
 
 _small_step = compiled(_step, static_argnums=(0, 1))
 _large_step = compiled(_step, static_argnums=(0, 1), quick=False)
-_step_in_place = compiled(_step, static_argnums=(0, 1), donate_argnums=2)
+_small_step_in_place = compiled(_step, static_argnums=(0, 1), donate_argnums=2)
+_large_step_in_place = compiled(_step, static_argnums=(0, 1), donate_argnums=2, quick=False)
 
 
 @partial(compiled, quick=False, static_argnums=(0, 1, 2))

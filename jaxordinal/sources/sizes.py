@@ -43,6 +43,8 @@ def most_rows(model: Model, tuning: Tuning, n_rows: int) -> int:
     wanted = tuning.wide_batch_rows if model.shared in _WIDE_DESIGNS else tuning.batch_rows
     if model.nodes > MOST_HERMITE_NODES:
         wanted = tuning.fine_rule_batch_rows
+    if model.absorbed:
+        wanted = tuning.scattering_batch_rows
     affordable = 2 ** max(tuning.budget // bytes_in_row(model), 16).bit_length() // 2
     return min(wanted, affordable, SMALL_BATCH if n_rows <= SMALL_DATA else wanted)
 
