@@ -8,24 +8,26 @@ from typing import Any
 import narwhals as nw
 import numpy as np
 import pandas as pd
+from scipy import sparse
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils import check_array, check_consistent_length
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from jaxordinal.api.result import Fit
+from jaxordinal.api.matrices import Slopes, fit_sparse, predict_matrix
+from jaxordinal.api.result import Fit, record_of
 from jaxordinal.api.table_to_record import fit_record
 from jaxordinal.errors import DataError, listing, warn
 from jaxordinal.frames.options import Options
 from jaxordinal.frames.tables.columns import Labels, read_labels
-from jaxordinal.frames.tables.labels import as_numbers, lookalikes, positions
+from jaxordinal.frames.tables.labels import as_numbers, lookalikes
 from jaxordinal.frames.tables.spelling import check_spelling
 from jaxordinal.frames.tables.table import Table
 from jaxordinal.model.penalty import Ridge
 
 
 class OrdinalRegression(ClassifierMixin, BaseEstimator):
-    """Ordinal regression on numeric features, for pipelines and searches.
+    """Ordinal regression on numeric features, dense or sparse, for pipelines and searches.
 
     Args:
         alpha: the ridge penalty on the slopes as they are: 1 / C of scikit-learn's logistic regression,
@@ -41,7 +43,8 @@ class OrdinalRegression(ClassifierMixin, BaseEstimator):
         levels_: the classes in the model's order.
         thresholds_: (K - 1,).
         coef_: (p,), or (K - 1, p) if any slope is cutpoint-specific.
-        fit_: the `Fit`, without its rows, for `summary` and `check_validity`.
+        fit_: the `Fit`, without its rows, for `summary` and `check_validity`. The shared slopes of a wide sparse
+            matrix are only in `coef_`.
 
     >>> OrdinalRegression().fit([[0], [1], [2], [3], [4], [5]], [1, 1, 2, 2, 3, 3]).predict([[0], [5]]).tolist()
     [1, 3]
@@ -67,13 +70,14 @@ class OrdinalRegression(ClassifierMixin, BaseEstimator):
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> "OrdinalRegression":
         """`sample_weight` holds frequencies, and a row of weight 0 is absent."""
         levels = _declared_order(y) if self.levels is None else self.levels
-        X, y = validate_data(self, X, y, dtype=np.float64, order="F")
+        X, y = validate_data(self, X, y, accept_sparse="csr", dtype=np.float64, order="F")
         if levels is None:
             check_classification_targets(y)
         self.classes_ = np.unique(y)
         levels = levels if self.levels is None else _as_seen(self.levels, self.classes_)
-        table = self._table(X)
-        names, response, weights = list(table.columns), _unused("y", table), _unused("weight", table)
+        names = self._names(X.shape[1])
+        table = pd.DataFrame() if sparse.issparse(X) else pd.DataFrame(X, columns=names, copy=False)
+        response, weights = _unused("y", names), _unused("weight", names)
         table[response], table[weights] = y, _weights(sample_weight, y)
         if table[response][table[weights] != 0].nunique() < 2:
             raise DataError("The rows of non-zero weight hold only one class, or none, but a model needs two.")
@@ -90,14 +94,25 @@ class OrdinalRegression(ClassifierMixin, BaseEstimator):
             levels = (self.classes_[np.argsort(numbers)] if has_order else self.classes_).tolist()
             options |= {} if has_order else self._without_order()
         options |= {"formula": f"{response} ~ .", "levels": levels, "weights": weights, "progress": False}
-        record = fit_record(table, {}, Options(**options, covariance="model"))
+        varying = np.isin(names, options["nonparallel"]) | (
+            options["nonparallel"] is True or options["family"] == "multinomial"
+        )
+        if options["nonparallel"] is not True:
+            options["nonparallel"] = [f"`{name}`" for name in options["nonparallel"]]
+        if sparse.issparse(X):
+            record, self._slopes = fit_sparse(
+                _canonical(X), names, varying, table, Options(**options, covariance="model")
+            )
+        else:
+            record = fit_record(table, {}, Options(**options, covariance="model"))
+            self._slopes = Slopes.of(record, varying)
 
         self.fit_ = Fit(replace(record, data=None, used=None, source=None))
         self.levels_, blueprint, found = np.array(self.fit_.levels), record.schema.blueprint, record.optimum.parameters
-        self.thresholds_, self.coef_ = found.thresholds.copy(), found.shared.copy()
-        if len(found.varying):
-            slopes = np.vstack([found.varying, np.outer(found.shared, np.ones_like(found.thresholds))])
-            self.coef_ = slopes[positions(pd.Index(names), blueprint.column_names)].T
+        self.thresholds_, self.coef_ = found.thresholds.copy(), self._slopes.shared.copy()
+        if varying.any():
+            self.coef_ = np.outer(np.ones_like(found.thresholds), self.coef_)
+            self.coef_[:, varying] = found.varying.T
         self._columns = blueprint.response.places(self.classes_)
         if (twins := pd.Index(self._columns).duplicated(keep=False)).any():
             raise DataError(
@@ -114,8 +129,8 @@ class OrdinalRegression(ClassifierMixin, BaseEstimator):
     def predict_proba(self, X: Any) -> np.ndarray:
         """(n, classes). It raises `CrossingError` at a row where cutpoint-specific slopes make curves cross."""
         check_is_fitted(self)
-        X = validate_data(self, X, dtype=np.float64, order="F", reset=False)
-        return self.fit_.predict(self._table(X)).to_numpy()[:, self._columns]
+        X = validate_data(self, X, accept_sparse="csr", dtype=np.float64, reset=False)
+        return predict_matrix(record_of(self.fit_), self._slopes, _canonical(X))[:, self._columns]
 
     def predict(self, X: Any) -> np.ndarray:
         """The most probable class."""
@@ -125,25 +140,27 @@ class OrdinalRegression(ClassifierMixin, BaseEstimator):
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.classifier_tags.poor_score = True  # scikit-learn's checks score it on classes that have no order.
+        tags.input_tags.sparse = True
         return tags
 
-    def _table(self, X: np.ndarray) -> pd.DataFrame:
+    def _names(self, count: int) -> list[str]:
         """Features keep their names if a formula can hold them."""
         names = list(getattr(self, "feature_names_in_", ()))
         if not names or len(set(names)) < len(names) or not all(map(_is_usable, names)):
-            names = [f"x{position}" for position in range(X.shape[1])]
-        return pd.DataFrame(X, columns=names, copy=False)
+            names = [f"x{position}" for position in range(count)]
+        return names
 
     def _varying(self, names: list[str]) -> Any:
+        """True for all, or else their names."""
         if isinstance(self.nonparallel, bool | np.bool_):
-            return self.nonparallel
+            return True if self.nonparallel else []
         if isinstance(self.nonparallel, Mapping):
             raise DataError("nonparallel must be True or a list of features, not a mapping.")
         known = dict(zip(getattr(self, "feature_names_in_", names), names, strict=True)) | dict(enumerate(names))
         chosen = [self.nonparallel] if np.isscalar(self.nonparallel) else list(self.nonparallel)
         if odd := [feature for feature in chosen if isinstance(feature, bool | np.bool_) or feature not in known]:
             raise DataError(f"nonparallel names {listing(odd)}, which is not the name or the position of a feature.")
-        return [f"`{known[feature]}`" for feature in chosen]
+        return [known[feature] for feature in chosen]
 
     def _without_order(self) -> dict[str, Any]:
         """scikit-learn requires a classifier to take any words, and their alphabetical order would mean nothing."""
@@ -214,8 +231,17 @@ def _is_usable(name: str) -> bool:
     return name == name.strip() and name.isprintable() and not {"`", "\\"} & set(name) and any(map(str.isalpha, name))
 
 
-def _unused(name: str, table: pd.DataFrame) -> str:
-    return _unused(f"{name}_", table) if name in table else name
+def _unused(name: str, names: list[str]) -> str:
+    return _unused(f"{name}_", names) if name in names else name
+
+
+def _canonical(X: Any) -> Any:
+    """A sparse matrix as a CSR array without repeated entries. The caller's is not changed."""
+    if not sparse.issparse(X):
+        return X
+    matrix = sparse.csr_array(X, copy=not X.has_canonical_format)
+    matrix.sum_duplicates()
+    return matrix
 
 
 def _weights(sample_weight: Any, y: np.ndarray) -> np.ndarray:

@@ -70,7 +70,9 @@ def test_thresholds_are_those_of_the_mean_effect_with_its_error():
 def test_jackknife_is_near_that_of_real_refits(cluster):
     frame = panel(n=3000)
     fit = jo.fit("y ~ x + z", frame, absorb="g", cluster=cluster)
-    moves = [jo.fit("y ~ x + z", frame[frame[cluster] != at], absorb="g").params - fit.params for at in set(frame[cluster])]
+    moves = [
+        jo.fit("y ~ x + z", frame[frame[cluster] != at], absorb="g").params - fit.params for at in set(frame[cluster])
+    ]
     errors = np.sqrt(np.square(moves).sum(0) * (1 - 1 / len(moves)))
     assert_allclose(fit.se[3:], errors[3:], rtol=0.02)
 
@@ -106,7 +108,9 @@ def test_tests_and_intervals_equal_the_dense_ones():
     assert_allclose(jo.residuals(fit), jo.residuals(dense), atol=1e-7)
 
 
-@pytest.mark.parametrize(("family", "link"), [("cumulative", "probit"), ("continuation", "cloglog"), ("adjacent", "logit")])
+@pytest.mark.parametrize(
+    ("family", "link"), [("cumulative", "probit"), ("continuation", "cloglog"), ("adjacent", "logit")]
+)
 def test_levels_at_one_end_have_infinite_effects(family, link, tmp_path):
     frame = panel()
     frame.loc[frame.g == 3, "y"], frame.loc[frame.g == 4, "y"] = 0, 3
@@ -121,7 +125,12 @@ def test_levels_at_one_end_have_infinite_effects(family, link, tmp_path):
     assert "(1 | g)" in text
     new = pd.DataFrame({"x": 0.0, "z": 2.0, "arm": "a", "g": [3, 4, 3, 99], "h": [0, 0, 2, 0]})
     fit.save(tmp_path / "fit.json")
-    for each in (fit, jo.load(tmp_path / "fit.json"), jo.load(tmp_path / "fit.json", frame), pickle.loads(pickle.dumps(fit))):
+    for each in (
+        fit,
+        jo.load(tmp_path / "fit.json"),
+        jo.load(tmp_path / "fit.json", frame),
+        pickle.loads(pickle.dumps(fit)),
+    ):
         assert_array_equal(each.predict(new, on_unknown="nan"), [[1, 0, 0, 0], [0, 0, 0, 1], *[[np.nan] * 4] * 2])
         assert each.n_params == fit.n_params
     with pytest.raises(jo.DataError, match="'g' has 99"):
@@ -134,7 +143,9 @@ def test_the_rows_that_drop_out_are_those_that_a_linear_programme_separates(seed
     n, sizes = rng.integers(15, 400), rng.integers(3, 9, 2)
     first = rng.integers(sizes[0], size=n)
     second = (first + rng.integers(2, size=n)) % sizes[1]
-    y = np.digitize(3 * rng.normal(size=sizes[0])[first] + 3 * rng.normal(size=sizes[1])[second] + rng.normal(size=n), [0, 0.1])
+    y = np.digitize(
+        3 * rng.normal(size=sizes[0])[first] + 3 * rng.normal(size=sizes[1])[second] + rng.normal(size=n), [0, 0.1]
+    )
     design = Design(n, absorbed=[Grouping(first, sizes[0], []), Grouping(second, sizes[1], [])])
     z = np.hstack([np.eye(sizes[0])[first], np.eye(sizes[1])[second]])
     # Each row's gain, up to 1, is at most its move towards its own end. A middle row may not move.

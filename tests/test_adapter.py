@@ -51,7 +51,7 @@ def round_trip(name, **arguments):
 
 def test_every_reliance_has_its_test():
     named = re.findall(r"^- (\w+):", adapter.__doc__, re.MULTILINE)
-    assert len(named) == 21
+    assert len(named) == 24
     assert not [name for name in named if f"test_{name}" not in globals()]
 
 
@@ -237,3 +237,28 @@ def test_structure():
 def test_dummy_names():
     expected = [adapter.INTERCEPT_NAME, adapter.dummy_name("arm", "b"), adapter.dummy_name("arm", "c")]
     assert list(model_matrix("arm", pd.DataFrame(VALUES)).columns) == expected
+
+
+def test_encode_hook(monkeypatch):
+    monkeypatch.setattr("jaxordinal.frames.formula.adapter.encoder.MOST_DENSE_DUMMIES", 1)
+    _, columns = learn("1 + C(arm) + C(arm, contr.sum)")
+    kinds = [{type(column).__name__ for column in found} for found in columns.values()]
+    assert kinds == [{"ndarray"}, {"CodedColumn"}, {"ndarray"}]
+
+
+def test_product_order(monkeypatch):
+    monkeypatch.setattr("jaxordinal.frames.formula.adapter.encoder.MOST_DENSE_DUMMIES", 1)
+    text = "arm:poly(x, 2):C(x > 4)"
+    encoder, columns = learn(text)
+    expected = model_matrix(f"0 + {text}", pd.DataFrame(VALUES))
+    assert list(encoder.names.values()) == [list(expected.columns)]
+    assert_allclose(np.array(*columns.values()).T, expected)
+
+
+def test_combine_hook():
+    class Joining(PandasMaterializer):
+        @PandasMaterializer.override
+        def _combine_columns(self, cols, spec, drop_rows):
+            return dict(cols)
+
+    assert list(Joining(pd.DataFrame(VALUES)).get_model_matrix(Formula("x")).__wrapped__) == ["Intercept", "x"]

@@ -39,7 +39,9 @@ def ratings(design, seed=0):
     anywhere = rng.integers(ITEMS, size=ROWS)
     near = {"weakly connected": user % 30 * 5 + anywhere % 5, "nearly nested": user % ITEMS}.get(design, anywhere)
     item = np.where(rng.random(ROWS) < 0.01, anywhere, near)
-    frame = pd.DataFrame({"user": user, "item": item, "x": rng.normal(size=ROWS), "trait": rng.normal(size=ITEMS)[item]})
+    frame = pd.DataFrame(
+        {"user": user, "item": item, "x": rng.normal(size=ROWS), "trait": rng.normal(size=ITEMS)[item]}
+    )
     frame = frame.assign(genre=item % 12, week=rng.integers(3, size=ROWS))
     effects = rng.normal(size=(4, USERS))
     latent = frame.x + 0.5 * frame.trait + effects[0, user] + 0.8 * effects[1, item] + rng.logistic(size=ROWS)
@@ -89,7 +91,9 @@ def test_tools_work_on_an_iterative_fit(iterative, tmp_path):
     frame = ratings("well mixed")
     exact, found = jo.fit(TWO, frame, quadrature=1), iterative(jo.fit, TWO, frame, quadrature=1)
     names = ["trait", "sd(Intercept | item)"]
-    assert_allclose(found.confint(method="profile", names=names), exact.confint(method="profile", names=names), atol=5e-3)
+    assert_allclose(
+        found.confint(method="profile", names=names), exact.confint(method="profile", names=names), atol=5e-3
+    )
     assert_allclose(jo.term_tests(found, "lr").statistic, jo.term_tests(exact, "lr").statistic, rtol=0.01)
     tests = [jo.proportional_odds_test(fit).statistic for fit in (found, exact)]
     assert_allclose(*tests, rtol=0.02)
@@ -103,7 +107,9 @@ def test_compare_allows_for_the_error_of_the_log_likelihood(iterative):
     small = iterative(jo.fit, TWO, frame, quadrature=1)
     fits = small, iterative(small.update, nonparallel="x")
     assert jo.compare(*fits).loglik_error.tolist() == [fit.loglik_error for fit in fits]
-    table = jo.compare(*(jo.Fit(replace(f._record, optimum=replace(f._record.optimum, loglik_error=0.5))) for f in fits))
+    table = jo.compare(
+        *(jo.Fit(replace(f._record, optimum=replace(f._record.optimum, loglik_error=0.5))) for f in fits)
+    )
     error, row = 2 * np.hypot(0.5, 0.5), table.loc[1]
     draws = np.random.default_rng(0)
     simulated = draws.chisquare(row.df, 10**6) + error * draws.normal(size=10**6) >= row.statistic

@@ -343,3 +343,10 @@ def test_a_main_effect_is_tested_apart_from_its_interactions(method):
     if method == "lr":
         small, large = (jo.fit(f"y ~ arm * z{more}", data) for more in ("", " + flag"))
         assert found.statistic["flag"] == pytest.approx(2 * (large.loglik - small.loglik), abs=1e-6)
+
+
+def test_bootstrap_of_many_columns_does_not_hang():
+    """Batched factorisations of this size made XLA's threads all wait for each other."""
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame(rng.normal(size=(5000, 48))).add_prefix("x").assign(y=rng.integers(4, size=5000))
+    assert jo.bootstrap(jo.fit("y ~ .", frame), 12, seed=0).n_failed == 0

@@ -79,9 +79,7 @@ def _blurred(tail: Callable[[float], float], ratio: float, error: float) -> floa
 def _size(record: Record) -> int:
     """The parameters, with the cutpoints that a fit to ranges merged. They were free, and came out equal."""
     censoring = record.schema.blueprint.response.censoring
-    return record.n_params + (censoring.merged if censoring else 0) * (
-        1 + len(record.optimum.parameters.varying)
-    )
+    return record.n_params + (censoring.merged if censoring else 0) * (1 + len(record.optimum.parameters.varying))
 
 
 def _added_slopes(small: Record, large: Record) -> Hypothesis | None:

@@ -68,7 +68,7 @@ def predict(record: Record, table: Table, request: Request) -> Any:
             return pd.Series(values, table.index, name=response.name)
         return as_levels(response, np.nan_to_num(values, nan=-1).astype(int), table.index)
 
-    lines = [labelled(values) for values in _lines(summaries, response, request)]
+    lines = [labelled(values) for values in predicted_lines(summaries, response, request)]
     return lines[0] if interval is None else pd.concat(lines, axis=1, keys=["estimate", "lower", "upper"])
 
 
@@ -149,7 +149,7 @@ def _with_intervals(record: Record, latent: Latent, kind: str, random: str, leve
     return Summaries(latent, record.optimum.covariance, level)
 
 
-def _lines(summaries: Summaries, response: Response, request: Request) -> np.ndarray:
+def predicted_lines(summaries: Summaries, response: Response, request: Request) -> np.ndarray:
     """The estimate and any bounds, for the declared levels. Only the seen ones are modelled."""
     seen, kind, q = response.seen, request.kind, request.q
     if kind == "class":

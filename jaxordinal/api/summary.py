@@ -152,7 +152,11 @@ def _equation(schema: Schema) -> str:
     blueprint = schema.blueprint
     parts = {"alpha_j": True, "x'beta_j" if blueprint.varying.names else "x'beta": blueprint.terms}
     predictor = " - ".join(
-        part for part, used in (parts | {"z'b": blueprint.factors, "absorbed": blueprint.absorbed, "offset": blueprint.offset}).items() if used
+        part
+        for part, used in (
+            parts | {"z'b": blueprint.factors, "absorbed": blueprint.absorbed, "offset": blueprint.offset}
+        ).items()
+        if used
     )
     predictor = f"({predictor}) / exp(s'gamma)" if blueprint.scale.names else predictor
     effects = ", b ~ N(0, G)" if blueprint.factors else ""

@@ -39,7 +39,7 @@ _KEEPING_COLUMNS = {"link", "thresholds", "nonparallel", "quadrature", "valid_on
 
 
 def fit_record(data: Any, caller: Mapping[str, Any], options: Options) -> Record:
-    return _fitted(*_prepared(data, caller, options))
+    return fitted(*prepared(data, caller, options))
 
 
 def refit(
@@ -69,13 +69,13 @@ def refit(
         data = record.held_source if changes.get("data") is None else changes["data"]
         # A new formula means what the caller's names mean now, and an old one what they meant then.
         layers = [dict(blueprint.shared.context), dict(caller or {})]
-        options, read = _prepared(
+        options, read = prepared(
             data, ChainMap(*(layers[::-1] if changes.keys() & {"formula", "scale"} else layers)), options
         )
     if bins is not None:
         merged = replace(read.blueprint, response=read.blueprint.response.merged(bins))
         read = read._replace(blueprint=merged, rows=read.rows.with_merged_levels(bins))
-    return _fitted(options, read)
+    return fitted(options, read)
 
 
 class _Read(NamedTuple):
@@ -89,7 +89,7 @@ class _Read(NamedTuple):
     devices: Devices
 
 
-def _prepared(data: Any, caller: Mapping[str, Any], options: Options) -> tuple[Options, _Read]:
+def prepared(data: Any, caller: Mapping[str, Any], options: Options) -> tuple[Options, _Read]:
     options, devices = _agreed(options)
     source = _opened(data, devices, options.progress)
     if isinstance(source, Files):
@@ -101,7 +101,7 @@ def _prepared(data: Any, caller: Mapping[str, Any], options: Options) -> tuple[O
         blueprint, rows, selection = learn(plan, plan.select(source))
         cells = Cells.of(options.survey, source, selection)
         rows = with_sampling(options, rows, selection, cells, [factor.name for factor in blueprint.factors])
-        devices.agree("tables", partial(_digest, rows), "Pass each the whole table, or its own Parquet files.")
+        devices.agree("tables", lambda: digest(rows.arrays()), "Pass each the whole table, or its own Parquet files.")
         read = _Read(blueprint, rows, selection.tally, selection.table, source, devices)
     return options, read
 
@@ -143,7 +143,7 @@ def _check_streams(options: Options) -> None:
         raise DataError("optimizer= runs in one compiled loop, which cannot read files. Leave it out.")
 
 
-def _fitted(options: Options, read: _Read) -> Record:
+def fitted(options: Options, read: _Read) -> Record:
     schema, devices = Schema(replace(options, optimizer=None, mesh=None), read.blueprint), read.devices
     if options.absorb and options.optimizer is not None:
         raise DataError("optimizer= runs in one compiled loop, which cannot find absorbed effects. Leave it out.")
@@ -165,13 +165,6 @@ def caller_names() -> Mapping[str, Any]:
     """What the code that called this function's caller can see, which a formula may use."""
     frame = sys._getframe(2)
     return ChainMap(dict(frame.f_locals), frame.f_globals)
-
-
-def _digest(rows: Problem) -> bytes:
-    design = rows.design
-    arrays = [rows.y, rows.top, rows.weights, rows.clusters, *rows.replicates, design.offset, *design.columns]
-    arrays += [grouping.index for grouping in (*design.groupings, *design.absorbed)]
-    return digest(array for array in arrays if array is not None)
 
 
 def _solve(

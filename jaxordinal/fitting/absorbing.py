@@ -55,7 +55,9 @@ def support_of(problem: Problem) -> Support:
             if of_first.any() or of_second.any():
                 rows = rows & (of_first[first.index] == of_second[second.index])
         if rows.sum() == count:
-            return Support(rows, [np.where(kept, 0, limit) for kept, limit in zip(finite, limits, strict=True)], components)
+            return Support(
+                rows, [np.where(kept, 0, limit) for kept, limit in zip(finite, limits, strict=True)], components
+            )
 
 
 def count_free(limits: Sequence[np.ndarray], components: Sequence[tuple[np.ndarray, np.ndarray]]) -> int:
@@ -77,7 +79,7 @@ def _components(first: Grouping, second: Grouping, up: np.ndarray, down: np.ndar
     """Those of a sample of the rows are merged into single nodes, and the rows between these then finish the job."""
     from scipy.sparse.csgraph import connected_components  # Slow to import, and seldom needed.
 
-    labels = np.arange(count := first.size + second.size, dtype=np.int32)
+    labels: np.ndarray = np.arange(count := first.size + second.size, dtype=np.int32)
     for step in dict.fromkeys([max(len(up) // (_SAMPLED_ROWS * count), 1), 1]):
         left, right = labels[first.index[::step]], labels[first.size :][second.index[::step]]
         apart = np.flatnonzero(left != right)

@@ -71,6 +71,6 @@ def descend_by_gradients(
         if not minimum.warm.age or status in (NewtonStatus.RUNNING, NewtonStatus.NOT_FINITE):
             break
         if not left:
-            minimum = minimum._replace(state=minimum.state._replace(status=np.int32(NewtonStatus.STALLED)))
+            minimum = minimum._replace(state=minimum.state._replace(status=0 * status + NewtonStatus.STALLED))
         start, warm = minimum.params, minimum.warm._replace(age=_OLDEST)
     return minimum._replace(warm=minimum.warm.secant.warm, steps=steps)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from scipy.linalg import lapack
 
 from jaxordinal.kernels.arrays import matmul
 from jaxordinal.model.model import Model
@@ -21,13 +22,14 @@ _MOVE_POWER = 0.25  # 1e-4. A flat eigenvector is known far better than this, so
 _SOFTEST = 1e-6  # Of the largest diagonal entry. A smaller one is not scaled up, so it can show as flat.
 _RESIDUAL_MARGIN = 100  # How far a curvature must exceed the gradient that is left, to be more than its effect.
 _GENERIC_DIRECTIONS = 16
+_MANY_PARAMETERS = 100
 # A variance of 0 is moved by no direction at first order.
 # Its usual move is then below 1e-9, and one below 1e-12 is rounding.
 _AT_REST_POWER, _ROUNDING_POWER = 0.57, 0.77
 
 
 class Curvature(NamedTuple):
-    """The eigenvectors of the information, once any band is eliminated. It holds NumPy or JAX arrays.
+    """Directions that diagonalise the information, once any band is eliminated. It holds NumPy or JAX arrays.
 
     Attributes:
         directions: (size, m), along which the information is `values`, in rising order.
@@ -60,9 +62,10 @@ class Curvature(NamedTuple):
         # Scaled to a unit diagonal, a stiff parameter does not make the others look flat.
         largest = diagonal.max(initial=tiny)
         units = xp.sqrt(xp.maximum(diagonal, _SOFTEST * largest))
-        values, vectors = xp.linalg.eigh(dense / units[None] / units[:, None])
+        least_firm = xp.maximum(eps**_FLAT_POWER, _RESIDUAL_MARGIN * residual / largest)
+        values, vectors = _diagonalised(dense / units[None] / units[:, None], least_firm)
         vectors = vectors / units[:, None]
-        firm = values > xp.maximum(eps**_FLAT_POWER, _RESIDUAL_MARGIN * residual / largest)
+        firm = values > least_firm
         variances = (vectors**2 / xp.where(firm, values, xp.inf)[None]).sum(1)
         condition = xp.where(firm.all(), largest * variances.max(initial=0), xp.inf)
         if band is not None:  # The thresholds follow each direction, to stay at their best.
@@ -82,6 +85,19 @@ class Curvature(NamedTuple):
         directions = self.directions[:, ~self.firm] if xp is np else self.directions
         directions = directions / xp.linalg.norm(directions, axis=0, keepdims=True)
         return directions if xp is np else xp.where(self.firm[None], 0, directions)
+
+
+def _diagonalised(matrix: Any, least_firm: Any) -> tuple[Any, Any]:
+    """The eigenvalues and vectors. If a large matrix is surely firm, its Cholesky factor gives directions sooner."""
+    if (
+        isinstance(matrix, np.ndarray)
+        and len(matrix) > _MANY_PARAMETERS
+        and (factor := factorize(Information(matrix))).firmness > 0
+    ):
+        directions = lapack.dtrtri(factor.lower, lower=True, overwrite_c=True)[0].T
+        if least_firm * np.einsum("ij,ij", directions, directions) < 1:  # The inverse's trace bounds its eigenvalues.
+            return np.ones(len(matrix)), directions
+    return namespace(matrix).linalg.eigh(matrix)
 
 
 def moved_by(model: Model, scaling: Scaling, params: Any, directions: Any, share: float | None = None) -> Any:

@@ -27,7 +27,7 @@ from jaxordinal.model.predictors import ordered_rows, touched_predictors
 from jaxordinal.model.scaling import Parameters, Scaling
 from jaxordinal.optim.implicit import implicit_solution
 from jaxordinal.optim.information import Information, factorize
-from jaxordinal.optim.mapping import mapped_few_at_a_time
+from jaxordinal.optim.mapping import mapped_few_at_a_time, most_mapped
 from jaxordinal.runtime.tuning import Tuning
 from jaxordinal.sources.arrays import Arrays, Observations, as_batch
 from jaxordinal.sources.source import add_trees
@@ -75,8 +75,8 @@ class Estimator:
     axes: tuple[Any, ...]
 
     def fit(self, given: Observations, ridge: Ridge | None) -> TracedFit:
-        model, mapped_rows = self.model, self.tuning.mapped_rows
-        search = mapped_few_at_a_time(self._search, mapped_rows and max(mapped_rows // len(given.x), 1))
+        model = self.model
+        search = mapped_few_at_a_time(self._search, most_mapped(self.tuning, len(given.x), model.size))
         found: _Found = search(*jax.lax.stop_gradient((given, ridge)))
         converged, scaling = found.status == Status.CONVERGED.value, found.scaling
 

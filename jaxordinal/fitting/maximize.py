@@ -117,7 +117,7 @@ def _solved(task: Task, counts: Any, start: Any, *, scaled_by: Rows, stretch: An
     """One solve. Python stops at the first failure, while a traced fit goes on and reports it at the end."""
     model, rows, devices = task.model, task.rows, task.devices
     batch_rows = most_rows(model, devices.tuning, rows.n_rows // devices.count)
-    sample = rows.sample(batch_rows)
+    sample = rows if model.entries else rows.sample(batch_rows)  # A sample would lack some of a factor's levels.
     scaling, dependent = choose_scaling(
         scaled_by, sample if scaled_by is rows else scaled_by.sample(batch_rows), task.penalty, counts.sum()
     )

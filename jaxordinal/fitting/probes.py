@@ -37,7 +37,9 @@ def with_enough_probes(search: Search, solution: Solution) -> tuple[Solution, Se
         costs: Any = Costs.of(search.task.problem.design)
         start = np.full_like(minimum.params, np.nan) if failure else minimum.params
         if wanted <= _MOST_PROBES and costs.favour_probes(wanted):
-            search = replace(search.with_probes(WIDTH * math.ceil(wanted / WIDTH)), guide=minimum.evaluation.information)
+            search = replace(
+                search.with_probes(WIDTH * math.ceil(wanted / WIDTH)), guide=minimum.evaluation.information
+            )
             solution = solve(search, start, minimum.warm)
         elif math.isfinite(costs.exact):
             search = replace(search, guide=None).with_model(replace(search.model, iterative=False))
@@ -50,7 +52,7 @@ def with_enough_probes(search: Search, solution: Solution) -> tuple[Solution, Se
     return solution, search
 
 
-def final_value(search: Search, minimum: Minimum) -> tuple[float, float, Any]:
+def final_value(search: Search, minimum: Minimum) -> tuple[Any, float, Any]:
     """The objective at its minimum, the standard error of that, and the modes."""
     value, modes = minimum.state.value, minimum.warm
     if not search.model.iterative:

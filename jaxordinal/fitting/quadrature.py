@@ -76,7 +76,9 @@ def _climbed(
             return solution, search
         if not finer:
             status = Status.RUNAWAY if ladder is _LADDERS[1] else Status.UNSETTLED
-            return solution.failed(FitFailure(status, factors or [0], f"Quadrature has not settled at {nodes} nodes")), search
+            return solution.failed(
+                FitFailure(status, factors or [0], f"Quadrature has not settled at {nodes} nodes")
+            ), search
         search, modes = _with_nodes(search, solution, finer[0], keep=True)
         search, start, modes = _start(search, solution, sharpness, modes)
         search = replace(search, give_up=partial(_has_outgrown, search.model, factors))

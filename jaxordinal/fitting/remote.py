@@ -6,7 +6,7 @@ only in units that those rows set. A remote row that contradicts the slope holds
 """
 
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from operator import or_
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ import numpy as np
 from jaxordinal.fitting.standardizing import median
 from jaxordinal.likelihood.derivatives import losses
 from jaxordinal.model.batch import Batch
+from jaxordinal.model.coding import CodedColumn, has_codes
 from jaxordinal.model.model import Model
 from jaxordinal.model.predictors import touched_predictors
 from jaxordinal.model.scaling import Scaling
@@ -42,15 +43,26 @@ class Fences(NamedTuple):
         columns, present, xp = outline.design.location, outline.frequencies != 0, namespace(outline.y)
         if not len(columns):
             return cls.none(0, outline.frequencies.dtype)
-        medians = by_column(lambda column: median(1.0 * column, present), columns)
-        # Rows at the median are left out, or a column that is mostly zeros would have no typical distance.
-        typical = by_column(lambda column, at: median(abs(column - at), present & (column != at)), columns, medians)
+
+        def middle(column: Any) -> Any:
+            return 0.0 if isinstance(column, CodedColumn) else median(1.0 * column, present)
+
+        def usual(column: Any, at: Any) -> Any:
+            # Rows at the median are left out, or a column that is mostly zeros would have no typical distance.
+            distances, counted = _distances(column, at, present)
+            return median(distances, counted & (distances != 0))
+
+        medians = by_column(middle, columns)
+        typical = by_column(usual, columns, medians)
 
         def farthest(part: Problem) -> Any:
-            counted = part.frequencies != 0
-            return by_column(
-                lambda column, at: xp.where(counted, abs(column - at), 0).max(), part.design.location, medians
-            )
+            there = part.frequencies != 0
+
+            def of_column(column: Any, at: Any) -> Any:
+                distances, counted = _distances(column, at, there)
+                return xp.where(counted, distances, 0).max()
+
+            return by_column(of_column, part.design.location, medians)
 
         return cls(medians, typical, rows.reduce(farthest, xp.maximum))
 
@@ -104,9 +116,28 @@ class Fences(NamedTuple):
     def _without(self, columns: Any, part: Problem) -> Problem:
         """A remote row stays, so that its group does, but at the medians and with no weight."""
         xp, remote = namespace(part.y), (self._beyond(part) & columns[:, None]).any(0)
-        location = by_column(lambda column, at: xp.where(remote, at, column), part.design.location, self.medians)
-        design, weights = part.design.with_location(joined(location)), xp.where(remote, 0, part.frequencies)
+        if has_codes(given := part.design.location):
+            emptied = cache(
+                lambda coding: replace(coding, codes=[np.where(remote, -1, codes) for codes in coding.codes])
+            )
+            location = [
+                CodedColumn(emptied(column.coding), column.position)
+                if isinstance(column, CodedColumn)
+                else np.where(remote, at, column)
+                for column, at in zip(given, self.medians, strict=True)
+            ]
+        else:
+            location = joined(by_column(lambda column, at: xp.where(remote, at, column), given, self.medians))
+        design, weights = part.design.with_location(location), xp.where(remote, 0, part.frequencies)
         return replace(part, design=design, y=xp.where(remote, 0, part.y), weights=weights)
+
+
+def _distances(column: Any, median: Any, present: Any) -> tuple[Any, Any]:
+    """From the median, and which count. A coded column's is taken as 0, so its entries and one 0 stand for all."""
+    if not isinstance(column, CodedColumn):
+        return abs(column - median), present
+    rows, values = column.entries
+    return np.append(np.abs(values), 0), np.append(present[rows], True)
 
 
 @partial(small_program, static_argnums=0)

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxordinal.fitting.constraints import Region, as_oracle, observed_region, rows_oracle, rows_region
 from jaxordinal.fitting.by_gradients import descend_by_gradients, slack_of
+from jaxordinal.fitting.constraints import Region, as_oracle, observed_region, rows_oracle, rows_region
 from jaxordinal.fitting.standardizing import internal_penalty
 from jaxordinal.fitting.task import Task
 from jaxordinal.likelihood.absorbed import Absorption
@@ -21,6 +21,7 @@ from jaxordinal.optim.information import Information
 from jaxordinal.optim.loops import Evaluate, Minimum, minimize
 from jaxordinal.runtime.devices import check_memory
 from jaxordinal.sources.choice import Rows, kept_source_of, source_of, suits
+from jaxordinal.sources.packing import keeps_codes
 from jaxordinal.sources.resident import Resident, Streamed
 from jaxordinal.sources.source import Source
 
@@ -48,6 +49,8 @@ class Search:
     @classmethod
     def of(cls, task: Task, scaling: Scaling, counts: Any = None, sample: Rows | None = None) -> "Search":
         """An earlier fit's `scaling` keeps its parameters meaningful, and lets its packed rows serve again."""
+        if task.model.entries and not keeps_codes(scaling, task.model.varying):
+            task = replace(task, model=replace(task.model, entries=0))
         source = kept_source_of(task.model, task.rows, scaling, task.devices)
         objective = _objective(task, source, internal_penalty(task.penalty, task.model, task.rows, scaling))
         counts = task.rows.counts() if counts is None else counts
@@ -140,7 +143,7 @@ def _objective(task: Task, source: Source, penalty: Penalty | None) -> Objective
 def _absorption(task: Task) -> Absorption:
     problem = task.problem
     if (features := problem.design.features) is not None:
-        absorption = Absorption(np.array([0, features.shape[1]]), None, task.penalty.slopes)  # type: ignore[attr-defined]
+        absorption = Absorption(np.array([0, len(features.costs)]), None, task.penalty.slopes * features.costs)  # type: ignore[attr-defined]
     else:
         weights = [np.bincount(factor.index, problem.weights, factor.size) for factor in problem.design.absorbed]
         absorption = Absorption(np.cumsum([0, *map(len, weights)]), np.concatenate(weights).astype(float))

@@ -9,24 +9,27 @@ It is asked only of a fit that failed or looks flat, so an ordinary fit pays not
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from scipy import sparse
 
 from jaxordinal.fitting.constraints import Region, as_oracle
+from jaxordinal.model.coding import as_sparse, codings_in, numbers_held
 from jaxordinal.model.model import Model
-from jaxordinal.model.scaling import Scaling
+from jaxordinal.model.scaling import Basis, Scaling
 from jaxordinal.sources.choice import Rows
-from jaxordinal.sources.packing import slabs
+from jaxordinal.sources.packing import spans
 from jaxordinal.sources.problem import Problem
 
-Violations = tuple[np.ndarray, np.ndarray, np.ndarray]  # Some rows' smallest margins, columns and responses' ends.
+Violations = tuple[np.ndarray, Any, np.ndarray]  # Some rows' smallest margins, columns and responses' ends.
 _TOLERANCE = 1e-8  # Of a margin, in standardised columns. It is ten times what the solver is asked for.
 _LEAST_GAIN = 1e-6  # A gain, or a slope of a direction, that the tolerance could not account for.
 _NEW_CONSTRAINTS = 2000
 _MAX_ROUNDS = 500
 _MAX_DIRECTIONS = 6
+_SLAB_NUMBERS = 2**21
 
 
 def separating_columns(
@@ -43,7 +46,9 @@ def separating_columns(
         return []
     q = 0 if parallel else model.varying
     model = replace(model, varying=q, shared=len(columns) - q, scale=0, random=())
-    scaling = replace(scaling, location=scaling.location._replace(rotation=None))
+    # Coded columns stay sparse. The thresholds can take up the shift that centring them would make.
+    centre = np.where(np.isin(np.arange(len(columns)), codings_in(columns)[0]), scaling.location.centre, 0)
+    scaling = replace(scaling, location=Basis(centre, scaling.location.spread))
     program = _Program(model, data, regions if q else (), scaling)
 
     # The direction is sparse, so look again without its columns for any others.
@@ -96,18 +101,19 @@ class _Program:
 
     def _survey(self, part: Problem) -> tuple[np.ndarray, float]:
         """The sum of all margins, and the largest entry of a column."""
-        sums = [(self._constraints(x, y).sum(0), np.abs(x).max()) for x, y in self._slabs(part)]
+        sums = [(self._constraints(x, y).sum(0), abs(x).max()) for x, y in self._slabs(part)]
         return sum((gain for gain, _ in sums), np.zeros(self._model.size)), max((r for _, r in sums), default=0)
 
     def _violated(self, direction: np.ndarray) -> sparse.csr_array:
         def thinned(*found: Violations) -> Violations:
             # The worst rows alone would all push the same way, so take them from the whole range.
-            margins, x, y = map(np.concatenate, zip(*found, strict=True))
+            every_margin, every_x, every_y = zip(*found, strict=True)
+            margins, x, y = np.concatenate(every_margin), sparse.vstack(every_x, "csr"), np.concatenate(every_y)
             rows = np.flatnonzero(margins < -_TOLERANCE)
             rows = rows[np.argsort(margins[rows])][:: 1 + len(rows) // (_NEW_CONSTRAINTS + self._model.cutpoints)]
             return margins[rows], x[rows], y[rows]
 
-        def in_slab(x: np.ndarray, y: np.ndarray) -> Violations:
+        def in_slab(x: Any, y: np.ndarray) -> Violations:
             return thinned(((self._constraints(x, y) @ direction).reshape(len(y), -1).min(1), x, y))
 
         _, x, y = self._data.reduce(lambda part: thinned(*(in_slab(*slab) for slab in self._slabs(part))), thinned)
@@ -115,26 +121,29 @@ class _Program:
         candidates = sparse.vstack([self._constraints(x, y), *gaps], format="csr")
         return candidates[candidates @ direction < -_TOLERANCE]
 
-    def _slabs(self, part: Problem) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Standardised columns (rows, c), and the lowest and highest level of each response (rows, 2)."""
+    def _slabs(self, part: Problem) -> Iterator[tuple[Any, np.ndarray]]:
+        """Standardised columns as a sparse matrix (rows, c), and the lowest and highest level of each response (rows, 2)."""
         part = part if part.weights is None or part.weights.all() else part.take(np.flatnonzero(part.weights))
-        columns = part.design.location
-        numbers_in_row = self._margins[0].size * (1 + self._model.varying) + len(self._margins[0]) * len(columns)
-        for rows, x in slabs(self._basis, columns, numbers_in_row):
-            yield x.T, np.column_stack([part.y[rows], part.highest[rows]])
+        (centre, spread, _), columns = self._basis, part.design.location
+        numbers_in_row = self._margins[0].size * (1 + self._model.varying) + len(self._margins[0]) * numbers_held(
+            columns
+        )
+        for rows in spans(part.n_rows, max(_SLAB_NUMBERS // numbers_in_row, 1)):
+            x = as_sparse(columns, rows.stop - rows.start, rows, centre=centre) @ sparse.diags_array(1 / spread)
+            yield x, np.column_stack([part.y[rows], part.highest[rows]])
 
-    def _constraints(self, x: np.ndarray, y: np.ndarray) -> sparse.csr_array:
+    def _constraints(self, x: Any, y: np.ndarray) -> sparse.csr_array:
         """Every margin of these rows, as a matrix that multiplies a direction."""
         model, q, margins, touched = self._model, self._model.varying, self._margins[y[:, 0]], self._touched[y[:, 0]]
         if model.family.touches_two:  # The upper cutpoint of a range is that of its highest level.
             margins[:, 1], touched[:, 1] = self._margins[y[:, 1], 1], self._touched[y[:, 1], 1]
         count = margins.shape[0] * margins.shape[1]
-        values = margins[..., None] * np.column_stack([np.ones(len(y)), -x[:, :q]])[:, None, None]
+        values = margins[..., None] * np.column_stack([np.ones(len(y)), -x[:, :q].toarray()])[:, None, None]
         places = touched[:, None, :, None] * (1 + q) + np.arange(1 + q)
         starts = np.arange(count + 1) * margins.shape[2] * (1 + q)
         entries = values.ravel(), np.broadcast_to(places, values.shape).ravel(), starts
         cuts = sparse.csr_array(entries, shape=(count, model.cutpoints * (1 + q)))
         if model.thresholds != "flexible":
             cuts = cuts @ sparse.kron(model.cut_basis, sparse.eye_array(1 + q))
-        shared = (-margins.sum(2)[..., None] * x[:, None, q:]).reshape(count, model.shared)
-        return sparse.hstack([cuts, sparse.csr_array(shared)], format="csr")
+        shared = sparse.diags_array(-margins.sum(2).ravel()) @ x[np.arange(count) // margins.shape[1]][:, q:]
+        return sparse.hstack([cuts, shared], format="csr")

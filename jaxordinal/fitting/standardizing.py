@@ -12,11 +12,14 @@ from typing import Any
 import numpy as np
 
 from jaxordinal.kernels.arrays import matmul
+from jaxordinal.model.coding import has_codes
 from jaxordinal.model.model import Model
 from jaxordinal.model.moments import Moments
 from jaxordinal.model.penalty import Penalty, StatedPenalty
 from jaxordinal.model.scaling import Basis, Scaling
+from jaxordinal.optim.information import Information, factorize
 from jaxordinal.runtime.control import is_traced, namespace, surely, when
+from jaxordinal.sources.centred_codes import CentredCodes
 from jaxordinal.sources.choice import Rows
 from jaxordinal.sources.packing import slabs
 from jaxordinal.sources.problem import Columns, Problem
@@ -26,6 +29,7 @@ LOCATION: Select = attrgetter("design.location")
 SCALE: Select = attrgetter("design.scale")
 
 _LEAST_SHARE = 1e-5  # Of a dependent column, that another must make up to be named as its partner.
+_FAINT = 1e-8  # Of a Gram matrix's largest eigenvalue. A smaller one has under half its digits.
 
 
 def dependent_share(dtype: Any) -> float:
@@ -103,10 +107,9 @@ def _basis(rows: Rows, sample: Rows, select: Select, dtype: Any, *, needs_rank: 
         moments = _moments(some, select)
         basis, clear = _standardizing(moments), ~moments.constant.any()
         if not surely(~needs_rank):
-            gram = some.reduce(lambda part: reduce(add, (matmul(s, s.T) for s in _slabs(part, select, basis))), add)
+            gram = some.reduce(partial(_gram, select, basis), add)
             # Above 1e-5, or 0.006 in float32, the Hessian keeps two thirds of its digits without a rotation.
-            least = namespace(gram).linalg.eigvalsh(gram / moments.weight)[0]
-            clear &= ~needs_rank | (least > float(np.finfo(dtype).eps) ** 0.32)
+            clear &= ~needs_rank | _exceeds(gram / moments.weight, float(np.finfo(dtype).eps) ** 0.32)
         return basis, clear
 
     basis, clear = screened(sample)
@@ -162,8 +165,39 @@ def _slabs(part: Problem, select: Select, basis: Basis) -> Any:
     return (slab if presence is None else slab * presence[None, run] for run, slab in slabs(basis, select(part)))
 
 
+def _exceeds(matrix: Any, least: float) -> Any:
+    """Whether every eigenvalue does. A Cholesky factor shows that at a tenth of their cost."""
+    return factorize(Information(matrix - least * np.eye(len(matrix), dtype=matrix.dtype))).firmness > 0
+
+
+def _gram(select: Select, basis: Basis, part: Problem) -> Any:
+    if has_codes(select(part)):
+        return CentredCodes.of(select(part), basis, part.presence).gram()
+    return reduce(add, (matmul(slab, slab.T) for slab in _slabs(part, select, basis)))
+
+
+def _coded_triangle(rows: Rows, select: Select, basis: Basis) -> Any:
+    """From the Gram matrix, whose faint directions are magnified and measured again in the rows themselves.
+
+    That is Cholesky QR done twice (Yamamoto and others, ETNA, 2015), where the second round is needed.
+    """
+    values, axes = np.linalg.eigh(rows.reduce(partial(_gram, select, basis), add))
+    faint = values < (floor := _FAINT * max(values[-1], 1))
+    lengths = np.sqrt(np.where(faint, floor, values))
+    magnified = axes[:, faint] / lengths[faint]
+    again = rows.reduce(lambda part: CentredCodes.of(select(part), basis, part.presence).gram_times(magnified), add)
+    across = (axes / lengths).T @ again
+    left, vectors = np.linalg.eigh(across[faint] - across[~faint].T @ across[~faint])
+    root = np.diag(lengths)
+    root[np.ix_(~faint, faint)] = across[~faint] * lengths[faint]
+    root[np.ix_(faint, faint)] = (vectors * np.sqrt(np.maximum(left, 0))).T * lengths[faint]
+    return np.linalg.qr(root @ axes.T, mode="r")
+
+
 def _triangle(rows: Rows, select: Select, basis: Basis) -> Any:
     """R of the columns' QR factorisation: a Gram matrix would lose half the digits."""
+    if has_codes(select(rows.outline)):
+        return _coded_triangle(rows, select, basis)
 
     def joined(first: Any, second: Any) -> Any:
         xp = namespace(first, second)

@@ -154,7 +154,7 @@ def _rivals_with_scale(search: Search, null: np.ndarray) -> list[np.ndarray]:
         rows = _representative(search).changed(lambda part: replace(part, design=replace(part.design, offset=None)))
         starts.append(_rough_fit(search.over(rows), null).params)
     far = max(_OUTLYING, np.sqrt(_OUTLYING_SHARE * design.n_rows))
-    outlying = any(np.abs(column - column.mean()).max() > far * column.std() for column in design.scale)
+    outlying = any(np.abs(column - np.mean(column)).max() > far * np.std(column) for column in design.scale)
     if model.link.log_concave and not outlying:
         return starts
 

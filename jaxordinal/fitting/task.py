@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from jaxordinal.fitting.constraints import Region
+from jaxordinal.model.coding import has_codes, numbers_held
 from jaxordinal.model.model import Model
 from jaxordinal.model.penalty import Ridge, StatedPenalty
 from jaxordinal.optim.probing import WIDTH
@@ -79,4 +80,5 @@ def model_of(problem: Problem, family: Any, link: Any, thresholds: str) -> Model
     counts = len(design.varying), len(design.shared), len(design.scale)
     absorbed = bool(design.absorbed) or design.features is not None
     model = Model(family, link, problem.n_categories - 1, thresholds, *counts, random, spanning=problem.spanning)
-    return replace(model, allows_knots=True, iterative=starts_iterative(design), absorbed=absorbed)
+    entries = numbers_held(design.shared) if has_codes(design.shared) else 0
+    return replace(model, allows_knots=True, entries=entries, iterative=starts_iterative(design), absorbed=absorbed)

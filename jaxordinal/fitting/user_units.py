@@ -1,4 +1,4 @@
-"""The estimates of a solution in the user's units, which is all that a replicate of a fit needs."""
+"""The estimates of a solution in the user's units, without their errors."""
 
 from typing import Any
 
@@ -34,4 +34,4 @@ def estimates_of(search: Search, solution: Solution) -> tuple[Coefficients, Para
 
 
 def _largest_varying(part: Problem) -> np.ndarray:
-    return np.array([max(-column.min(), column.max()) for column in part.design.varying])
+    return np.array([max(-np.min(column), np.max(column)) for column in part.design.varying])

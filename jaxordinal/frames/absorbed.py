@@ -45,7 +45,9 @@ class Absorbed:
         """With each row's effects added to its offset, which is NaN where their sum has no estimate."""
         with np.errstate(invalid="ignore"):  # Infinities of both signs.
             total = np.sum([own[f.index] for own, f in zip(self.by_level(effects), design.absorbed, strict=True)], 0)
-        for (first, second), (of_first, of_second) in zip(combinations(design.absorbed, 2), self.components, strict=True):
+        for (first, second), (of_first, of_second) in zip(
+            combinations(design.absorbed, 2), self.components, strict=True
+        ):
             total[(of_first[first.index] != of_second[second.index]) & np.isfinite(total)] = np.nan
         offset = np.clip(total, -_CERTAIN, _CERTAIN) + (0 if design.offset is None else design.offset)
         return replace(design, offset=offset, absorbed=())
@@ -75,6 +77,7 @@ def learn_absorbed(
         if reached != end:
             raise SeparationError(
                 f"The response is {listing(response.levels[response.seen][[end]])} only where the effects of "
-                f"{listing(columns)} are infinite, so its threshold is too. {remedy}, or merge that level with the next."
+                f"{listing(columns)} are infinite, so its threshold is too. {remedy}, or merge that level with "
+                "the next."
             )
     return absorbed, list(problem.design.absorbed), np.flatnonzero(rows)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from jaxordinal.frames.formula.variables import Variable
 from jaxordinal.frames.groups import GroupFactor
 from jaxordinal.frames.response import Response
 from jaxordinal.frames.tables.table import Table
+from jaxordinal.model.coding import CodedColumn
 from jaxordinal.sources.problem import Design
 
 # Saved fits hold the columns at these shares of each variable's range.
@@ -143,7 +145,10 @@ class Blueprint:
             )
 
     def check_finite(self, design: Design, table: Table) -> None:
+        is_finite = cache(lambda coding: all(np.isfinite(values).all() for values in coding.values or ()))
         for name, column in zip(self.column_names, design.columns, strict=False):
+            if isinstance(column, CodedColumn) and is_finite(column.coding):
+                continue
             if name not in self.variables and (rows := np.flatnonzero(~np.isfinite(column))).size:
                 raise DataError(
                     f"The term {name} is {column[rows[0]]} in {table.describe(rows)}. Remove those rows, "

@@ -40,7 +40,7 @@ def learn(
         selection = _checked(given, plan.usage)
         response, y, top = _response(plan, selection)
     variables = learn_variables(plan, selection)
-    _check_size(plan, variables, len(y))
+    _check_size(plan, variables)
     values = {name: variable.decode(selection.columns["variable", name].array) for name, variable in variables.items()}
     groups = learn_groups(plan.terms.random, selection.labels("group"), values, y, environment)
     groups = [groups[at] for at in elimination_order([grouping for _, grouping in groups])]
@@ -109,7 +109,7 @@ def check_level_count(name: str, count: int, n_rows: int | None = None) -> None:
         )
 
 
-def _check_size(plan: Plan, variables: Mapping[str, Variable], n_rows: int) -> None:
+def _check_size(plan: Plan, variables: Mapping[str, Variable]) -> None:
     """Factors and their interactions can ask for any number of columns, so count those before any is made."""
     contrasts = {
         name: len(variable.levels) - 1
@@ -122,7 +122,7 @@ def _check_size(plan: Plan, variables: Mapping[str, Variable], n_rows: int) -> N
     }
     if widths:
         widest = max(widths, key=widths.__getitem__)
-        check_width("The formula", sum(widths.values()), n_rows, f", {widths[widest]:,} of them for {widest}")
+        check_width("The formula", sum(widths.values()), 0, f", {widths[widest]:,} of them for {widest}")
 
 
 def _checked(selection: Selection, usage: Usage) -> Selection:

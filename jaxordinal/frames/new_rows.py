@@ -74,7 +74,10 @@ class NewRows:
             return encoding.only([term for term, scope in blueprint.scopes(encoding).items() if changes.keys() & scope])
 
         partial = replace(
-            blueprint, varying=reached(blueprint.varying), shared=reached(blueprint.shared), scale=reached(blueprint.scale)
+            blueprint,
+            varying=reached(blueprint.varying),
+            shared=reached(blueprint.shared),
+            scale=reached(blueprint.scale),
         )
         fresh = partial.design({**self.values, **changes}, offset, self._groups, self.table)
 

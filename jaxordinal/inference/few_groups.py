@@ -12,13 +12,15 @@ variance itself, they do not vanish when G is estimated as 0.
 
 from typing import Any
 
+import jax
 import numpy as np
-from scipy import linalg
+from scipy import linalg, sparse
 
 from jaxordinal.fitting.search import Search
 from jaxordinal.fitting.solve import Solution
 from jaxordinal.inference.freedom import ByGroups
 from jaxordinal.inference.scores import membership
+from jaxordinal.model.coding import as_sparse, codings_in, has_codes
 from jaxordinal.model.scaling import Basis
 from jaxordinal.optim.information import Information
 from jaxordinal.sources.packing import write_columns
@@ -35,17 +37,15 @@ def by_groups(search: Search, solution: Solution) -> ByGroups:
     roots = model.unpack(solution.minimum.params).roots
 
     def of_part(part: Problem) -> tuple[np.ndarray, list[Any]]:
-        x = np.ones((1 + model.varying + model.shared, part.n_rows))
-        write_columns(part.design.location, slice(None), x[1:], scaling.location)
-        weights, factors = (
-            part.frequencies / model.link.variance,
-            zip(part.design.groupings, scaling.random, roots, strict=True),
-        )
-        return (x * weights) @ x.T, [
-            _between(x, weights, grouping, basis, root @ root.T) for grouping, basis, root in factors
-        ]
+        x, weights = _design(part, scaling.location), part.frequencies / model.link.variance
+        factors = zip(part.design.groupings, scaling.random, roots, strict=True)
+        sums = [_between(x, weights, grouping, basis, root @ root.T) for grouping, basis, root in factors]
+        return _dense((x * weights) @ x.T), sums
 
     total, sums = rows.reduce(of_part, add_trees)
+    if has_codes(columns := rows.outline.design.location):
+        to_internal = _to_internal(columns, scaling.location)
+        total, sums = jax.tree.map(lambda matrix: to_internal.T @ matrix @ to_internal, (total, sums))
     probes, counts, residual = [], [], []
     for grouping, root, (of_means, between) in zip(rows.outline.design.groupings, roots, sums, strict=True):
         marginal = total - of_means + between
@@ -59,8 +59,29 @@ def by_groups(search: Search, solution: Solution) -> ByGroups:
     return ByGroups(np.hstack(probes), owners, np.array(counts, float), np.array(residual))
 
 
+def _design(part: Problem, basis: Basis) -> Any:
+    """[1, X]' in the internal columns. With coded ones it is sparse, and `_to_internal` finishes the job."""
+    if has_codes(columns := part.design.location):
+        return as_sparse([np.ones(part.n_rows), *columns], part.n_rows, centre=np.append(0, basis.centre)).T
+    x = np.ones((1 + len(columns), part.n_rows))
+    write_columns(columns, slice(None), x[1:], basis)
+    return x
+
+
+def _to_internal(columns: Any, basis: Basis) -> np.ndarray:
+    uncentred = np.delete(np.arange(len(columns)), codings_in(columns)[0])
+    matrix = np.eye(1 + len(columns))
+    matrix[0, 1 + uncentred] = -basis.centre[uncentred]
+    matrix[:, 1:] = matrix[:, 1:] @ basis.slopes(np.eye(len(columns))).T
+    return matrix
+
+
+def _dense(matrix: Any) -> np.ndarray:
+    return matrix.toarray() if sparse.issparse(matrix) else matrix
+
+
 def _between(
-    x: np.ndarray, weights: np.ndarray, grouping: Grouping, basis: Basis, covariance: np.ndarray
+    x: Any, weights: np.ndarray, grouping: Grouping, basis: Basis, covariance: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """The sums of A' D^-1 A and of A' (D + D G D)^-1 A."""
     z, identity = np.empty((len(covariance), len(weights))), np.eye(len(covariance))
@@ -68,7 +89,7 @@ def _between(
     present = np.bincount(grouping.index) > 0
     index, count = (np.cumsum(present) - 1)[grouping.index], int(present.sum())
     summing = [membership(index, count, weights * column) for column in z]
-    own, across = (np.stack([[sums @ line for line in part] for sums in summing]).transpose(2, 0, 1) for part in (z, x))
+    own, across = (np.stack([_dense(sums @ part.T) for sums in summing], axis=1) for part in (z, x))
     sizes = np.einsum("gii->g", own)[:, None, None]
     means = _solved(own + _RIDGE * np.where(sizes > 0, sizes, 1) * identity, across)
     shrunk = _solved(identity + own @ covariance, across)

@@ -44,7 +44,7 @@ def likelihood_ratio_p(statistic: float, df: int, *, boundary: bool) -> float:
 
 def spans(columns: Columns, others: Columns, *, constant: bool = True) -> bool:
     """Whether each of `others` is a linear combination of `columns`, and of a constant."""
-    others = [other for other in others if other.any() and not any(_equal(other, column) for column in columns)]
+    others = [other for other in others if np.any(other) and not any(_equal(other, column) for column in columns)]
     if not others:
         return True
     if len(others[0]) > 2 * _SAMPLE:  # What holds in all rows holds in any few, so a few can refute it.

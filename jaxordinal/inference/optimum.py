@@ -147,7 +147,7 @@ def _in_user_units(search: Search, solution: Solution, passes: int) -> Optimum:
     modes = source.modes_by_group(warm) if model.random else []
     penalty_value, absorbed = 0 if penalty is None else penalty.evaluate(minimum.params).value, None
     if (absorption := search.objective.absorption) is not None:
-        penalty_value += absorption.ridge * warm.values @ warm.values / 2
+        penalty_value += (absorption.ridge * warm.values) @ warm.values / 2
         absorbed = warm.at(minimum.params) * np.exp(scaling.log_unit(internal))
     return Optimum(
         parameters=parameters,

@@ -16,6 +16,7 @@ from jaxordinal.inference.averaging import Rule, averaged, choose_rule, cost_cla
 from jaxordinal.kernels.arrays import matmul
 from jaxordinal.kernels.sampling import sample
 from jaxordinal.model.batch import Batch
+from jaxordinal.model.coding import has_codes
 from jaxordinal.model.predictors import all_predictors, gaps
 from jaxordinal.model.scaling import Parameters
 from jaxordinal.runtime.compilation import compiled, in_float64
@@ -56,7 +57,10 @@ class Slab(NamedTuple):
         return predictors.eta.T, predictors.rescaled(deviation)
 
     def take(self, rows: np.ndarray) -> "Slab":
-        return jax.tree.map(lambda array: array[..., rows], self)
+        def taken(part: Any) -> Any:
+            return part.take(rows) if part is self.batch.shared else part[..., rows]
+
+        return jax.tree.map(taken, self, is_leaf=lambda part: part is self.batch.shared)
 
 
 @dataclass(frozen=True)
@@ -83,7 +87,7 @@ class Latent:
         """
         n_rows, tuning = self.design.n_rows, Devices().tuning
         affordable = tuning.prediction_numbers // (numbers_in_row or len(self.parameters.thresholds) + 1)
-        most = max(min(tuning.prediction_rows, affordable, tuning.budget // (16 * len(self.design.columns) + 16)), 1)
+        most = max(min(tuning.prediction_rows, affordable, tuning.budget // (16 * self.design.numbers_held + 16)), 1)
         height = min(_height(n_rows, most, even=tuning.splits_evenly), most)
         runs = spans(n_rows, height)
 
@@ -155,7 +159,8 @@ class Latent:
     def _slab(self, rows: slice, height: int) -> Slab:
         design, count = self.design, rows.stop - rows.start
 
-        batch, unknown = pack_design(design, rows, count, Shape(height, len(design.shared), offset=True)), []
+        shape = Shape(height, len(design.shared), offset=True, coded=has_codes(design.shared))
+        batch, unknown = pack_design(design, rows, count, shape), []
         for grouping, known in zip(design.groupings, self.effects, strict=False):
             z, group = np.zeros((len(grouping.columns), height)), grouping.index[rows]
             write_columns(grouping.columns, rows, z[:, :count])

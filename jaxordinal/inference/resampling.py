@@ -23,6 +23,7 @@ from jaxordinal.model.model import Model
 from jaxordinal.model.penalty import Penalty
 from jaxordinal.model.scaling import Scaling
 from jaxordinal.optim.loops import minimize
+from jaxordinal.optim.mapping import most_mapped
 from jaxordinal.runtime.compilation import compiled
 from jaxordinal.runtime.threads import across_cores
 from jaxordinal.sources.problem import Problem
@@ -154,6 +155,7 @@ def _refit_mapped(
     shape, n_rows, tuning = source.batches.y.shape, search.task.rows.n_rows, search.task.devices.tuning
     slots = source.batches.y.size
     size = max(min(tuning.bootstrap_rows, tuning.budget // bytes_in_row(search.model)) // slots, 1)
+    size = min(size, most_mapped(tuning, slots, search.model.size) or size)
     count = -(-len(held) // size)
     y, weights = np.zeros((count * size, slots), np.int32), np.zeros((count * size, slots))
     for number, replicate in enumerate(held):

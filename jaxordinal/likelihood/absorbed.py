@@ -47,11 +47,12 @@ class Absorption(NamedTuple):
     Attributes:
         ends: where each factor's effects begin, and the last one's end. A sparse matrix counts as one factor.
         weights: of each level's rows. None under a ridge.
+        ridge: its strength, for each effect.
     """
 
     ends: np.ndarray
     weights: np.ndarray | None
-    ridge: float = 0.0
+    ridge: Any = 0.0
 
     @property
     def slots(self) -> int:
@@ -88,7 +89,7 @@ class _Sums(NamedTuple):
 
 def profile(objective: Any, params: np.ndarray, warm: Effects | None) -> tuple[Evaluation, Effects | None]:
     """The unpenalised evaluation of an `Objective`, which is NaN if the effects were not found."""
-    params, last = np.asarray(params), []
+    params, last = np.asarray(params), list[_Expansion]()
 
     def evaluate(effects: np.ndarray) -> Point:
         last[:] = [expansion := _Expansion(objective, params, effects)]
@@ -138,7 +139,7 @@ class _Expansion:
         sums, self._curvatures = objective.source.fold(_SUMS, objective.padded_model, empty, both)
         held, diagonal, by_effect = jax.device_get(sums)
         self.held, self._diagonal = objective.unpadded(held), diagonal[: len(effects)]
-        self.value = self.held.value + ridge * effects @ effects / 2
+        self.value = self.held.value + (ridge * effects) @ effects / 2
         self.gradient = by_effect[: len(effects), 0] + ridge * effects
         self.border = by_effect[: len(effects), 1 + objective.real]
 
@@ -175,7 +176,7 @@ class _Expansion:
             shares, vectors = np.linalg.eigh(np.nan_to_num(whitening @ lost[:end, :end] @ whitening.T))
             if shares[-1] < 1 - _LITTLE_LEFT:
                 break
-        flat = vectors[:, shares > 1 - _LEAST_LEFT]
+        flat = vectors[:, (shares > 1 - _LEAST_LEFT) & (self._absorption.weights is not None)]
         kept[:end, :end] -= (whitening.T @ flat) @ (lower @ flat).T
         return -self.unwhitened(found) * lengths, held - (lost + lost.T) / 2, kept
 

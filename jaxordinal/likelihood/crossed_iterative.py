@@ -34,7 +34,11 @@ class IterativeSolver:
     """From the units' blocks `between` two factors, each factor's priors, and each unit's group of each factor."""
 
     def __init__(
-        self, between: Callable[[int, int], Array], priors: Sequence[Array], parents: Sequence[Array], meetings: Sequence[Meeting]
+        self,
+        between: Callable[[int, int], Array],
+        priors: Sequence[Array],
+        parents: Sequence[Array],
+        meetings: Sequence[Meeting],
     ) -> None:
         self._meetings = dict(zip(combinations(range(len(priors)), 2), meetings, strict=True))
         self._own = [
@@ -97,18 +101,21 @@ class IterativeSolver:
 class _Schur:
     """Products with the whitened S. Its vectors are (size, width): every factor but the first, end to end."""
 
-    def __init__(self, own: list[Array], couplings: dict[Any, Array], steps: list[Any], meetings: dict[Any, Meeting]):
+    def __init__(
+        self, own: list[Array], couplings: dict[Any, Array], steps: list[Any], meetings: dict[Any, Meeting]
+    ) -> None:
         self._own, self._whitenings = own, list(map(whitening, steps))
         self._ends = [0, *accumulate(blocks[0].size for blocks in own[1:])]
         self.size, self._tiled = self._ends[-1], {}
-        for (f, g), (meeting, values) in {pair: (meetings[pair], couplings[pair]) for pair in meetings}.items():
+        for (f, g), meeting in meetings.items():
+            values = couplings[f, g]
             self._tiled[f, g] = meeting.by_first, meeting.by_first.arranged(values)
             self._tiled[g, f] = meeting.by_second, meeting.by_second.arranged(transposed(values))
 
     def coupled(self, target: int, source: int, vectors: Array) -> Array:
         """The block of H between two factors, times vectors (d, groups, width) of the second."""
         tiles, arranged = self._tiled[target, source]
-        sums = [sum(map(tiles.tile_sums, line, vectors)) for line in arranged]
+        sums: list[Any] = [sum(map(tiles.tile_sums, line, vectors)) for line in arranged]
         return jnp.stack([sum_into(part, tiles.lines, self._own[target].shape[-1]) for part in sums])
 
     def first_solved(self, vectors: Array) -> Array:

@@ -59,7 +59,7 @@ class Elimination:
         elif cross is not None:
             self._crossed = IterativeSolver(between, priors, parents, cross)
 
-    def log_det(self, probes: Any = None) -> tuple[Array, Noise | None]:
+    def log_det(self, probes: Any = None) -> tuple[Any, Noise | None]:
         """With its error, if it was estimated from so many `probes`."""
         crossed, noise = (0, None) if self._crossed is None else self._crossed.log_det(probes)
         return sum(map(log_det, self.steps)) + crossed, noise

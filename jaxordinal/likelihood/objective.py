@@ -115,7 +115,9 @@ class Objective:
     def _total(self, empty: Any, params: Any, modes: Any) -> tuple[Any, Any]:
         """A total of the form of `empty`. It is traced, or on the host, or large and dense and on the device."""
         modes = self.source.zero_modes if modes is None else modes
-        total, modes = self.source.fold(_EVALUATION, self.padded_model, empty, (self.padded(params), self.probes), modes)
+        total, modes = self.source.fold(
+            _EVALUATION, self.padded_model, empty, (self.padded(params), self.probes), modes
+        )
         padded = self.padded_model is not self.model
         if (padded or self.model.banded) and not (is_traced(params) or isinstance(total[1], np.ndarray)):
             total = jax.device_get(total)

@@ -58,7 +58,9 @@ def integrate_several(joint: Joint, modes: Effects, priors: Effects, probes: Any
     gradient = jnp.zeros_like(modes[0]), *joint.gradient_from(modes, slopes)[1:]
     step = jax.lax.stop_gradient(hessian.solve(jax.lax.stop_gradient([-part for part in gradient])))
     moves = sum(joint.shift(factor, x) for factor, x in enumerate(step))
-    gain = sum((g * x + x * x / 2).sum() for g, x in zip(gradient, step, strict=True)) + (curvatures * moves**2).sum() / 2
+    gain = (
+        sum((g * x + x * x / 2).sum() for g, x in zip(gradient, step, strict=True)) + (curvatures * moves**2).sum() / 2
+    )
     return value + whole / 2 + gain, noise
 
 

@@ -14,7 +14,7 @@ NO_TOP = 2**30
 
 
 class DenseCells(NamedTuple):
-    """For the exact solver: where the largest crossed factor meets the effects of the others, which are the dense columns.
+    """For the exact solver: where the largest crossed factor meets the others' effects, which are dense columns.
 
     A cell is a (group, column) pair that occurs. Padding cells belong to nothing and stay 0.
     There are no pairs where the table is so full that a dense product is cheaper.

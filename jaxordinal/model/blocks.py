@@ -1,9 +1,7 @@
 """Design blocks: sets of columns, held in whatever form suits them.
 
-The likelihood meets the shared and the scale columns only through the methods of `Block`. So a new
-way to hold columns, such as a factor's codes, is a new class here, which `sources/packing.py` builds.
-It also needs its own form in `Design`, its own part of `Basis` and of the rank check, and its size in
-`bytes_in_row`: all of those take each column to be an array of numbers.
+The likelihood meets the shared and the scale columns only through the methods of `Block`. `sources/packing.py`
+builds a `Dense` one, or for shared columns that are held as codes, a `Coded` one.
 """
 
 from functools import reduce
@@ -17,11 +15,18 @@ from jaxordinal.kernels.slots import look_up, sum_into
 
 
 class Block(Protocol):
-    """A matrix X of n rows and c columns. It must be a pytree whose arrays have the rows along their last axis."""
+    """A matrix X of n rows and c columns. It must be a pytree."""
+
+    @property
+    def width(self) -> int:
+        """c, also where blocks are stacked."""
 
     @property
     def columns(self) -> Any:
         """X', (c, n), for the few uses that have no cheaper form."""
+
+    def take(self, rows: Any) -> "Block":
+        """Some rows, on the host."""
 
     def matvec(self, slopes: Any) -> Any:
         """X slopes, (n,)."""
@@ -40,6 +45,13 @@ class Dense(NamedTuple):
     """A `Block` that holds every number."""
 
     columns: Any
+
+    @property
+    def width(self) -> int:
+        return self.columns.shape[-2]
+
+    def take(self, rows: Any) -> "Dense":
+        return Dense(self.columns[:, rows])
 
     def matvec(self, slopes: Any) -> Any:
         return matmul(slopes, self.columns)

@@ -73,6 +73,7 @@ class Model:
         allows_knots: whether the information may be held by `knots`, which only Python's loop can use.
         iterative: whether crossed factors get the iterative solver, and not the exact one.
         absorbed: whether it has absorbed effects, which are profiled out and so are no parameters.
+        entries: the numbers that a row holds for its shared columns, if they are packed as codes. Otherwise 0.
     """
 
     family: Family
@@ -88,6 +89,7 @@ class Model:
     allows_knots: bool = False
     iterative: bool = False
     absorbed: bool = False
+    entries: int = 0
 
     @property
     def differenced(self) -> bool:

@@ -1,12 +1,16 @@
 """Means and variances of columns, which can be joined across parts of the rows without cancellation."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxordinal.model.coding import codings_in, has_codes
 from jaxordinal.runtime.control import by_column, namespace
 
 _ROUNDINGS = 45  # Last places by which a sum of equal numbers can miss.
+_SUMMED_ROUNDING = 1e-11  # By which the shares of all rows, added one by one, can miss 1.
 
 
 class Moments(NamedTuple):
@@ -19,6 +23,8 @@ class Moments(NamedTuple):
     @classmethod
     def of(cls, columns: Any, weights: Any = None) -> "Moments":
         total = len(columns[0]) if weights is None else weights.sum()
+        if has_codes(columns):
+            return cls._of_coded(columns, weights, total)
         shares = None if weights is None else weights / _nonzero(total)
 
         def average(values: Any) -> Any:
@@ -26,6 +32,23 @@ class Moments(NamedTuple):
 
         means = by_column(average, columns)
         return cls(total, means, by_column(lambda column, mean: average((column - mean) ** 2), columns, means))
+
+    @classmethod
+    def of_entries(cls, sums: Callable[[Callable[[Any, Any], Any]], np.ndarray], total: Any) -> "Moments":
+        """Of a sparse matrix. `sums(terms)` adds up, by column, the rows' weights times `terms(columns, values)`."""
+        mean, present = (sums(terms) / _nonzero(total) for terms in (lambda _, values: values, lambda *_: 1.0))
+        among_entries = sums(lambda columns, values: (values - mean[columns]) ** 2) / _nonzero(total)
+        absent = np.where(1 - present > _SUMMED_ROUNDING, 1 - present, 0)
+        return cls(total, mean, among_entries + absent * mean**2)
+
+    @classmethod
+    def _of_coded(cls, columns: Any, weights: Any, total: Any) -> "Moments":
+        (plain, codings), found = codings_in(columns), np.zeros((2, len(columns) + 1))  # The last is for place -1.
+        if plain:
+            found[:, plain] = cls.of([columns[at] for at in plain], weights)[1:]
+        for coding, places in codings.items():
+            found[:, places[:-1]] = cls.of_entries(partial(coding.sums, weights), total)[1:]
+        return cls(total, *found[:, :-1])
 
     @property
     def constant(self) -> Any:

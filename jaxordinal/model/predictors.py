@@ -2,8 +2,8 @@
 
     eta_j = (cut_j - location) / exp(log_scale),        gap_j = cut_{j+1} - cut_j,
 
-where cut_j = alpha_j - v'beta_j, location = x'beta + offset + any absorbed effects, and log_scale = s'gamma. Rounding is
-monotone, so cuts that are in order give predictors that are in order.
+where cut_j = alpha_j - v'beta_j, location = x'beta + offset + any absorbed effects, and log_scale = s'gamma.
+Rounding is monotone, so cuts that are in order give predictors that are in order.
 """
 
 from typing import Any

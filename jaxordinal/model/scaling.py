@@ -14,6 +14,7 @@ from jaxordinal.model.model import Coefficients, Model
 from jaxordinal.runtime.control import is_traced, namespace, when
 
 _COMPLEX_STEP = 1e-30
+_BLOCK_NUMBERS = 2**19  # Of directions at once. Each has several complex temporaries.
 
 
 class Parameters(NamedTuple):
@@ -164,4 +165,5 @@ def directional_derivatives(function: Callable[[Any], Any], point: Any, directio
     """
     if is_traced(point):
         return jax.vmap(lambda direction: jax.jvp(function, (point,), (direction,))[1], 1, 1)(directions)
-    return function(point + 1j * _COMPLEX_STEP * directions.T).imag.T / _COMPLEX_STEP
+    blocks = np.array_split(directions.T, 1 + directions.size // _BLOCK_NUMBERS)
+    return np.concatenate([function(point + 1j * _COMPLEX_STEP * block).imag / _COMPLEX_STEP for block in blocks]).T

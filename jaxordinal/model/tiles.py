@@ -70,5 +70,7 @@ def tile_height(counts: np.ndarray) -> int:
 def by_code(codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The stable order of some codes, and how often each occurs. SciPy's transposition sorts by counting."""
     size = len(codes)
-    matrix = sparse.csc_array((np.ones(size, bool), codes, np.arange(size + 1)), (codes.max(initial=0) + 1, size)).tocsr()
+    matrix = sparse.csc_array(
+        (np.ones(size, bool), codes, np.arange(size + 1)), (codes.max(initial=0) + 1, size)
+    ).tocsr()
     return matrix.indices, np.diff(matrix.indptr)

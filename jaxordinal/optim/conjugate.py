@@ -69,7 +69,9 @@ def conjugate_gradients(times: Callable[[Array], Array], right: Array, enough: A
         residual -= length * product
         squares = (residual * residual).sum(0)
         ratio = jnp.where(moving, squares / safe, 0)
-        solved = Solved(solution + length * direction, step + 1, quotients.at[step].set(quotient), ratios.at[step].set(ratio))
+        solved = Solved(
+            solution + length * direction, step + 1, quotients.at[step].set(quotient), ratios.at[step].set(ratio)
+        )
         return solved, residual, residual + ratio[None] * direction, squares
 
     blank = jnp.zeros((MOST_STEPS, right.shape[1]), right.dtype)

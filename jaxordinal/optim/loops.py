@@ -108,7 +108,9 @@ def minimize_structured(
     return params, state.status == NewtonStatus.CONVERGED.value
 
 
-def _step(params: Any, state: NewtonState, point: Point, tolerance: float | None = None, slack: Slack = NO_SLACK) -> tuple[Any, NewtonState]:
+def _step(
+    params: Any, state: NewtonState, point: Point, tolerance: float | None = None, slack: Slack = NO_SLACK
+) -> tuple[Any, NewtonState]:
     """The next point to evaluate."""
     value, gradient, information = point
     updates, state = newton(tolerance, slack).update(gradient, state, params, value=value, information=information)

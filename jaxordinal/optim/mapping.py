@@ -10,6 +10,20 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
 from jaxordinal.runtime.devices import core_count
+from jaxordinal.runtime.tuning import Tuning
+
+_SERIAL_OPERATIONS, _EIGEN_OPERATIONS = 200_000, 10  # The second is for each entry of a matrix's cube.
+
+
+def most_mapped(tuning: Tuning, n_rows: int, n_params: int) -> int | None:
+    """How many fits should advance together, or None for all.
+
+    On a CPU, jaxlib spreads a batch of factorisations over XLA's threads from 200,000 operations on, and waits for
+    them. If every thread does that at once, none is left to work and the process hangs. So batches stay below that.
+    """
+    if tuning.mapped_rows is None:
+        return None
+    return max(min(tuning.mapped_rows // n_rows, _SERIAL_OPERATIONS // (_EIGEN_OPERATIONS * n_params**3)), 1)
 
 
 def mapped_few_at_a_time(function: Callable[..., Any], size: int | None) -> Callable[..., Any]:

@@ -15,8 +15,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxordinal.kernels.arrays import matmul
-
 WIDTH = 8  # Probes that advance together. One line of a CPU's cache holds so many numbers.
 _MOST_DEFLATED = 32
 _POWER_STEPS, _KEPT = 3, 1e-6
@@ -64,4 +62,4 @@ def _leading(times: Callable[[Array], Array], basis: Array, random: Array) -> Ar
 
 
 def _outside(basis: Array, vectors: Array) -> Array:
-    return vectors - matmul(basis, matmul(basis.T, vectors))
+    return vectors - basis @ (basis.T @ vectors)

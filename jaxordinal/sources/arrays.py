@@ -216,8 +216,8 @@ class Arrays:
         batch, zeros, count = as_batch(self.problem, scaling), None, self.n_batches(model)
         if model.random:
             effects = sum(model.random[0])
-            shapes = (1, effects, self.num_groups), (1, effects, effects, self.num_groups)
-            zeros = Modes(*((jnp.zeros(shape, batch.weights.dtype),) for shape in shapes))
+            blank = partial(jnp.zeros, dtype=batch.weights.dtype)
+            zeros = Modes((blank((1, effects, self.num_groups)),), (blank((1, effects, effects, self.num_groups)),))
         else:
             batch = batch._replace(groups=None)
         length = -(-self.n_rows // count)

@@ -61,9 +61,8 @@ def meetings(parents: Sequence[np.ndarray]) -> tuple[Meeting, ...]:
     """From each unit's group of each crossed factor."""
     found = []
     for first, second in combinations(parents, 2):
-        cells, *groups = _cells(first, second)
-        tiles = Tiles.of(*groups), Tiles.of(*reversed(groups))
-        found.append(Meeting(cells, *map(_padded, groups), *tiles))
+        cells, left, right = _cells(first, second)
+        found.append(Meeting(cells, _padded(left), _padded(right), Tiles.of(left, right), Tiles.of(right, left)))
     return tuple(found)
 
 

@@ -8,16 +8,24 @@ import jax
 import numpy as np
 
 from jaxordinal.model.batch import NO_TOP, Batch
-from jaxordinal.model.blocks import Dense, Sparse
+from jaxordinal.model.blocks import Block, Dense, Sparse
+from jaxordinal.model.coded_block import Coded
+from jaxordinal.model.coding import coded_entries, codings_in
 from jaxordinal.model.model import MANY_CUTPOINTS
 from jaxordinal.model.scaling import Basis, Scaling
 from jaxordinal.model.tiles import Tiles, tile_height
+from jaxordinal.runtime.devices import check_memory
 from jaxordinal.runtime.threads import across_cores
 from jaxordinal.runtime.tuning import rounded_up
 from jaxordinal.sources.problem import Columns, Design, Problem
 from jaxordinal.sources.sizes import Shape
 
 _SLAB_NUMBERS = 2**21
+_LARGEST_CODED_ROTATION = 1e4  # Rotating a Gram matrix multiplies its rounding by the square of this.
+_FEWER_COLUMNS = (
+    "A factor is held as codes only if its slopes are shared, and no columns are nearly collinear. Centre the numbers, "
+    "absorb a large factor or make it a random effect, or stream the rows from Parquet."
+)
 
 
 def spans(n_rows: int, length: int) -> list[slice]:
@@ -30,7 +38,9 @@ def pack_rows(
 ) -> list[Batch]:
     """One batch for each slice or index array in `members`. Its groups are left to `pack_groups`."""
     design = problem.design
-    store = _aligned_zeros((len(members), 1 + _height(design, shape), shape.rows))
+    height = _height(design, shape)
+    check_memory(f"{problem.n_rows:,} rows of {height:,} columns", len(members) * shape.rows * height, _FEWER_COLUMNS)
+    store = _aligned_zeros((len(members), 1 + height, shape.rows))
     codes = np.zeros((len(members), shape.rows), np.int32)
     highest = problem.n_categories - 1
     tops = np.zeros_like(codes) if problem.top is not None or highest > MANY_CUTPOINTS else None
@@ -61,13 +71,38 @@ def pack_design(
 ) -> Batch:
     """A batch of `count` rows of a design, in internal units or else the user's, written into a `store` of zeros."""
     store = _aligned_zeros((_height(design, shape), shape.rows)) if store is None else store
-    q = len(design.varying)
-    location, scale = store[: q + shape.shared], store[q + shape.shared :][: len(design.scale)]
-    write_columns(design.location, rows, location[:, :count], scaling.location if scaling else None)
+    q, basis = len(design.varying), scaling.location if scaling else None
+    location, scale = np.split(store[: len(store) - shape.offset], [_location_height(design, shape)])
+    shared: Block = Dense(location[q:])
+    if shape.coded:
+        shared = _coded(design, rows, count, basis, location)
+    else:
+        write_columns(design.location, rows, location[:, :count], basis)
     write_columns(design.scale, rows, scale[:, :count], scaling.scale if scaling else None)
     if design.offset is not None:
         store[-1, :count] = design.offset[rows] - (scaling.offset if scaling else 0)
-    return Batch(location[:q], Dense(location[q:]), Dense(scale), store[-1] if shape.offset else None)
+    return Batch(location[:q], shared, Dense(scale), store[-1] if shape.offset else None)
+
+
+def keeps_codes(scaling: Scaling, n_varying: int) -> bool:
+    """Whether a `Coded` block can make these internal columns, to enough digits."""
+    rotation = scaling.location.rotation
+    return rotation is None or (not n_varying and np.abs(rotation).max() < _LARGEST_CODED_ROTATION)
+
+
+def _coded(design: Design, rows: Any, count: int, basis: Basis | None, out: np.ndarray) -> Coded:
+    """`out` takes the cutpoint-specific columns, and then the plain ones among the shared."""
+    q, size, plain = len(design.varying), len(design.location), np.array(codings_in(design.shared)[0], np.int32)
+    centre, spread, rotation = basis or (np.zeros(size), np.ones(size), None)
+    written, location = [*range(q), *(q + plain).tolist()], design.location
+    Basis(centre[written], spread[written]).write([location[at] for at in written], rows, out[:, :count])
+    entries = list(coded_entries(design.shared, rows))
+    codes, values = np.zeros((len(entries), out.shape[1]), np.int32), _aligned_zeros((len(entries), out.shape[1]))
+    for at, (places, found) in enumerate(entries):
+        codes[at, :count], values[at, :count] = places, found / spread[q:][places]
+    shift = (centre / spread)[q:]
+    shift[plain] = 0
+    return Coded(out[q:], plain, codes, values, shift, rotation)
 
 
 def write_columns(columns: Columns, rows: Any, out: np.ndarray, basis: Basis | None = None) -> None:
@@ -79,14 +114,12 @@ def write_columns(columns: Columns, rows: Any, out: np.ndarray, basis: Basis | N
         line[:] = column[rows]
 
 
-def slabs(basis: Basis, columns: Any, numbers_in_row: int = 0) -> Iterator[tuple[slice, Any]]:
+def slabs(basis: Basis, columns: Any) -> Iterator[tuple[slice, Any]]:
     """Runs of rows with their columns in a basis, (columns, rows), for linear algebra that needs no fixed shape."""
     if isinstance(columns, jax.Array):
         yield slice(None), basis.applied(columns)
         return
-    length = (
-        max(_SLAB_NUMBERS // numbers_in_row, 1) if numbers_in_row else max(_SLAB_NUMBERS // len(columns), len(columns))
-    )
+    length = max(_SLAB_NUMBERS // len(columns), len(columns))
     for rows in spans(len(columns[0]), length):
         slab = np.empty((len(columns), rows.stop - rows.start))
         write_columns(columns, rows, slab, basis)
@@ -105,12 +138,13 @@ def _absorbed_packer(design: Design, members: Sequence[Any], n_rows: int) -> Cal
 
     if design.features is None:
         return of_factors
-    counts = np.diff(design.features.indptr)
+    matrix = design.features.matrix
+    counts = np.diff(matrix.indptr)
     height = tile_height(counts)
     size = rounded_up(max(int((-(-counts[rows] // height)).sum()) for rows in members), 64, sizes=16)
 
     def of_features(rows: Any) -> Sparse:
-        entries = design.features[rows].tocoo()
+        entries = matrix[rows].tocoo()
         # A last entry of 0 is what the padding finds.
         tiles = Tiles.of(entries.row, np.append(entries.col, 0), height, size)
         return Sparse(tiles.columns, np.append(entries.data, 0.0)[tiles.entries], tiles.lines)
@@ -119,7 +153,11 @@ def _absorbed_packer(design: Design, members: Sequence[Any], n_rows: int) -> Cal
 
 
 def _height(design: Design, shape: Shape) -> int:
-    return len(design.varying) + shape.shared + len(design.scale) + shape.offset
+    return _location_height(design, shape) + len(design.scale) + shape.offset
+
+
+def _location_height(design: Design, shape: Shape) -> int:
+    return len(design.varying) + (len(codings_in(design.shared)[0]) if shape.coded else shape.shared)
 
 
 def _aligned_zeros(shape: tuple[int, ...]) -> np.ndarray:

@@ -2,18 +2,20 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from operator import itemgetter
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
 
+from jaxordinal.model.coding import CodedColumn, Coding, numbers_held
 from jaxordinal.runtime.control import namespace
 from jaxordinal.sources.sampling import Sampling
 
 T = TypeVar("T")
-Columns = Sequence[np.ndarray]
-"""On the host columns are kept apart, so that a frame's own are never copied. Traced ones are a matrix (c, n)."""
+Columns = Sequence[Any]
+"""On the host each is an array or a `CodedColumn`, so that a frame's own are never copied. Traced, a matrix (c, n)."""
 
 SAMPLE_SHARE = 16  # A large fit starts from that of one row in this many.
 _FEWEST_IN_LEVEL = 10  # With fewer rows of some level, a sample's thresholds are a poor start.
@@ -32,13 +34,20 @@ class Grouping:
         return joined(*self.blocks)
 
 
+class Features(NamedTuple):
+    """A SciPy CSR matrix, and what multiplies the ridge's strength for each of its columns."""
+
+    matrix: Any
+    costs: np.ndarray
+
+
 @dataclass(frozen=True)
 class Design:
     """The covariates of some rows.
 
     Attributes:
         absorbed: factors whose effects are fitted, but are no parameters. They have no blocks.
-        features: in place of those, a SciPy CSR matrix whose slopes are absorbed under a ridge.
+        features: in place of those, sparse columns whose slopes are absorbed under a ridge.
     """
 
     n_rows: int
@@ -48,7 +57,7 @@ class Design:
     offset: np.ndarray | None = None
     groupings: Sequence[Grouping] = ()
     absorbed: Sequence[Grouping] = ()
-    features: Any = None
+    features: Features | None = None
 
     @property
     def location(self) -> Columns:
@@ -59,6 +68,11 @@ class Design:
     def columns(self) -> list[np.ndarray]:
         """Cutpoint-specific, shared, scale, then random."""
         return [*self.location, *self.scale, *(c for grouping in self.groupings for c in grouping.columns)]
+
+    @property
+    def numbers_held(self) -> int:
+        """For each row, once it is packed. Only the shared columns stay coded."""
+        return len(self.columns) - len(self.shared) + numbers_held(self.shared)
 
     @property
     def estimable(self) -> np.ndarray:
@@ -74,15 +88,22 @@ class Design:
     def with_arrays(self, change: Callable[[np.ndarray], Any], n_rows: int) -> "Design":
         """With every array that has an entry for each row changed, always in the same order."""
 
+        coding_of = cache(partial(Coding.with_arrays, change=change))
+
         def of(columns: Columns) -> Columns:
-            return [change(column) for column in columns]
+            return [
+                CodedColumn(coding_of(column.coding), column.position)
+                if isinstance(column, CodedColumn)
+                else change(column)
+                for column in columns
+            ]
 
         offset = None if self.offset is None else change(self.offset)
         groupings, absorbed = (
             [Grouping(change(g.index), g.size, [of(block) for block in g.blocks]) for g in factors]
             for factors in (self.groupings, self.absorbed)
         )
-        features = None if self.features is None else change(self.features)
+        features = self.features and self.features._replace(matrix=change(self.features.matrix))
         return Design(n_rows, of(self.varying), of(self.shared), of(self.scale), offset, groupings, absorbed, features)
 
 
@@ -146,6 +167,12 @@ class Problem:
         changed = {name: change(array) for name, array in arrays.items() if array is not None}
         design, replicates = self.design.with_arrays(change, n_rows), list(map(change, self.replicates))
         return replace(self, design=design, replicates=replicates, **changed)
+
+    def arrays(self) -> list[np.ndarray]:
+        """Those that have an entry for each row, in the order of `with_arrays`."""
+        found: list[Any] = []
+        self.with_arrays(found.append, self.n_rows)
+        return found
 
     def independent(self) -> "Problem":
         """The same rows for a fit whose errors nobody reads."""

@@ -40,7 +40,7 @@ class Regrouped:
     def __init__(self, scattered: Reduction, outline: Problem, counts: np.ndarray, height: int) -> None:
         self._scattered, self._blank = scattered, outline.take(np.zeros(0, int))
         self._part_of_group = np.unique((np.cumsum(counts) - counts) // height, return_inverse=True)[1]
-        self._record = np.dtype([(f"f{at}", array.dtype) for at, array in enumerate(_arrays(outline))])
+        self._record = np.dtype([(f"f{at}", array.dtype) for at, array in enumerate(outline.arrays())])
         self._lock, self._dealing = threading.Lock(), threading.Lock()
         self._dealt: _Dealt | None = None
 
@@ -71,7 +71,7 @@ class Regrouped:
         def write(part: Problem) -> list[np.ndarray]:
             owners = self._part_of_group[part.design.groupings[-1].index]
             order, records = np.argsort(owners, kind="stable"), np.empty(part.n_rows, self._record)
-            for name, array in zip(self._record.names or (), _arrays(part), strict=True):
+            for name, array in zip(self._record.names or (), part.arrays(), strict=True):
                 records[name] = array[order]
             sizes = np.bincount(owners, minlength=self._part_of_group[-1] + 1) * self._record.itemsize
             try:
@@ -102,10 +102,3 @@ class Regrouped:
         records = np.frombuffer(b"".join(pieces), self._record)
         arrays = (records[name].copy() for name in self._record.names or ())
         return self._blank.with_arrays(lambda _: next(arrays), len(records))
-
-
-def _arrays(problem: Problem) -> list[np.ndarray]:
-    """Those that have an entry for each row, in the order of `with_arrays`."""
-    found: list[Any] = []
-    problem.with_arrays(found.append, problem.n_rows)
-    return found

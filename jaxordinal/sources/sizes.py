@@ -17,11 +17,12 @@ _WIDE_DESIGNS = range(65, 640)
 
 
 class Shape(NamedTuple):
-    """A batch's rows, its shared columns with any padding, and whether it has room for an offset."""
+    """A batch's rows, its shared columns with any padding, whether it has room for an offset, and holds codes."""
 
     rows: int
     shared: int
     offset: bool
+    coded: bool = False
 
 
 def batch_shape(model: Model, part: Problem, n_rows: int, devices: Devices) -> Shape:
@@ -35,7 +36,9 @@ def batch_shape(model: Model, part: Problem, n_rows: int, devices: Devices) -> S
         shortfall = int(np.bincount(design.groupings[-1].index).max()) if model.random else 0
         count = workers * -(-part.n_rows // (workers * max(rows - shortfall, rows // 2)))
         rows = min(rounded_up(-(-part.n_rows // count) + shortfall, SMALL_BATCH // 4), rows)
-    return Shape(rows, len(design.shared), design.offset is not None)
+    if model.entries and not model.random:  # Such batches are large, so a small part does not get a whole one.
+        rows = min(rows, rounded_up(part.n_rows, SMALL_DATA, sizes=2))
+    return Shape(rows, len(design.shared), design.offset is not None, model.entries > 0)
 
 
 def most_rows(model: Model, tuning: Tuning, n_rows: int) -> int:
@@ -43,9 +46,12 @@ def most_rows(model: Model, tuning: Tuning, n_rows: int) -> int:
     wanted = tuning.wide_batch_rows if model.shared in _WIDE_DESIGNS else tuning.batch_rows
     if model.nodes > MOST_HERMITE_NODES:
         wanted = tuning.fine_rule_batch_rows
-    if model.absorbed:
+    budget, coded = tuning.budget, model.entries and not model.random
+    if model.absorbed or coded:
         wanted = tuning.scattering_batch_rows
-    affordable = 2 ** max(tuning.budget // bytes_in_row(model), 16).bit_length() // 2
+    if coded:  # Each batch adds up a whole information matrix, so it needs about as many rows as that has entries.
+        wanted, budget = max(wanted, 2 ** (model.shared**2).bit_length()), max(budget, 64 * model.shared**2)
+    affordable = 2 ** max(budget // bytes_in_row(model), 16).bit_length() // 2
     return min(wanted, affordable, SMALL_BATCH if n_rows <= SMALL_DATA else wanted)
 
 
@@ -57,7 +63,12 @@ def bytes_in_row(model: Model) -> int:
     touched = 2 if model.family.touches_two else model.cutpoints
     by_cut = 1 if model.sparse_cuts else model.cutpoints * (1 + model.varying)
     effects = sum(map(sum, model.random))
-    numbers = 2 * (model.shared + model.scale) + 3 * touched * by_cut + 64
+    numbers = (
+        2 * ((model.entries or model.shared) + model.scale)
+        + (model.entries > 0) * 2 * by_cut
+        + 3 * touched * by_cut
+        + 64
+    )
     if model.absorbed:
         numbers += (touched + 4) * model.size
     if model.differenced:

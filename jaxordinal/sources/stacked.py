@@ -35,7 +35,7 @@ class Stacked:
 
     @property
     def n_location(self) -> int:
-        return self.batches.varying.shape[1] + self.batches.shared.columns.shape[1]
+        return self.batches.varying.shape[1] + self.batches.shared.width
 
     @property
     def allows_idle_cuts(self) -> bool:

@@ -280,7 +280,7 @@ def _optimum(saved: dict[str, Any], schema: Schema) -> Optimum:
     require(all(region in (0, 1) and 0 <= pair < cuts - 1 for region, pair in active), "the active constraints")
 
     errors, robust, unused = saved["errors"], saved["robust_covariance"], Basis((), ())
-    covariance = read_covariance(saved["covariance"], schema)
+    covariance, absorbed = read_covariance(saved["covariance"], schema), blueprint.absorbed
     require(errors["kind"] in get_args(ErrorKind) and (robust is None) == (errors["kind"] == "model"), "the errors")
     options = schema.options
     require(robust is not None or not (options.robust or options.cluster or options.survey), "the errors")
@@ -297,7 +297,7 @@ def _optimum(saved: dict[str, Any], schema: Schema) -> Optimum:
         scale_means=shaped(saved["scale_means"], r),
         effects=tuple(effects),
         active=active,
-        absorbed=blueprint.absorbed and shaped(saved["absorbed_effects"], sum(map(len, blueprint.absorbed.limits))),
+        absorbed=shaped(saved["absorbed_effects"], sum(map(len, absorbed.limits))) if absorbed else None,
         **{name: kind(saved[name]) for name, kind in _EVIDENCE.items()},
     )
 

@@ -23,6 +23,7 @@ from jaxordinal.frames.formula.adapter import (
 from jaxordinal.frames.formula.states import BSpline, CubicSpline, States
 from jaxordinal.frames.formula.syntax import parse_terms, without_intercept
 from jaxordinal.frames.formula.trials import check_arithmetic, check_row_by_row
+from jaxordinal.model.coding import MOST_DENSE_DUMMIES, CodedColumn, Coding
 
 
 @dataclass(frozen=True)
@@ -144,7 +145,11 @@ def _plain_names(factor: Factor, values: Values, has_intercept: bool) -> list[st
     column = values.get(factor.expr) if is_column(factor) else None
     if isinstance(column, pd.Categorical) and has_intercept:
         return [dummy_name(factor.expr, level) for level in column.categories[1:]]
-    return [factor.expr] if isinstance(column, np.ndarray) and column.dtype == float else []
+    return [factor.expr] if _is_number(column) else []
+
+
+def _is_number(column: Any) -> bool:
+    return isinstance(column, CodedColumn) or (isinstance(column, np.ndarray) and column.dtype == float)
 
 
 def _plain_columns(term: Term, values: Values, n_rows: int) -> list[np.ndarray]:
@@ -154,6 +159,7 @@ def _plain_columns(term: Term, values: Values, n_rows: int) -> list[np.ndarray]:
     column = values[term.factors[0].expr]
     if not isinstance(column, pd.Categorical):
         return [column]
-    # A dummy takes one byte a row, since a factor may have thousands of them.
+    if (width := len(column.categories) - 1) > MOST_DENSE_DUMMIES:
+        return Coding(width, [column.codes.astype(np.int32) - 1]).columns
     later_levels = np.arange(1, len(column.categories), dtype=column.codes.dtype)
     return list((column.codes == later_levels[:, None]).view(np.int8))

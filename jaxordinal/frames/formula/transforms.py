@@ -1,6 +1,7 @@
 """The rules that jaxordinal adds to the transforms: limits on their columns, and knots that increase."""
 
 from collections.abc import Callable, Mapping, Sized
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -23,20 +24,22 @@ _MOST_TIED_VALUES = 64
 
 
 def check_width(subject: str, width: float, n_rows: int, detail: str = "") -> None:
-    """Refuse columns that are too many for a model or for the memory, before any is made."""
+    """Refuse columns that are too many for a model or for the memory, before any is made. Codes count as 0 rows."""
     if width > MAX_DENSE_PARAMETERS:
         raise DataError(
             f"{subject} would make {width:,} columns or more{detail}; the limit is {MAX_DENSE_PARAMETERS:,}. "
-            "Merge levels, use fewer degrees of freedom, or make a large factor a random effect."
+            "Merge levels, use fewer degrees of freedom, or absorb a large factor or make it a random effect."
         )
     remedy = "Make a large factor a random effect, or stream the rows from Parquet."
     check_memory(f"{n_rows:,} rows of {width:,} columns", 2 * n_rows * width, remedy)
 
 
-def check_factor_size(code: str, n_levels: int, n_rows: int) -> None:
+def check_factor_size(code: str, n_levels: int) -> None:
     if n_levels > MAX_FACTOR_LEVELS:
-        raise DataError(f"{code} has {n_levels:,} levels, and a factor may have up to {MAX_FACTOR_LEVELS:,}.")
-    check_width(code, n_levels, n_rows)
+        raise DataError(
+            f"{code} has {n_levels:,} levels, and a factor may have up to {MAX_FACTOR_LEVELS:,}. Pass it as "
+            "absorb=, or make it a random effect."
+        )
 
 
 def check_arguments(name: str, arguments: Arguments, n_rows: int) -> None:
@@ -45,8 +48,8 @@ def check_arguments(name: str, arguments: Arguments, n_rows: int) -> None:
     counts = [int(float(value)) for value in given if isinstance(value, Real)]
     # A range may be too long to turn into an array, so only its length is read.
     lengths = [len(value) for value in given if isinstance(value, Sized) and getattr(value, "shape", None) != ()]
-    check = check_factor_size if name == "C" else check_width
-    check(f"{name}()", max([*counts, *lengths], default=1), n_rows)
+    check = check_factor_size if name == "C" else partial(check_width, n_rows=n_rows)
+    check(f"{name}()", max([*counts, *lengths], default=1))
 
 
 def mended_knots(spline: BSpline, arguments: Arguments, quantiles: Quantiles) -> BSpline:

@@ -102,7 +102,8 @@ def learn_stream(plan: Plan, files: Files) -> tuple[Blueprint, Stream, Tally]:
     labels = few.labels("response")[plan.response]
     ends = [_codes_by_label(labels, codes) for codes in (problem.y, problem.top) if codes is not None]
     responses = ends if labels.levels.dtype.kind == "f" or isinstance(labels, Ranges) else None
-    parts = _Parts(reading, blueprint, problem.spanning, _drawing(plan, overview, few, groups), responses, groups)
+    design, drawing = problem.design, _drawing(plan, overview, few, groups)
+    parts = _Parts(reading, blueprint, problem.spanning, drawing, responses, groups, max(design.numbers_held, width))
 
     response, censoring = blueprint.response, blueprint.response.censoring
     codes = parts.response_codes(Labels(np.arange(len(overview.counts)), overview.counts.index))[0]
@@ -169,6 +170,7 @@ class _Parts:
 
     Attributes:
         responses: the code of every label, if they are floats or ranges. A range has two.
+        width: the numbers that a row takes.
     """
 
     reading: _Reading
@@ -177,10 +179,7 @@ class _Parts:
     drawing: Drawing
     responses: list[pd.Series] | None
     groups: StreamedGroups | None
-
-    @property
-    def width(self) -> int:
-        return max(len(self.blueprint.column_names), len(self.reading.plan.readers))
+    width: int
 
     def reduce(self, measure: Callable[[Problem], T], combine: Callable[[T, T], T]) -> T:
         return self.reading.reduce(

@@ -35,6 +35,9 @@ In `encoder`:
 
 - evaluate_hook: the materializer runs a term's code only in `_evaluate`, among the names of `layered_context`.
 - evaluate_factor_hook: `_evaluate_factor` wraps a factor's values, and later steps read them from `factor_cache`.
+- encode_hook: `_encode_evaled_factor` names a factor's columns, and keeps its "contrasts" in the encoder's state.
+- product_order: in a term's columns the first factor varies fastest, and their names are joined by colons.
+- combine_hook: whatever `_combine_columns` returns is what the model matrix wraps.
 - columns_hook: `_get_columns_for_term` is given each factor's columns before it multiplies them.
 - error_causes: an error in a term's code is the `__cause__` of a `FormulaicError`.
 - encoder_state: `ModelSpec.encoder_state` maps a factor to its kind and its "categories", and can be set.

@@ -13,15 +13,18 @@ from formulaic import FactorValues, ModelSpec, SimpleFormula
 from formulaic.errors import FormulaicError
 from formulaic.materializers import PandasMaterializer
 from formulaic.parser.types import Factor, Term
+from formulaic.transforms.contrasts import TreatmentContrasts
 
 from jaxordinal.errors import DataError, UnseenLevelError, listing
 from jaxordinal.frames.formula.adapter.built_in import BUILT_IN
+from jaxordinal.frames.formula.adapter.dummies import Named, as_codes, coded_product, is_coded
 from jaxordinal.frames.formula.adapter.evaluation import Runner, Values, read_only
 from jaxordinal.frames.formula.adapter.parsing import expression, factors_of
 from jaxordinal.frames.formula.expressions import names_in, parse_code
 from jaxordinal.frames.formula.states import BSpline, States
 from jaxordinal.frames.formula.transforms import check_factor_size, check_width
 from jaxordinal.frames.tables.labels import distinct, positions
+from jaxordinal.model.coding import MOST_DENSE_DUMMIES, CodedColumn
 
 Columns = dict[Term, list[np.ndarray]]
 INTERCEPT_NAME = "Intercept"
@@ -88,7 +91,7 @@ class Encoder:
             with np.errstate(all="ignore"):  # The caller names the rows that are not finite.
                 materializer = _Materializer(frame, {**BUILT_IN, **context}, self._spec, states)
                 matrix: Any = materializer.get_model_matrix(self._spec)
-            columns = {name: np.asarray(column, float) for name, column in matrix.__wrapped__.items()}
+            columns = {name: _as_column(column) for name, column in matrix.__wrapped__.items()}
         except (FormulaicError, ValueError, TypeError, MemoryError) as error:
             for refusal in (error, error.__cause__):
                 if isinstance(refusal, DataError):
@@ -102,11 +105,11 @@ class Encoder:
 
 
 class _Materializer(PandasMaterializer):
-    """It overrides three of formulaic's private steps: running code, evaluating a factor, and multiplying factors."""
+    """It overrides formulaic's private steps that run code, and that evaluate, encode, multiply and join factors."""
 
     def __init__(self, frame: pd.DataFrame, context: dict[str, Any], spec: ModelSpec, states: States) -> None:
         super().__init__(frame, context)
-        self._spec, self._states, self._width = spec, states, 0
+        self._spec, self._states, self._width, self._dense_width = spec, states, 0, 0
         self.levels_taken: dict[str, pd.Index] = {}
 
     @PandasMaterializer.override
@@ -125,7 +128,7 @@ class _Materializer(PandasMaterializer):
         codes, levels = pd.factorize(column, use_na_sentinel=False)
         # A categorical gets a column for each level that it declares, whether or not any row has it.
         declared = column.cat.categories if isinstance(column.dtype, pd.CategoricalDtype) else ()
-        check_factor_size(code, max(len(levels), len(declared)), self.nrows)
+        check_factor_size(code, max(len(levels), len(declared)))
         known = _known_levels(self._spec, code)
         if levels.dtype.kind == "f":
             levels = _without_twins(levels, known)
@@ -136,10 +139,38 @@ class _Materializer(PandasMaterializer):
         return evaluated
 
     @PandasMaterializer.override
-    def _get_columns_for_term(self, factors: list[dict[str, Any]], spec: ModelSpec, scale: float = 1) -> dict[str, Any]:
-        self._width += math.prod(map(len, factors))
-        check_width("The formula", self._width, self.nrows)
+    def _encode_evaled_factor(self, factor: Any, spec: ModelSpec, drop_rows: Any, reduced_rank: bool = False) -> Named:
+        """formulaic encodes one row of each level. If that gives dummies, the real rows get only their codes."""
+        if factor.metadata.kind is not Factor.Kind.CATEGORICAL or factor.metadata.encoded or not self.nrows:
+            return super()._encode_evaled_factor(factor, spec, drop_rows, reduced_rank)
+        levels, distinct_values = pd.factorize(pd.Series(factor.values.__wrapped__), use_na_sentinel=False)
+        few = replace(factor, values=FactorValues(pd.Series(distinct_values), metadata=factor.metadata))
+        by_level = super()._encode_evaled_factor(few, spec, drop_rows, reduced_rank)
+        state = spec.encoder_state.get(factor.expr, (None, {}))[1].get("contrasts")
+        if isinstance(getattr(state, "contrasts", None), TreatmentContrasts):
+            return as_codes(by_level, levels)
+        check_width(factor.expr, len(by_level), self.nrows)
+        return {name: np.asarray(column)[levels] for name, column in by_level.items()}
+
+    @PandasMaterializer.override
+    def _get_columns_for_term(self, factors: list[Named], spec: ModelSpec, scale: float = 1) -> Named:
+        width, dummies = math.prod(map(len, factors)), math.prod(len(factor) for factor in factors if is_coded(factor))
+        self._width += width
+        self._dense_width += width // dummies if dummies > MOST_DENSE_DUMMIES else width
+        check_width("The formula", self._width, 0)
+        check_width("The formula", self._dense_width, self.nrows)
+        if dummies > MOST_DENSE_DUMMIES:
+            return coded_product(factors, scale)
+        factors = [{name: np.asarray(column) for name, column in factor.items()} for factor in factors]
         return super()._get_columns_for_term(factors, spec, scale)
+
+    @PandasMaterializer.override
+    def _combine_columns(self, cols: Sequence[tuple[str, Any]], spec: ModelSpec, drop_rows: Any) -> Named:
+        return dict(cols)
+
+
+def _as_column(column: Any) -> Any:
+    return column if isinstance(column, CodedColumn) else np.asarray(column, float)
 
 
 def _known_levels(spec: ModelSpec, code: str) -> list[Any] | None:
