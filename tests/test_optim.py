@@ -128,17 +128,15 @@ def test_a_solution_has_the_derivatives_of_its_equation():
 
 
 def test_derivatives_along_a_solution():
-    def function(params, unknowns, _):
-        return (jnp.sin(unknowns[0]) * params).sum(), None
-
-    def condition(params, unknowns):
-        return (jnp.exp(unknowns[0]) - params**2,)
+    def located(params, unknowns, _):
+        (u,) = unknowns
+        return lambda: ((jnp.sin(u) * params).sum(), None), lambda: (jnp.exp(u) - params**2,)
 
     def explicit(params):
-        return function(params, (2 * jnp.log(params),), ())[0]
+        return (jnp.sin(2 * jnp.log(params)) * params).sum()
 
     params = jnp.array([0.7, 2.0])
-    along = AlongSolution(function, condition, lambda vector: (vector[0] / params**2,), params, (2 * jnp.log(params),))
+    along = AlongSolution(located, lambda vector: (vector[0] / params**2,), params, (2 * jnp.log(params),))
     assert_allclose(along.gradient, jax.grad(explicit)(params))
     assert_allclose(along.hessian(), jax.hessian(explicit)(params), atol=1e-12)
 

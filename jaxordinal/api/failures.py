@@ -41,9 +41,9 @@ def explain(failure: FitFailure, schema: Schema, tally: Tally) -> OrdinalError:
     if failure.status is Status.UNIDENTIFIED and schema.options.absorb:
         slopes = [name for name in names if name not in schema.cutpoints] or names
         return DataError(
-            f"The absorbed effects of {listing(schema.options.absorb)} can stand in for {listing(slopes, 12)}, as for a "
-            "column that is constant within their levels, so that is not identified. Remove it, or use a random "
-            "effect."
+            f"The absorbed effects of {listing(schema.options.absorb)} can stand in for {listing(slopes, 12)}, "
+            "as for a column that is constant within their levels, so that is not identified. Remove it, or use a "
+            "random effect."
         )
     if failure.status is Status.UNIDENTIFIED:
         return DataError(

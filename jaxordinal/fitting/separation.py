@@ -122,7 +122,7 @@ class _Program:
         return candidates[candidates @ direction < -_TOLERANCE]
 
     def _slabs(self, part: Problem) -> Iterator[tuple[Any, np.ndarray]]:
-        """Standardised columns as a sparse matrix (rows, c), and the lowest and highest level of each response (rows, 2)."""
+        """Sparse standardised columns (rows, c), and the lowest and highest level of each response (rows, 2)."""
         part = part if part.weights is None or part.weights.all() else part.take(np.flatnonzero(part.weights))
         (centre, spread, _), columns = self._basis, part.design.location
         numbers_in_row = self._margins[0].size * (1 + self._model.varying) + len(self._margins[0]) * numbers_held(

@@ -7,7 +7,7 @@ import itertools
 import operator
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -65,18 +65,12 @@ class Joint:
             function = partial(_along_location, function)
         return self._apply(function, point)
 
-    def value(self, effects: Effects) -> Array:
-        return self.losses(self.point(effects)).sum() + sum((u * u).sum() for u in effects) / 2
-
-    def gradient(self, effects: Effects) -> Effects:
-        return self.gradient_from(effects, self.losses(self.point(effects), 1))
+    def at(self, effects: Effects) -> "Located":
+        return Located(self, effects, self.point(effects))
 
     def gradient_from(self, effects: Effects, slopes: Array) -> Effects:
         terms = zip(self.loadings, effects, self.groups.of_row, strict=True)
         return tuple(u + sum_by(loading * slopes[None], index, u.shape[1]) for loading, u, index in terms)
-
-    def hessian(self, effects: Effects, priors: Effects | None = None) -> Elimination:
-        return self.hessian_from(self.losses(self.point(effects), 2), priors or identities(effects))
 
     def hessian_from(self, curvatures: Array, priors: Effects) -> Elimination:
         return Elimination(self.loadings, curvatures, priors, self.groups)
@@ -91,13 +85,30 @@ class Joint:
         flat, split = ravel_pytree(start)
 
         def evaluate(flat: Array) -> Point:
-            effects = split(flat)
-            return self.value(effects), ravel_pytree(self.gradient(effects))[0], self.hessian(effects)
+            here = self.at(split(flat))
+            return here.value(), ravel_pytree(here.gradient())[0], here.hessian()
 
         # The step after the last test squares the error, which leaves it near rounding.
         tolerance = _ITERATIVE_TOLERANCE if self.model.iterative else float(jnp.finfo(flat.dtype).eps) ** 0.35
         flat, found = minimize_structured(evaluate, flat, _MODE_STEPS, tolerance)
         return split(flat), found
+
+
+class Located(NamedTuple):
+    """h about some effects. Its terms share the rows' predictors, so that their derivatives do too."""
+
+    joint: Joint
+    effects: Effects
+    point: Predictors
+
+    def value(self) -> Array:
+        return self.joint.losses(self.point).sum() + sum((u * u).sum() for u in self.effects) / 2
+
+    def gradient(self) -> Effects:
+        return self.joint.gradient_from(self.effects, self.joint.losses(self.point, 1))
+
+    def hessian(self, priors: Effects | None = None) -> Elimination:
+        return self.joint.hessian_from(self.joint.losses(self.point, 2), priors or identities(self.effects))
 
 
 def identities(effects: Effects) -> Effects:

@@ -9,13 +9,14 @@ and never through the search for them.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxordinal.likelihood.joint import Effects, Inputs, Joint, identities, row_inputs
+from jaxordinal.likelihood.joint import Effects, Inputs, Joint, Located, identities, row_inputs
 from jaxordinal.likelihood.one_factor import integrate_one_factor
 from jaxordinal.likelihood.several_factors import integrate_several
 from jaxordinal.likelihood.small_blocks import transposed
@@ -87,23 +88,24 @@ def differentiable_marginal(model: Model, inputs: Inputs, batch: Batch, modes: E
     It takes one grouping factor. `evaluate_marginal` is faster where only the parameters change.
     """
     modes = implicit_solution(
-        lambda modes, data: Joint(model, *data).gradient(modes),
-        lambda modes, data, vector: Joint(model, *data).hessian(modes).solve(vector),
+        lambda modes, data: Joint(model, *data).at(modes).gradient(),
+        lambda modes, data, vector: Joint(model, *data).at(modes).hessian().solve(vector),
         modes,
         (inputs, batch),
     )
-    return _marginal(Joint(model, inputs, batch), modes, identities(modes), None)[0], modes
+    return _marginal(Joint(model, inputs, batch).at(modes), identities(modes), None)[0], modes
 
 
-def _marginal(joint: Joint, modes: Effects, priors: Effects, probes: Any) -> tuple[Array, Noise | None]:
+def _marginal(at_modes: Located, priors: Effects, probes: Any) -> tuple[Array, Noise | None]:
+    joint, modes, _ = at_modes
     if joint.model.nodes == 1:
-        log_det, noise = joint.hessian(modes, priors).log_det(probes)
-        return joint.value(modes) + log_det / 2, noise
+        log_det, noise = at_modes.hessian(priors).log_det(probes)
+        return at_modes.value() + log_det / 2, noise
     if len(modes) > 1:
-        return integrate_several(joint, modes, priors, probes)
+        return integrate_several(at_modes, priors, probes)
     # The priors' own term is 0, and is there for its gradient.
-    log_det, _ = joint.held().hessian(jax.lax.stop_gradient(modes), priors).log_det()
-    return integrate_one_factor(joint, modes[0]) + (log_det - jax.lax.stop_gradient(log_det)) / 2, None
+    log_det, _ = joint.held().at(jax.lax.stop_gradient(modes)).hessian(priors).log_det()
+    return integrate_one_factor(at_modes) + (log_det - jax.lax.stop_gradient(log_det)) / 2, None
 
 
 def _at_modes(
@@ -120,17 +122,11 @@ def _at_modes(
     joint = Joint(model, inputs(point), batch)
     modes, found = joint.find_modes(start)
 
-    def at(point: Any) -> Joint:
-        return Joint(model, inputs(point), batch, stored=stored)
+    def located(point: Any, modes: Effects, priors: Effects) -> tuple[Callable[[], Any], Callable[[], Effects]]:
+        at_modes = Joint(model, inputs(point), batch, stored=stored).at(modes)
+        return partial(_marginal, at_modes, priors, probes), at_modes.gradient
 
-    along = AlongSolution(
-        lambda point, modes, priors: _marginal(at(point), modes, priors, probes),
-        lambda point, modes: at(point).gradient(modes),
-        joint.hessian(modes).solve,
-        point,
-        modes,
-        identities(modes),
-    )
+    along = AlongSolution(located, joint.at(modes).hessian().solve, point, modes, identities(modes))
     # The gradient of log det H in a diagonal block of H is that block of H^-1, the conditional covariance.
     covariances = tuple(part + transposed(part) for part in along.other_gradient)
     return along, Modes(tuple(jnp.where(found, u, 0) for u in modes), covariances, along.notes), found

@@ -18,21 +18,23 @@ from scipy.special import roots_legendre
 
 from jaxordinal.kernels.slots import sum_by
 from jaxordinal.kernels.tails import LOG_SQRT_TWO_PI
-from jaxordinal.likelihood.joint import Joint, hermite_rule
-from jaxordinal.likelihood.small_blocks import backward, log_det, pivots
+from jaxordinal.likelihood.joint import Joint, Located, hermite_rule
+from jaxordinal.likelihood.small_blocks import Steps, backward, log_det, pivots
 from jaxordinal.model.model import MOST_HERMITE_NODES
 
 _TAIL_RISE = 32.0  # exp(-32) is lost in the rounding of the integral.
 _TAIL_BISECTIONS = 20
 
 
-def integrate_one_factor(joint: Joint, modes: Array) -> Array:
+def integrate_one_factor(at_modes: Located) -> Array:
     """The negative marginal log-likelihood."""
-    return (_between_tails if joint.model.nodes > MOST_HERMITE_NODES else _about_modes)(joint, modes)
+    joint, (modes,), _ = at_modes
+    if joint.model.nodes > MOST_HERMITE_NODES:
+        return _between_tails(joint, modes)
+    return _about_modes(joint, modes, *at_modes.hessian().steps)
 
 
-def _about_modes(joint: Joint, modes: Array) -> Array:
-    (steps,) = joint.hessian((modes,)).steps
+def _about_modes(joint: Joint, modes: Array, steps: Steps) -> Array:
     roots = jnp.sqrt(pivots(steps))
 
     def log_term(node: Array, log_weight: Array) -> Array:

@@ -23,7 +23,7 @@ from jaxordinal.kernels.arrays import short_sum
 from jaxordinal.kernels.families import Predictors
 from jaxordinal.kernels.slots import pick, sum_by
 from jaxordinal.likelihood.elimination import row_blocks
-from jaxordinal.likelihood.joint import Effects, Joint, hermite_rule, identities
+from jaxordinal.likelihood.joint import Effects, Joint, Located, hermite_rule, identities
 from jaxordinal.likelihood.small_blocks import Steps, backward, eliminate, log_det, pivots
 from jaxordinal.model.batch import Noise
 from jaxordinal.model.model import MOST_INTEGRATED_EFFECTS
@@ -36,14 +36,15 @@ class _Integrated(NamedTuple):
     averages: list[Array]
 
 
-def integrate_several(joint: Joint, modes: Effects, priors: Effects, probes: Any) -> tuple[Array, Noise | None]:
+def integrate_several(at_modes: Located, priors: Effects, probes: Any) -> tuple[Array, Noise | None]:
     """The negative marginal log-likelihood, which has first derivatives only, and any error of its log-determinant."""
-    point, value = joint.point(modes), joint.value(modes)
-    curvatures, slopes = joint.losses(point, 2), None
+    (joint, modes, point), value = at_modes, at_modes.value()
+    curvatures = plain = joint.losses(point, 2)
+    slopes = None
     for factor, u in enumerate(modes):
         if len(u) > MOST_INTEGRATED_EFFECTS:
             continue
-        steps = _own_steps(joint, factor, u, joint.losses(point, 2))
+        steps = _own_steps(joint, factor, u, plain)
         correction, averages = _integrated(joint, factor, u, point, steps, orders=() if factor else (1, 2))
         value += correction
         if not factor:  # The whole log-determinant will hold this factor's own under the averaged curvatures.

@@ -6,7 +6,8 @@ columns at once calls `codings_in`, and so costs only the entries.
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
+from operator import add, or_
 from typing import Any
 
 import numpy as np
@@ -75,7 +76,9 @@ class CodedColumn(NDArrayOperatorsMixin):
         return len(self.coding.codes[0])
 
     def __getitem__(self, rows: Any) -> Any:
-        return sum(np.where(codes == self.position, values, 0.0) for codes, values in self.coding.slots(rows))
+        if self.coding.values is None:
+            return reduce(or_, (codes[rows] == self.position for codes in self.coding.codes)).view(np.int8)
+        return reduce(add, (np.where(codes == self.position, values, 0) for codes, values in self.coding.slots(rows)))
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         return np.asarray(self[:], dtype)

@@ -38,8 +38,9 @@ def _implicit_solution_jvp(
 class AlongSolution:
     """The derivatives of f(params, u), where u solves condition(params, u) = 0.
 
-    `function(params, u, other)` returns f and any `notes`, and `solve` inverts the condition's symmetric Jacobian
-    in u. The condition does not depend on `other`, in which f has the gradient `other_gradient`.
+    `located(params, u, other)` does the work that both need, and returns two functions of no arguments. One gives f
+    with any `notes`, and the other the condition. `solve` inverts the condition's symmetric Jacobian in u. The
+    condition does not depend on `other`, in which f has the gradient `other_gradient`.
 
     With c the condition and J that Jacobian, take the multipliers m = -J^-1 f_u and the Lagrangian
     L = f + m'c, whose derivative in u is then 0. The solution drifts by D = -J^-1 c_p, and
@@ -51,20 +52,18 @@ class AlongSolution:
 
     def __init__(
         self,
-        function: Callable[[Array, Unknowns, Any], tuple[Array, Any]],
-        condition: Callable[[Array, Unknowns], Unknowns],
+        located: Callable[[Any, Unknowns, Any], tuple[Callable[[], Any], Callable[[], Unknowns]]],
         solve: Callable[[Unknowns], Unknowns],
         params: Array,
         solution: Unknowns,
         other: Any = (),
     ) -> None:
-        self._function, self._condition, self._solve = function, condition, solve
-        self._point, self._other = (params, solution), other
+        self._located, self._solve, self._point, self._other = located, solve, (params, solution), other
         (value, self.notes), (direct, by_solution, self.other_gradient) = jax.value_and_grad(
-            function, (0, 1, 2), has_aux=True
+            lambda *point: located(*point)[0](), (0, 1, 2), has_aux=True
         )(params, solution, other)
         self._multipliers = self._against(by_solution)
-        residual, self._change = jax.linearize(lambda params: condition(params, solution), params)
+        residual, self._change = jax.linearize(lambda params: located(params, solution, other)[1](), params)
         self._pull_back = jax.linear_transpose(self._change, params)
         self.value = self._lagrangian(value, residual)
         self.gradient = jax.tree.map(jnp.add, direct, self._pull_back(self._multipliers)[0])
@@ -94,7 +93,8 @@ class AlongSolution:
         """From a direction d to (L_pp + L_pu D) d, (L_up + L_uu D) d and D d."""
 
         def lagrangian(params: Array, solution: Unknowns) -> Array:
-            return self._lagrangian(self._function(params, solution, self._other)[0], self._condition(params, solution))
+            function, condition = self._located(params, solution, self._other)
+            return self._lagrangian(function()[0], condition())
 
         _, second = jax.linearize(jax.grad(lagrangian, (0, 1)), *self._point)
 
