@@ -54,7 +54,20 @@ def mixed(rows, _):
 
 
 def crossed(rows, _):
-    return fitting(*table(rows, 1, random="(1 | g) + (1 | h)", groups=(rows // 25, max(rows // 200, 5))))
+    return fitting(*table(rows, 1, random="(1 | g) + (1 | h)", **two_factors(rows)))
+
+
+def absorbed(rows, _):
+    return fitting(*table(rows, 5, **two_factors(rows)), absorb=["g", "h"])
+
+
+def coded(rows, _):
+    formula, data = table(rows, 3, terms="C(f)", factor=max(rows // 8000, 20))
+    return fitting(formula, data)
+
+
+def two_factors(rows):
+    return {"groups": (rows // 25, max(rows // 200, 5)), "deviations": (0.35, 0.5)}
 
 
 def streamed(rows, folder):
@@ -111,7 +124,9 @@ JOBS = {
     fixed: 8_000_000,
     constrained: 2_000_000,
     mixed: 1_000_000,
-    crossed: 200_000,
+    crossed: 1_000_000,
+    absorbed: 4_000_000,
+    coded: 4_000_000,
     streamed: 4_000_000,
     batched: 4_000_000,
     prediction: 4_000_000,
@@ -122,7 +137,15 @@ WHOLE = {crossed, batched}  # These are one batch whatever the sizes.
 
 
 def scaled(sizes, factor):
-    names = "batch_rows", "wide_batch_rows", "budget", "prediction_rows", "prediction_numbers", "sweep_points"
+    names = (
+        "batch_rows",
+        "wide_batch_rows",
+        "scattering_batch_rows",
+        "budget",
+        "prediction_rows",
+        "prediction_numbers",
+        "sweep_points",
+    )
     height, width = sizes.counting_tile
     changes = {name: int(getattr(sizes, name) * factor) for name in names}
     return replace(sizes, counting_tile=(int(height * factor), width), **changes)

@@ -20,7 +20,8 @@ from jaxordinal.validity.sweep import scanning
 PROGRAMS = [
     (resident, "_large_step"),
     (resident, "_small_step"),
-    (resident, "_step_in_place"),
+    (resident, "_small_step_in_place"),
+    (resident, "_large_step_in_place"),
     (prediction, "_probabilities"),
     (prediction, "_crossed_pairs"),
     (scanning, "_function_tile"),
@@ -91,8 +92,10 @@ def wide_table(n_rows, n_columns=20):
         ("y ~ x + (1 | g)", {"cluster": "g"}),
         ("y ~ x + (x | g)", {"quadrature": 3, "family": "continuation"}),
         ("fine ~ x + z", {"link": "probit", "cluster": "h"}),
+        ("y ~ x * C(g % 40)", {}),
+        ("y ~ x + z", {"absorb": ["h", "arm"], "robust": True}),
     ],
-    ids=["constrained", "scale", "refined", "slopes", "levels"],
+    ids=["constrained", "scale", "refined", "slopes", "levels", "coded", "absorbed"],
 )
 def test_fits_and_predictions_agree_within_a_budget(use, request, formula, options):
     data = simulated(1, n=30_011, groups=10_000, deviation=1.5)
@@ -120,6 +123,13 @@ def test_crossed_factors_and_the_bootstrap_agree(use, request):
         calls = request.getfixturevalue("calls")
     assert_same_fit(results[1][0], results[0][0])
     assert_allclose(results[1][1], results[0][1], atol=1e-8)
+    calls.assert_within(tuning.ACCELERATOR.budget)
+
+
+def test_the_iterative_solver_lowers_for_an_accelerator(use, calls):
+    use(tuning.ACCELERATOR)
+    data = simulated(3, n=30_000, groups=6000, deviation=1).assign(h=lambda d: d.index % 3000)
+    assert jo.fit("y ~ x + (1 | g) + (1 | h)", data, quadrature=3).loglik_error > 0
     calls.assert_within(tuning.ACCELERATOR.budget)
 
 

@@ -29,6 +29,7 @@ def test_the_manual(page, tmp_path, monkeypatch):
         ("quickstart", ["log-likelihood -81.565", "valid = True", "100 of 401 points are invalid"]),
         ("crossing", ["Not valid on this domain", "valid: False", "valid: True"]),
         ("analysis", ["more bitter rating by 21 (95% interval 7 to 69)"]),
+        ("ratings", ["iterative solver", "items absorbed", "Correlation with true quality"]),
         ("network", ["Crossings among 1,000,000 points: 0"]),
         ("posterior", ["On the observed range: 100% of draws are valid"]),
         ("tuning", ["Validation loss fell"]),

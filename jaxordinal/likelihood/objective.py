@@ -73,7 +73,11 @@ class Objective:
         hessian = np.full((len(params),) * 2, np.nan)
         if np.isfinite(value) and (known is None or np.isfinite(known).all()):
             step = _ITERATIVE_STEP if self.model.iterative else _EXACT_STEP
-            hessian = hessian_by_differences(self._changes(params, gradient, modes), len(params), known, step)
+            changes = self._changes(params, gradient, modes)
+            if guide is None and self.model.iterative:  # A rough Hessian can do without what the probes add.
+                plain = replace(self, probes=0)
+                changes = plain._changes(params, np.asarray(plain.value_and_gradient(params, modes)[0][1]), modes)
+            hessian = hessian_by_differences(changes, len(params), known, step)
         return Evaluation(value, gradient, Information(hessian)), modes
 
     def _changes(self, params: np.ndarray, gradient: np.ndarray, modes: Any) -> Gradients:
