@@ -51,6 +51,14 @@ def mixed(mesh, folder):
 def crossed(mesh, folder):
     data = simulated(2, deviation=1)
     assert_same_fit(*(jo.fit("y ~ x + (1 | g) + (1 | h)", data, mesh=own) for own in (mesh, None)))
+    data = simulated(2, n=9000, groups=3000, deviation=1).assign(h=lambda d: d.index % 2000, k=lambda d: d.index % 30)
+    sharded, single = (jo.fit("y ~ x + (1 | g) + (1 | h)", data, quadrature=1, mesh=own) for own in (mesh, None))
+    assert sharded.loglik_error > 0
+    assert_same_fit(sharded, single, 1e-5)
+    data = simulated(2, n=70_001, groups=30).assign(k=lambda d: d.index % 50)
+    assert_same_fit(
+        *(jo.fit("y ~ x * C(g)", data, absorb=["h", "k"], cluster="k", mesh=own) for own in (mesh, None)), 1e-6
+    )
 
 
 def streams(mesh, folder):

@@ -100,6 +100,12 @@ def test_tools_work_on_an_iterative_fit(iterative, tmp_path):
     assert f"+- {found.loglik_error:.2g}" in str(found.summary())
     found.save(tmp_path / "fit.json")
     assert jo.load(tmp_path / "fit.json").loglik_error == found.loglik_error
+    # A file finds its rows again, whichever solver made it and whichever checks them.
+    assert jo.load(tmp_path / "fit.json", frame).loglik == found.loglik
+    exact.save(tmp_path / "fit.json")
+    assert iterative(jo.load, tmp_path / "fit.json", frame).loglik == exact.loglik
+    with pytest.raises(jo.DataError, match="not the rows"):
+        iterative(jo.load, tmp_path / "fit.json", frame.assign(y=frame.y.where(frame.index > 20, 0)))
 
 
 def test_compare_allows_for_the_error_of_the_log_likelihood(iterative):

@@ -38,8 +38,8 @@ def slack_of(model: Model) -> Slack:
     return _ITERATIVE if model.iterative else _EXACT if model.differenced else NO_SLACK
 
 
-def carrying_hessian(objective: Objective) -> Evaluate:
-    """The objective, with a `Carried` as its warm state."""
+def carrying_hessian(objective: Objective, on_passes: Callable[[int], object]) -> Evaluate:
+    """The objective, with a `Carried` as its warm state. `on_passes` is told of those that a Hessian adds."""
     updated = with_secant_updates(objective.value_and_gradient)
 
     def evaluate(params: Any, last: Carried) -> tuple[Evaluation, Carried]:
@@ -48,6 +48,7 @@ def carrying_hessian(objective: Objective) -> Evaluate:
             carried = Carried(secant, last.age + 1)
         else:
             guide = last.secant.information
+            on_passes(objective.model.size - objective.model.band_size)
             evaluation, modes = objective.by_differences(params, last.secant.warm, guide)
             carried = Carried(Secant(modes, evaluation.information, params, evaluation.gradient), int(guide is None))
         return evaluation, carried if np.isfinite(evaluation.value) else last
@@ -57,14 +58,17 @@ def carrying_hessian(objective: Objective) -> Evaluate:
 
 def descend_by_gradients(
     descent: Callable[[Evaluate, Any, Any, int], Minimum],
-    objective: Objective,
+    evaluate: Evaluate,
     start: Any,
     modes: Any,
     guide: Information | None,
     max_steps: int,
 ) -> Minimum:
-    """`descent(evaluate, start, warm, max_steps)`, and again until it ends where it has formed a Hessian."""
-    evaluate, warm, steps = carrying_hessian(objective), Carried.first(modes, guide, start), 0
+    """`descent(evaluate, start, warm, max_steps)`, and again until it ends where it has formed a Hessian.
+
+    `evaluate` is from `carrying_hessian`.
+    """
+    warm, steps = Carried.first(modes, guide, start), 0
     for left in reversed(range(_MOST_ROUNDS)):
         minimum = descent(evaluate, start, warm, max_steps - steps)
         steps, status = steps + minimum.steps, minimum.state.status

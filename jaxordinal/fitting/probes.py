@@ -44,10 +44,12 @@ def with_enough_probes(search: Search, solution: Solution) -> tuple[Solution, Se
         elif math.isfinite(costs.exact):
             search = replace(search, guide=None).with_model(replace(search.model, iterative=False))
             solution = solve(search, start)
-        elif failure and failure.status is Status.UNIDENTIFIED:
+        elif failure and failure.status is not Status.NOT_FINITE:  # Only that is how a solve itself fails.
             break
         else:
-            detail = failure.detail if failure else f"{_MOST_PROBES:,} probes would not be enough"
+            detail = (
+                "conjugate gradients did not converge" if failure else f"{_MOST_PROBES:,} probes would not be enough"
+            )
             return solution.failed(FitFailure(Status.UNSOLVED, detail=detail)), search
     return solution, search
 

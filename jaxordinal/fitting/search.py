@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxordinal.fitting.by_gradients import descend_by_gradients, slack_of
+from jaxordinal.fitting.by_gradients import carrying_hessian, descend_by_gradients, slack_of
 from jaxordinal.fitting.constraints import Region, as_oracle, observed_region, rows_oracle, rows_region
 from jaxordinal.fitting.standardizing import internal_penalty
 from jaxordinal.fitting.task import Task
@@ -94,10 +94,14 @@ class Search:
 
         warm = self.objective.source.zero_modes if warm is None else warm
         if evaluate is None and model.differenced:
-            minimum = descend_by_gradients(descent, self.objective, start, warm, self.guide, max_steps)
+            minimum = descend_by_gradients(descent, self.carrying(), start, warm, self.guide, max_steps)
         else:
             minimum = descent(evaluate or self.objective, start, warm, max_steps)
         return minimum._replace(active=tuple(sorted(self.cone.active))) if self.cone else minimum
+
+    def carrying(self) -> Evaluate:
+        """The objective of a `differenced` model, which carries its Hessian from step to step."""
+        return carrying_hessian(self.objective, self.task.on_passes)
 
     def with_model(self, model: Model, *, keep: bool = True) -> "Search":
         """The same rows under a dearer model. They are packed again only if their batches are too large for it.

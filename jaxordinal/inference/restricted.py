@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from jaxordinal.errors import ConvergenceError, DataError
-from jaxordinal.fitting.by_gradients import Carried, carrying_hessian
+from jaxordinal.fitting.by_gradients import Carried
 from jaxordinal.fitting.search import Search
 from jaxordinal.inference.optimum import Optimum
 from jaxordinal.model.scaling import directional_derivatives
@@ -159,7 +159,7 @@ class Restricted:
         """The parameters, and the deviance."""
         search, model = self._search, self._search.model
 
-        objective: Any = carrying_hessian(search.objective) if model.differenced else search.objective
+        objective: Any = search.carrying() if model.differenced else search.objective
 
         def jacobian(params: np.ndarray) -> np.ndarray:
             return directional_derivatives(measure, params, self._directions)

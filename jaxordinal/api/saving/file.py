@@ -5,6 +5,7 @@ import json
 import os
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from jaxordinal.frames.tables.labels import label
 from jaxordinal.runtime.drafts import replacing
 
 FORMAT, VERSION = "jaxordinal fit", 2
+_ITERATIVE_SHARE = 0.05  # Of the largest of some estimates, variances or modes.
 
 
 def save(record: Record, path: str | os.PathLike[str]) -> None:
@@ -81,15 +83,21 @@ def _same_fit(saved: Record, again: Record) -> bool:
 
     def numbers(record: Record) -> list[np.ndarray]:
         optimum, modes = record.optimum, (effects.modes for effects in record.optimum.effects)
-        return [record.schema.blueprint.probe(), optimum.parameters.flat(), optimum.covariance.variances(), *modes]
+        return [optimum.parameters.flat(), optimum.covariance.variances(), *modes]
 
-    def close(first: np.ndarray, second: np.ndarray) -> bool:
-        slack = 1e-6 * np.abs(np.nan_to_num(first, posinf=0, neginf=0)).max(initial=1e-3)
-        return first.shape == second.shape and np.allclose(first, second, 1e-4, slack, equal_nan=True)
+    def close(first: np.ndarray, second: np.ndarray, share: float = 0) -> bool:
+        largest = np.abs(np.nan_to_num(first, posinf=0, neginf=0)).max(initial=1e-3)
+        return first.shape == second.shape and np.allclose(
+            first, second, 1e-4, (1e-6 + share) * largest, equal_nan=True
+        )
 
-    if labels(saved) != labels(again) or not np.isclose(saved.optimum.loglik, again.optimum.loglik, 1e-10, 1e-6):
+    # The iterative solver agrees with the exact one, or with itself under other probes, only to within its error.
+    optima = saved.optimum, again.optimum
+    error, share = sum(each.loglik_error for each in optima), _ITERATIVE_SHARE * any(each.probes for each in optima)
+    if labels(saved) != labels(again) or not np.isclose(optima[0].loglik, optima[1].loglik, 1e-10, 1e-6 + 6 * error):
         return False
-    return all(map(close, numbers(saved), numbers(again)))
+    same_columns = close(saved.schema.blueprint.probe(), again.schema.blueprint.probe())
+    return same_columns and all(map(partial(close, share=share), numbers(saved), numbers(again)))
 
 
 def checksum(body: Any) -> str:
