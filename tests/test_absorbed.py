@@ -105,6 +105,8 @@ def test_tests_and_intervals_equal_the_dense_ones():
     assert_allclose(ours.loc[1, ["statistic", "df"]].astype(float), theirs.loc[1, ["statistic", "df"]].astype(float))
     ours, theirs = (jo.bootstrap(each, 5, seed=0).draws[["x", "z"]] for each in (fit, dense))
     assert_allclose(ours, theirs, atol=1e-6)
+    assert_allclose(jo.goodness_of_fit(fit), jo.goodness_of_fit(dense), rtol=1e-5)
+    assert jo.compare(fit.update(formula="y ~ x"), dense).df[1] == 3
     assert_allclose(jo.residuals(fit), jo.residuals(dense), atol=1e-7)
 
 
@@ -198,11 +200,13 @@ def test_a_ridge_leaves_the_effects_alone():
         ("top ~ x", {"absorb": "row"}, jo.SeparationError, "Every effect"),
         ("y ~ x + copy", {}, jo.SeparationError, "separated by 'copy'"),
         ("y ~ x + hidden", {}, jo.ConvergenceError, "together separate"),
+        ("split ~ x", {"absorb": "h"}, jo.OrdinalError, "separate the responses"),
     ],
 )
 def test_refusals(formula, options, error, message):
     frame = panel(n=400).assign(of_g=lambda d: np.sin(d.g), lowest=lambda d: d.y == 0, top=lambda d: 1 * (d.y == 3))
     frame = frame.assign(row=frame.index, copy=1.0 * frame.y, hidden=frame.y + 10.0 * np.sin(frame.g))
+    frame["split"] = 1 * (frame.y > 1) + (frame.h > 1)  # No level has responses on both sides of the middle one.
     with pytest.raises(error, match=message):
         jo.fit(formula, frame, **{"absorb": "g"} | options)
 

@@ -186,6 +186,15 @@ def test_sparse_fit_equals_the_dense_one(seed, wide, monkeypatch):
     assert_allclose(found.predict_proba(matrix.toarray()), expected, atol=1e-6)
 
 
+def test_a_wide_matrix_may_hold_dates():
+    rng = np.random.default_rng(0)
+    x, y = np.column_stack([rng.normal(size=300), 20240101.0 + rng.integers(30, size=300)]), rng.integers(3, size=300)
+    wide = sparse.hstack([sparse.csr_array(x), sparse.csr_array((300, 1100))])
+    found, dense = OrdinalRegression().fit(wide, y), OrdinalRegression().fit(x, y)
+    assert_allclose(found.coef_, np.pad(dense.coef_, (0, 1100)), atol=1e-8)
+    assert_allclose(found.predict_proba(wide), dense.predict_proba(x), atol=1e-8)
+
+
 def test_a_wide_matrix_gives_logistic_regressions_fit():
     rng = np.random.default_rng(0)
     rows, columns = rng.integers(3000, size=30_000) ** 2 // 3000, rng.integers(20_000, size=30_000)

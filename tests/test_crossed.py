@@ -133,6 +133,27 @@ def test_a_design_that_needs_too_many_probes_is_solved_exactly_or_refused(iterat
     assert_allclose(jo.fit(TWO, frame, quadrature=1).loglik, exact.loglik, rtol=1e-12)
 
 
+def test_factors_that_are_crossed_within_clusters_get_their_jackknife(iterative):
+    frame = ratings("well mixed").assign(school=lambda d: d.user % 30, item=lambda d: d.user % 30 * 5 + d.item % 5)
+    options = {"cluster": "school", "quadrature": 1}
+    found = iterative(jo.fit, TWO, frame, **options)
+    assert found.loglik_error > 0
+    assert_allclose(found.se, jo.fit(TWO, frame, **options).se, rtol=0.02)
+
+
+def test_the_options_work_iteratively(iterative):
+    frame = ratings("well mixed").assign(w=lambda d: 1 + d.index % 2)
+    options = {"weights": "w", "scale": "trait", "nonparallel": "x", "valid_on": {"x": (-90, 90)}, "quadrature": 1}
+    options["penalty"] = jo.Ridge(2)
+    exact, found = jo.fit(TWO, frame, **options), iterative(jo.fit, TWO, frame, **options)
+    assert (np.abs(found.params - exact.params) < 0.1 * exact.se).all()
+    assert_allclose(found.se, exact.se, rtol=0.02)
+    frame["y"] = (40 * (frame.y + np.random.default_rng(0).random(ROWS))).round()
+    exact, found = jo.fit(TWO, frame, quadrature=1), iterative(jo.fit, TWO, frame, quadrature=1)
+    assert (np.abs(found.params - exact.params) < 0.1 * exact.se).all()
+    assert_allclose(found.se, exact.se, rtol=0.02)
+
+
 def test_a_variance_of_zero_is_reached_iteratively(iterative):
     frame = ratings("well mixed")
     frame = frame.sort_values("y").assign(item=np.arange(len(frame)) % ITEMS)  # Every item has the same responses.

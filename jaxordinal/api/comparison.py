@@ -112,9 +112,10 @@ def _same_codes(first: Record, second: Record) -> bool:
 def _check_same_rows(first: Record, other: Record, number: int) -> None:
     same_rows = first.rows.index.equals(other.rows.index)
     if not (same_rows and np.array_equal(first.problem.frequencies, other.problem.frequencies)):
+        dropped = "levels with infinite effects" if first.tally.infinite + other.tally.infinite else "incomplete rows"
         raise DataError(
             f"Fit {number} has other rows or weights, or another order, than fit 0 ({other.tally.used:,} rows against "
-            f"{first.tally.used:,}), so their likelihoods cannot be compared. Drop incomplete rows before fitting."
+            f"{first.tally.used:,}), so their likelihoods cannot be compared. Drop {dropped} before fitting."
         )
     if not (_same_codes(first, other) or np.array_equal(_responses(first), _responses(other))):
         raise DataError(f"Fit {number} has another response than fit 0, so their likelihoods cannot be compared.")

@@ -87,7 +87,9 @@ def goodness_of_fit(fit: Fit, groups: int = 10) -> pd.Series:
         raise DataError("A wider model may give mass to other values than this fit does. Fit one, and use jo.compare.")
     task, problem, design = record.task(), record.problem, record.problem.design
     index = assessment.equal_bins(
-        assessment.row_fit(_fitted(record, "zero"), problem.y).mean, problem.frequencies, groups
+        assessment.row_fit(_fitted(record, "fitted" if design.absorbed else "zero"), problem.y).mean,
+        problem.frequencies,
+        groups,
     )
     added: list[np.ndarray] = []
     for group in range(1, index.max() + 1):

@@ -39,12 +39,7 @@ def explain(failure: FitFailure, schema: Schema, tally: Tally) -> OrdinalError:
             f"{sharing}merge sparse levels, or remove the columns."
         )
     if failure.status is Status.UNIDENTIFIED and schema.options.absorb:
-        slopes = [name for name in names if name not in schema.cutpoints] or names
-        return DataError(
-            f"The absorbed effects of {listing(schema.options.absorb)} can stand in for {listing(slopes, 12)}, "
-            "as for a column that is constant within their levels, so that is not identified. Remove it, or use a "
-            "random effect."
-        )
+        return _of_absorbed(names, schema)
     if failure.status is Status.UNIDENTIFIED:
         return DataError(
             f"The data cannot tell these parameters apart, so they are not identified: {listing(names, 12)}. "
@@ -64,6 +59,21 @@ def explain(failure: FitFailure, schema: Schema, tally: Tally) -> OrdinalError:
     return ConvergenceError(
         f"The fit did not converge: {failure.detail}.{moving} If an estimate is running off to infinity, simplify "
         f"the model or pass {_RIDGE}; otherwise raise max_steps."
+    )
+
+
+def _of_absorbed(names: list[str], schema: Schema) -> OrdinalError:
+    factors, slopes = listing(schema.options.absorb), [name for name in names if name not in schema.cutpoints]
+    if not slopes:
+        return SeparationError(
+            f"The effects of {factors} separate the responses, as when no level has some both below and above a middle "
+            "one, so they and the thresholds have no finite estimates. Merge levels of the response, or use a random "
+            "effect."
+        )
+    return DataError(
+        f"The absorbed effects of {factors} can stand in for {listing(slopes, 12)}, so that is not identified. If it "
+        "is constant within their levels, or all but, remove it or use a random effect. If it separates the "
+        f"responses within them, {_RIDGE} gives a finite fit."
     )
 
 

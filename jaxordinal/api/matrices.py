@@ -14,7 +14,7 @@ from scipy import sparse
 from jaxordinal.api.prediction import Request, predicted_lines, sound_rows
 from jaxordinal.api.record import Record
 from jaxordinal.api.table_to_record import fitted, prepared
-from jaxordinal.errors import DataError
+from jaxordinal.errors import ConvergenceError, DataError
 from jaxordinal.frames.design_matrix import encode
 from jaxordinal.frames.formula.encoding import Environment
 from jaxordinal.frames.formula.variables import Usage, Variable
@@ -33,6 +33,7 @@ _MOST_CODED_COLUMNS, _MOST_CODED_PAIRS = (
     1000,
     2**26,
 )  # Beyond these, absorbing is faster. Pairs are of entries in a row.
+_OFF_CENTRE = 100  # Standard deviations.
 
 
 class Slopes(NamedTuple):
@@ -58,7 +59,7 @@ def fit_sparse(
     problem = read.rows.in_memory
     if problem.n_rows < len(table):
         matrix = matrix[np.flatnonzero(table[options.weights])]
-    named = varying if _is_absorbed(matrix, varying, checked) else np.ones(len(names), bool)
+    named = varying | _off_centre(matrix) if _is_absorbed(matrix, varying, checked) else np.ones(len(names), bool)
     kept = [name for name, chosen in zip(names, named, strict=True) if chosen]
     options = replace(checked, nonparallel=options.nonparallel, valid_on=options.valid_on, formula=options.formula)
     options = options if kept else replace(options, formula=given.formula)
@@ -70,10 +71,15 @@ def fit_sparse(
     if not named.all():
         features, units = _features(matrix, ~named, problem.frequencies, checked.penalty.standardize)
         design = replace(design, features=features)
-    record = fitted(options, read._replace(blueprint=blueprint, rows=replace(problem, design=design)))
-    if named.all():
-        return record, Slopes.of(record, varying)
-    return record, Slopes(np.flatnonzero(varying), record.optimum.absorbed * units)
+    try:
+        record = fitted(options, read._replace(blueprint=blueprint, rows=replace(problem, design=design)))
+    except ConvergenceError as error:
+        if named.all():
+            raise
+        raise ConvergenceError(f"The fit of {len(names):,} sparse features did not converge. Raise alpha.") from error
+    shared = np.zeros(len(names)) if named.all() else record.optimum.absorbed * units
+    shared[named & ~varying] = record.optimum.parameters.shared
+    return record, Slopes(np.flatnonzero(varying), shared)
 
 
 def predict_matrix(record: Record, slopes: Slopes, matrix: Any) -> np.ndarray:
@@ -96,6 +102,14 @@ def _is_absorbed(matrix: Any, varying: np.ndarray, options: Options) -> bool:
             "classes with an order, and another link than cauchit."
         )
     return bool(possible) and (width > _MOST_CODED_COLUMNS or n_rows * longest**2 > _MOST_CODED_PAIRS)
+
+
+def _off_centre(matrix: Any) -> np.ndarray:
+    """A mask of the full columns that vary little beside their mean, as dates do. Only parameters can be centred."""
+    mask = np.bincount(matrix.indices, minlength=matrix.shape[1]) == matrix.shape[0]
+    full = matrix[:, mask].toarray()
+    mask[mask] = np.abs(full.mean(0)) > _OFF_CENTRE * full.std(0)
+    return mask
 
 
 def _variable(name: str, column: Any) -> Variable:

@@ -19,10 +19,12 @@ def verdict(model: Model, scaling: Scaling, minimum: Minimum, curvature: Curvatu
     """A `Status`, from NumPy or JAX arrays."""
     free = ~is_pinned(minimum)
     converged = minimum.converged
-    settled = converged if surely(converged) else converged | _only_thresholds_drift(model, minimum)
+    # Absorbed effects can run off along with a threshold, so under them a flat one need not be finite.
+    excused = 0 if model.absorbed else model.cutpoints
+    settled = converged if surely(converged) or not excused else converged | _only_thresholds_drift(model, minimum)
 
     def moves_more_than_thresholds() -> Any:
-        return moved_by(model, scaling, minimum.params, curvature.flat)[model.cutpoints :].any()
+        return moved_by(model, scaling, minimum.params, curvature.flat)[excused:].any()
 
     return first_failure(
         (minimum.state.status == NewtonStatus.NOT_FINITE.value, Status.NOT_FINITE),

@@ -33,6 +33,7 @@ _LOOSE, _SAME_LOGLIK = 0.2, 1e-3
 _START_SHARPNESS = 3.0  # Up to here every rule leads towards the true maximum.
 _UNCHECKED_SHARPNESS = 2.0  # On pairs whose variance has no finite estimate, Laplace's can stop at 2.7.
 _STEPS_BETWEEN_LOOKS = 12
+_FEW_CLIFFS = 0.02  # The share of a factor's groups that hold one level of the response.
 
 
 def refine(search: Search, solution: Solution) -> tuple[Solution, Search]:
@@ -44,13 +45,13 @@ def refine(search: Search, solution: Solution) -> tuple[Solution, Search]:
     shares = [np.divide(*uniform_groups(search.task.rows, factor)) for factor in range(len(model.random))]
     integrated = [factor for factor, sizes in enumerate(model.random) if sum(sizes) <= MOST_INTEGRATED_EFFECTS]
     if ladder:  # A factor of large groups has no cliffs, however sharp it is.
-        solution, search = _climbed(search, solution, ladder, [factor for factor in integrated if shares[factor]])
+        solution, search = _climbed(search, solution, ladder, [at for at in integrated if shares[at] > _FEW_CLIFFS])
     if solution.failure and solution.failure.status in (Status.SEPARATED, Status.UNSOLVED):
         return solution, search
     for factor, share in enumerate(shares):
         # Only the first factor is integrated whole. The others get a correction, which a sharp one outgrows.
-        whole = factor == 0 and factor in integrated
-        limit = max(_sharpest(search.model.nodes), _UNCHECKED_SHARPNESS) if whole else _UNCHECKED_SHARPNESS
+        finest = ladder[-2] if ladder and factor == 0 and factor in integrated else 1
+        limit = max(_sharpest(finest), _UNCHECKED_SHARPNESS)
         if share > 0.5 and _sharpness(model, solution.minimum.params, [factor]) > limit:
             cause = "Laplace's approximation cannot be trusted, and quadrature cannot replace it"
             return solution.failed(FitFailure(Status.UNSETTLED, [factor], cause)), search

@@ -132,10 +132,12 @@ def _diagnosed(search: Search, solution: Solution) -> Solution:
     else:
         direction = minimum.state.direction[:, None]
         culprits = moved_by(model, scaling, minimum.params, direction / (np.linalg.norm(direction) or 1), _MOVING_SHARE)
-    return solution.failed(FitFailure(status, np.flatnonzero(culprits).tolist(), _evidence(minimum)))
+    return solution.failed(FitFailure(status, np.flatnonzero(culprits).tolist(), _evidence(model, minimum)))
 
 
-def _evidence(minimum: Minimum) -> str:
+def _evidence(model: Model, minimum: Minimum) -> str:
+    if minimum.state.status == NewtonStatus.NOT_FINITE and model.absorbed:
+        return "the absorbed effects did not settle"
     if minimum.state.status == NewtonStatus.NOT_FINITE:
         return "the log-likelihood is not finite at the starting values"
     if minimum.converged:

@@ -100,7 +100,7 @@ def check_whole_groups(factors: Sequence[str], groupings: Sequence[Grouping], cl
     if split := [name for name, grouping in pairs if not lies_within(grouping, clusters)]:
         raise DataError(
             f"The groups of {listing(split)} span several clusters, which are then not independent. These errors need "
-            "clusters that hold whole groups, so crossed factors have none."
+            "clusters that hold whole groups, so factors may be crossed only within them."
         )
 
 

@@ -125,7 +125,7 @@ def _scores_and_traces(model: Model, params: Array, directions: Array, batch: Ba
     return jnp.concatenate([_mixed(gradient, changes), abs(jnp.sum(trace, 0, keepdims=True))])
 
 
-def _products(model: Model, params: Array, directions: Array, batch: Batch, _: None, vectors: Array) -> Array:
+def _products(model: Model, params: Array, directions: Array, batch: Batch, _: None, __: None, vectors: Array) -> Array:
     _, hessian, changes = _row_terms(model, params, directions, batch)
     moves = [(change * vectors).sum(0) for change in changes]
     return _mixed([sum(map(mul, line, moves)) for line in hessian], changes)

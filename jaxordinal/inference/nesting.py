@@ -17,7 +17,9 @@ def is_nested(small: Task, large: Task) -> bool:
     if small.model.link != large.model.link or (len(families) > 1 and small.problem.n_categories > 2):
         return False
     offsets = [np.zeros(inner.n_rows) if design.offset is None else design.offset for design in (inner, outer)]
-    needed = [*inner.location, offsets[0] - offsets[1]]
+    # A model that can make one arbitrary function of a factor's levels can make them all.
+    effects = (np.random.default_rng(0).normal(size=factor.size)[factor.index] for factor in inner.absorbed)
+    needed = [*inner.location, offsets[0] - offsets[1], *effects]
     structured = (
         _STRUCTURES.index(small.model.thresholds) <= _STRUCTURES.index(large.model.thresholds)
         or small.model.free_cuts == large.model.free_cuts
@@ -28,7 +30,6 @@ def is_nested(small: Task, large: Task) -> bool:
         and spans(outer.location, [column for column in needed if not _absorbs(outer, column)])
         and spans(outer.scale, inner.scale)
         and all(any(_contains(b, a) for b in outer.groupings) for a in inner.groupings)
-        and all(any(lies_within(b, a.index) for b in outer.absorbed) for a in inner.absorbed)
     )
 
 

@@ -116,8 +116,9 @@ class Scores:
     def _fold(self, resident: Resident, work: Pass, empty: Any, by_row: np.ndarray, table: Any = None) -> Any:
         values, modes = resident.as_states(by_row), self.modes if self.search.model.random else None
         modes = resident.states_of(modes) if resident.of_stream else modes or resident.zero_modes
+        constants = *self._constants, table, self.search.objective.probes
         states = list(zip(values, modes or [None] * len(values), strict=True))
-        return resident.fold(work, self.search.objective.padded_model, empty, (*self._constants, table), states)
+        return resident.fold(work, self.search.objective.padded_model, empty, constants, states)
 
     def _reduce(self, measure: Callable[[Problem, Resident], T], combine: Callable[[T, T], T]) -> T:
         source: Any = self.search.objective.source
@@ -138,24 +139,26 @@ def membership(codes: np.ndarray, count: int, values: np.ndarray | None = None) 
 
 
 def summing_by_cluster(of_rows: Callable[..., Array]) -> Pass:
-    """`of_rows(model, params, directions, batch, modes, each row's entry of the table)` gives values (width, n)."""
+    """`of_rows(model, params, directions, batch, modes, probes, each row's entry of the table)` gives (width, n)."""
 
     def step(model: Model, total: Array, constants: Any, batch: Batch, state: Any) -> tuple[Array, None]:
-        (params, directions, table), (clusters, modes) = constants, state
+        (params, directions, table, probes), (clusters, modes) = constants, state
         entries = None if table is None else table.at[clusters].get(mode="promise_in_bounds").T
-        values = of_rows(model, params, directions, batch.with_varying(model.varying), modes, entries)
+        values = of_rows(model, params, directions, batch.with_varying(model.varying), modes, probes, entries)
         return jnp.asarray(total).at[clusters].add(values.T, mode="promise_in_bounds"), None
 
     return Pass(step, in_place=True)
 
 
-def _scores(model: Model, params: Array, directions: Array, batch: Batch, modes: Modes | None) -> tuple[Array, Any]:
+def _scores(
+    model: Model, params: Array, directions: Array, batch: Batch, modes: Modes | None, probes: Any
+) -> tuple[Array, Any]:
     """(m, n), and the scores of the cuts that each row touches."""
     inputs, change = jax.linearize(lambda at: row_inputs(model, model.unpack(at), batch), params)
     if modes is None:
         sensitivities = jax.grad(lambda inputs: losses(model, batch, inputs[0]).sum())(inputs)
     else:
-        sensitivities = marginal_sensitivities(model, inputs, batch, modes.values)
+        sensitivities = marginal_sensitivities(model, inputs, batch, modes.values, probes)
 
     def along(direction: Array) -> Array:
         products = jax.tree.leaves(jax.tree.map(jnp.multiply, sensitivities, change(direction)))
@@ -165,14 +168,14 @@ def _scores(model: Model, params: Array, directions: Array, batch: Batch, modes:
 
 
 def _add_row_products(model: Model, total: Array, constants: Any, batch: Batch, state: Any) -> tuple[Array, None]:
-    (params, directions, _), (multipliers, modes) = constants, state
-    scores, _ = _scores(model, params, directions, batch.with_varying(model.varying), modes)
+    (params, directions, _, probes), (multipliers, modes) = constants, state
+    scores, _ = _scores(model, params, directions, batch.with_varying(model.varying), modes, probes)
     return total + matmul(scores * multipliers[None], scores.T), None
 
 
 def _keep_each_row(model: Model, total: Array, constants: Any, batch: Batch, state: Any) -> tuple[Array, Array]:
-    (params, directions, _), (_, modes) = constants, state
-    scores, of_cuts = _scores(model, params, directions, batch, modes)
+    (params, directions, _, probes), (_, modes) = constants, state
+    scores, of_cuts = _scores(model, params, directions, batch, modes, probes)
     return total, jnp.concatenate([scores, jnp.stack(of_cuts)])
 
 

@@ -71,9 +71,9 @@ def marginal_products(
     return Products(jnp.where(found, along.value, jnp.nan), along.gradient, products, *band), modes
 
 
-def marginal_sensitivities(model: Model, inputs: Inputs, batch: Batch, start: Effects) -> Inputs:
+def marginal_sensitivities(model: Model, inputs: Inputs, batch: Batch, start: Effects, probes: Any) -> Inputs:
     """The gradient of the negative marginal log-likelihood in each row's inputs."""
-    return _at_modes(model, lambda same: same, inputs, batch, start, None, stored=False)[0].gradient
+    return _at_modes(model, lambda same: same, inputs, batch, start, probes, stored=False)[0].gradient
 
 
 def find_modes(model: Model, inputs: Inputs, batch: Batch, start: Effects) -> Effects:

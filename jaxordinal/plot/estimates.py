@@ -39,6 +39,7 @@ def probabilities(
     """
     record = record_of(fit)
     blueprint, weights = record.schema.blueprint, record.problem.frequencies
+    record.require_no_absorbed("A band", random)
     check_choice("variable", variable, blueprint.variables)
     check_names(blueprint, at or {}, "plot")
     if not all(map(pd.api.types.is_scalar, (at or {}).values())):
