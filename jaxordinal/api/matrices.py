@@ -29,10 +29,8 @@ from jaxordinal.model.model import MAX_DENSE_PARAMETERS
 from jaxordinal.model.moments import Moments
 from jaxordinal.sources.problem import Design, Features
 
-_MOST_CODED_COLUMNS, _MOST_CODED_PAIRS = (
-    1000,
-    2**26,
-)  # Beyond these, absorbing is faster. Pairs are of entries in a row.
+# Beyond these, absorbing is faster. The pairs are those of the entries in a row, over all rows.
+_MOST_CODED_COLUMNS, _MOST_CODED_PAIRS = 1000, 2**26
 _OFF_CENTRE = 100  # Standard deviations.
 
 
