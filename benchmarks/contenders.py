@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 
 import numpy as np
-from workloads import WORKLOADS
+from workloads import CHECKED_CANDIDATES, WORKLOADS
 
 BATCH = 1000
 
@@ -165,6 +165,40 @@ def batch(workload, data):
     x, y = matrix(workload, data).reshape(BATCH, -1, workload.columns), data["y"].reshape(BATCH, -1) - 1
     fit_all = jax.jit(jax.vmap(lambda x, y: jo.estimate(x, y, workload.levels)))
     return lambda: total_loglik(fit_all(x, y))
+
+
+def screen(workload, data):
+    """The mean |z| of each candidate column, when it alone is added to the shared ones."""
+    import jax
+
+    import jaxordinal as jo
+
+    jax.config.update("jax_enable_x64", True)
+    given = matrix(workload, data), data["candidates"], data["y"] - 1
+
+    def z_of(shared, candidate, y):
+        result = jo.estimate((shared, candidate), y, workload.levels, errors=True)
+        return jax.numpy.where(result.converged, result.slopes[-1] / result.se.slopes[-1], np.nan)
+
+    z_of_all = jax.jit(jax.vmap(z_of, (None, 0, None)))
+    return lambda: mean_z(z_of_all(*given))
+
+
+def screen_by_fit(workload, data):
+    import jaxordinal as jo
+
+    candidates, frame = data.pop("candidates"), table(workload, data)
+
+    def z_of(candidate):
+        result = jo.fit(f"{workload.formula} + candidate", frame.assign(candidate=candidate), progress=False)
+        return result.params["candidate"] / result.se["candidate"]
+
+    return lambda: mean_z([z_of(candidate) for candidate in candidates])
+
+
+def mean_z(z):
+    assert np.isfinite(z).all()
+    return float(np.abs(z)[:CHECKED_CANDIDATES].mean())
 
 
 def resident(workload, data):

@@ -3,8 +3,9 @@ arguments <- as.list(commandArgs(trailingOnly = TRUE))
 names(arguments) <- c("peer", "folder", "runs", "seconds", "formula", "family", "link", "nonparallel")
 
 files <- list.files(arguments$folder, "\\.f64$", full.names = TRUE)
-d <- as.data.frame(lapply(files, function(path) readBin(path, "double", file.size(path) / 8)))
-names(d) <- sub("\\.f64$", "", basename(files))
+columns <- lapply(files, function(path) readBin(path, "double", file.size(path) / 8))
+names(columns) <- sub("\\.f64$", "", basename(files))
+d <- as.data.frame(columns[names(columns) != "candidates"])
 predictors <- grep("^x", names(d), value = TRUE)
 for (group in intersect(c("f", "g", "h"), names(d))) d[[group]] <- factor(d[[group]])
 codes <- d$y
@@ -37,6 +38,13 @@ peers <- list(
   clm_loop = function() function() {
     draws <- replicate(1000, coef(ordinal::clm(model, data = d[sample(nrow(d), replace = TRUE), ])))
     mean(apply(draws, 1, sd))
+  },
+  clm_screen = function() function() {
+    z <- apply(matrix(columns$candidates, nrow(d)), 2, function(candidate) {
+      fit <- ordinal::clm(update(model, . ~ . + candidate), data = cbind(d, candidate))
+      coef(fit)[["candidate"]] / sqrt(vcov(fit)["candidate", "candidate"])
+    })
+    mean(abs(z))
   },
   clm_predict = function() {
     fit <- ordinal::clm(model, data = d)
@@ -98,8 +106,8 @@ peers <- list(
   }
 )
 
-package <- c(clm = "ordinal", clm_loop = "ordinal", clm_predict = "ordinal", orm_formula = "rms",
-             marginaleffects = "marginaleffects", clmm = "ordinal", orm = "rms",
+package <- c(clm = "ordinal", clm_loop = "ordinal", clm_screen = "ordinal", clm_predict = "ordinal",
+             orm_formula = "rms", marginaleffects = "marginaleffects", clmm = "ordinal", orm = "rms",
              orm_censored = "rms", svyolr = "survey", vglm = "VGAM", glmmTMB = "glmmTMB",
              fixest = "fixest")[[arguments$peer]]
 if (!suppressMessages(requireNamespace(package, quietly = TRUE))) stop("No module named ", package)

@@ -13,11 +13,11 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from workloads import WORKLOADS, simulate, write_parquet
+from workloads import CANDIDATES, CHECKED_CANDIDATES, WORKLOADS, simulate, write_parquet
 
 HERE = Path(__file__).resolve().parent
 R_PEERS = {"clm", "clm_loop", "clm_predict", "orm_formula", "marginaleffects", "clmm", "orm", "vglm", "glmmTMB"}
-R_PEERS |= {"svyolr", "orm_censored", "fixest"}
+R_PEERS |= {"svyolr", "orm_censored", "fixest", "clm_screen"}
 OTHER_MODELS = {
     "glmmTMB": "binary glmmTMB",
     "gpboost": "binary GPBoost",
@@ -31,6 +31,7 @@ CLOSENESS = {
     "predict": 1e-5,
     "log_prob": 1e-4,
     "effects": 1e-3,
+    "screen": 1e-4,
     "survey": 1e-3,
     "bootstrap": 0.1,
 }  # of other answers, relative
@@ -64,7 +65,8 @@ def measure(contender, name, folder, settings):
     if process.returncode:
         sys.exit(f"{contender} failed on {name}:\n{process.stderr[-4000:]}")
     result = json.loads(process.stdout.splitlines()[-1])
-    return result | {"best": min(result["times"][ours:])}
+    scaled_up = CANDIDATES / CHECKED_CANDIDATES if contender == "clm_screen" else 1
+    return result | {"best": scaled_up * min(result["times"][ours:])}
 
 
 def export(workload, rscript, folder):
@@ -132,7 +134,8 @@ def main():
             for column, values in data.items():
                 np.save(Path(folder, column), values)
                 if R_PEERS.intersection(wanted):
-                    values.astype(float).tofile(Path(folder, f"{column}.f64"))
+                    for_r = values[:CHECKED_CANDIDATES] if column == "candidates" else values
+                    for_r.astype(float).tofile(Path(folder, f"{column}.f64"))
             if workload.job in ("stream", "score_files"):
                 write_parquet(workload, folder)
             ours = results[name] = measure(workload.job, name, folder, settings)

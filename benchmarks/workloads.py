@@ -5,6 +5,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 FILE_ROWS = 1_000_000
+CANDIDATES = 2000
+CHECKED_CANDIDATES = 100  # R fits only these, and its time is scaled up to all.
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,8 @@ WORKLOADS = {
     "nonparallel": Workload(200_000, 10, ("clm",), options={"nonparallel": True}),
     "small": Workload(1000, 5, ("clm",)),
     "batch": Workload(1000 * 1000, 5, ("edi_batch",), job="batch"),
+    "screen": Workload(20_000, 10, ("clm_screen",), job="screen"),
+    "screen_by_fit": Workload(20_000, 10, job="screen_by_fit", baseline="screen"),
     "tall_polars": Workload(1_000_000, 20, library="polars", baseline="tall"),
     "tall_sklearn": Workload(1_000_000, 20, job="sklearn", baseline="tall"),
     "tall_arrays": Workload(1_000_000, 20, job="arrays", baseline="tall"),
@@ -190,6 +194,8 @@ def simulate(workload, seed=0, part=None):
         data["s"] = rng.uniform(0, 6, n)
         latent += np.sin(data["s"])
     data["y"] = _levels(latent, workload.levels)
+    if workload.job.startswith("screen"):
+        data["candidates"] = rng.binomial(2, 0.3, (CANDIDATES, n)).astype(np.int8)
     if workload.clusters:
         data["id"] = _popular(rng, workload.clusters, n)
     if workload.strata:

@@ -34,11 +34,13 @@ if TYPE_CHECKING:
     from jaxordinal.api.simulation import simulate
     from jaxordinal.api.validity import check_validity
     from jaxordinal.api.validity_report import ValidityReport
-    from jaxordinal.fitting.estimate import Estimate, estimate
     from jaxordinal.fitting.status import Status
     from jaxordinal.frames.survey import Survey
     from jaxordinal.kernels.head import Head
     from jaxordinal.likelihood.marginal import marginal_log_likelihood
+    from jaxordinal.pipelines.estimate import Estimate, estimate
+    from jaxordinal.pipelines.fitted import DesignRows, FittedModel
+    from jaxordinal.pipelines.minibatches import GroupBatch, deal_groups
 
 __version__ = "0.2.0.dev0"
 
@@ -49,9 +51,12 @@ __all__ = [
     "ConvergenceError",
     "CrossingError",
     "DataError",
+    "DesignRows",
     "Estimate",
     "Fit",
+    "FittedModel",
     "Grid",
+    "GroupBatch",
     "Head",
     "OrdinalError",
     "OrdinalWarning",
@@ -72,6 +77,7 @@ __all__ = [
     "contrast_test",
     "cumulative_logits",
     "datasets",
+    "deal_groups",
     "estimate",
     "fit",
     "goodness_of_fit",
@@ -102,7 +108,9 @@ _LAZY_MODULES = {
     "api.simulation": ["simulate"],
     "api.validity": ["check_validity"],
     "api.validity_report": ["ValidityReport"],
-    "fitting.estimate": ["Estimate", "estimate"],
+    "pipelines.estimate": ["Estimate", "estimate"],
+    "pipelines.fitted": ["DesignRows", "FittedModel"],
+    "pipelines.minibatches": ["GroupBatch", "deal_groups"],
     "fitting.status": ["Status"],
     "frames.survey": ["Survey"],
     "kernels.head": ["Head"],
@@ -112,7 +120,7 @@ _LAZY = {name: module for module, names in _LAZY_MODULES.items() for name in nam
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("datasets", "plot", "sklearn"):
+    if name in ("datasets", "nnx", "numpyro", "plot", "sklearn"):
         return import_module(f"{__name__}.{name}")
     if name in _LAZY:
         return getattr(import_module(f"{__name__}.{_LAZY[name]}"), name)

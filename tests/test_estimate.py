@@ -58,7 +58,7 @@ def test_agrees_with_fit(options):
 
 def test_a_failing_member_of_a_batch_leaves_the_others_right():
     x, y, k, w = arrays(A)
-    weights = np.array([w, [5, 5, 5, 0, 0, 10], [5, 0, 5, 4, 0, 9], -w, w, w, w, 2 * w])
+    weights = np.array([w, [5, 5, 5, 0, 0, 10], [5, 0, 0, 4, 0, 0], -w, w, w, w, 2 * w])
     xs, ys = np.tile(x, (8, 1, 1)), np.tile(y, (8, 1))
     xs[4, 0], xs[5], ys[6, 0] = np.nan, 0.1, 3
     fits = jax.jit(jax.vmap(lambda x, y, w: jo.estimate(x, y, k, w)))(xs, ys, weights)

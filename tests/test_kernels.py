@@ -193,3 +193,35 @@ def test_importing_loads_no_frame_library_and_changes_no_setting():
         "assert all(jax.config.values[name] == value for name, value in before.items())"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize(("family", "link"), MODELS)
+def test_a_missing_location_has_no_probabilities(family, link):
+    names, missing = {"family": family, "link": link}, np.full((4, 3), np.nan)
+    assert np.isnan(jo.category_probs(missing, **names)).all()
+    assert np.isnan(jo.log_prob(jnp.arange(3.0), missing, np.arange(4), **names)).all()
+
+
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize("link", LINKS)
+@pytest.mark.parametrize(("cuts", "n"), [(3, 50), (3, 9000), (14, 50)])
+def test_levels_of_no_probability_leave_the_others_as_they_were(link, cuts, n):
+    rng, kept = np.random.default_rng(0), np.array([2, *range(4, cuts + 4)])
+    thresholds, location, y = np.linspace(-2, 2, cuts), rng.normal(size=n), rng.integers(cuts + 1, size=n)
+
+    def padded(thresholds, location, y):
+        spread = jnp.concatenate(
+            [jnp.full(2, -jnp.inf, float), thresholds[:1], thresholds, jnp.full(1, jnp.inf, float)]
+        )
+        return jo.log_prob(spread, location, y, link=link)
+
+    def by_probabilities(thresholds, location):
+        return jnp.log(jo.category_probs(thresholds[None] - location[:, None], link=link)[np.arange(n), y]).sum()
+
+    def total(thresholds, location):
+        return padded(thresholds, location, kept[y]).sum()
+
+    for derivative in (lambda f: jax.value_and_grad(f, (0, 1)), jax.hessian):
+        found, expected = (jax.jit(derivative(f))(thresholds, location) for f in (total, by_probabilities))
+        jax.tree.map(lambda *pair: assert_allclose(*pair, rtol=1e-8, atol=1e-9), found, expected)
+    assert (padded(thresholds, np.zeros(4), np.array([0, 1, 3, cuts + 4])) == -np.inf).all()

@@ -140,7 +140,7 @@ def test_estimate_says_why_it_failed():
     data = hard_table("ordinary", 0)
     x, y, w = data[COLUMNS].to_numpy(), data.y.to_numpy(), data.w.to_numpy()
     statuses = jax.vmap(lambda w: jo.estimate(x, y, 4, w).status)(np.array([w, w * (y != 1), -w]))
-    assert statuses.tolist() == [jo.Status.CONVERGED, jo.Status.EMPTY_LEVEL, jo.Status.NOT_FINITE]
+    assert statuses.tolist() == [jo.Status.CONVERGED, jo.Status.LACKS_LEVELS, jo.Status.NOT_FINITE]
     t, pair = np.arange(ROWS) % 2, np.arange(ROWS) // 2
     confounded = jo.estimate(t[:, None], y, 4, groups=pair, num_groups=60, z=np.column_stack([w, t]))
     assert confounded.status == jo.Status.CONFOUNDED

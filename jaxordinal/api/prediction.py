@@ -51,7 +51,7 @@ def predict(record: Record, table: Table, request: Request) -> Any:
     if columns is not None:
         size, numbers = f"{table.n_rows:,} rows of {len(columns):,} levels", table.n_rows * len(columns)
         check_memory(size, (2 if interval is None else 9) * numbers, "Ask for a mean or a quantile, or for fewer rows.")
-    rows, new, design = _known_rows(record, table, request)
+    rows, new, design = known_rows(record, table, request.random, request.on_unknown)
     latent = record.latent(design)
     sound = sound_rows(record.schema, latent, new.table, request.on_crossing)
     summaries = (
@@ -72,16 +72,16 @@ def predict(record: Record, table: Table, request: Request) -> Any:
     return lines[0] if interval is None else pd.concat(lines, axis=1, keys=["estimate", "lower", "upper"])
 
 
-def _known_rows(record: Record, table: Table, request: Request) -> tuple[np.ndarray, NewRows, Design]:
+def known_rows(record: Record, table: Table, random: str, on_unknown: str) -> tuple[np.ndarray, NewRows, Design]:
     """The positions of the complete rows whose levels the fit knows, those rows, and their design."""
     kept, known = np.arange(table.n_rows), table
     while True:
         new = None
         try:
-            new = read_rows(record, known, request.random)
+            new = read_rows(record, known, random)
             return kept[new.rows], new, new.design()
         except UnseenLevelError as error:
-            if request.on_unknown == "raise" or not len(error.rows):
+            if on_unknown == "raise" or not len(error.rows):
                 raise DataError(f"{error} To blank such rows, pass on_unknown='nan'.") from None
             kept = np.delete(kept, error.rows if new is None else new.rows[error.rows])
             known = table.take(kept)

@@ -167,7 +167,7 @@ class Schema:
             data,
             penalty,
             self.options.max_steps,
-            refines,
+            refines=refines,
             valid_on=region,
             rays=rays,
             devices=devices,

@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxordinal.api import bulk_prediction, likelihood, odds, prediction, tables
+from jaxordinal.api import bulk_prediction, likelihood, odds, prediction, pytrees, tables
 from jaxordinal.api.record import Record
 from jaxordinal.api.saving import file
 from jaxordinal.api.summary import Summary, summarize
 from jaxordinal.api.table_to_record import caller_names, refit
 from jaxordinal.errors import DataError, check_choice
 from jaxordinal.frames.parquet.files import names_files
+from jaxordinal.pipelines.fitted import DesignRows, FittedModel
 from jaxordinal.runtime.devices import check_memory
 
 
@@ -223,6 +224,20 @@ class Fit:
         if names_files(data):
             return bulk_prediction.from_files(self._record, data, request)
         return prediction.predict(self._record, self._record.table(data), request)
+
+    def to_jax(self) -> FittedModel:
+        """The model as a pytree, in float64 if JAX has that enabled, and otherwise in float32.
+
+        In float32, gaps that rounding could close are widened by that much, so the fit stays valid where it was.
+        """
+        return pytrees.fitted_model(self._record)
+
+    def design(self, data: Any = None, random: str = "fitted", *, on_unknown: str = "raise") -> DesignRows:
+        """The rows of `data`, or the fitted rows, as NumPy arrays in float64 for the model of `to_jax`.
+
+        The arguments are those of `predict`. A row with a missing value holds NaN.
+        """
+        return pytrees.design_rows(self._record, self._record.table(data), random, on_unknown)
 
     def summary(self, level: float = 0.95) -> Summary:
         """A report that prints in a terminal and displays in a notebook."""

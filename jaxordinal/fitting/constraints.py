@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jaxordinal.errors import DataError
 from jaxordinal.model.batch import Batch
 from jaxordinal.model.model import Model
 from jaxordinal.model.predictors import gaps
@@ -25,7 +24,7 @@ Each part is chosen independently of the others.
 """
 
 _MARGIN = 2e-14  # Of the terms of a gap: more than any order of summing them can lose.
-_LARGEST_WIDENING = 1e-4  # Of the latent scale. More would visibly change the fit.
+_LARGEST_WIDENING_POWER = 0.2555  # Of the precision: 1e-4 of the latent scale in float64, and 0.02 in float32.
 
 
 class _Scan(NamedTuple):
@@ -126,25 +125,39 @@ def as_oracle(region: Region, model: Model, scaling: Scaling, *, of_rays: bool =
     return oracle
 
 
-def clear_rounding(parameters: Parameters, regions: Sequence[Region], largest: np.ndarray, unit: float) -> Parameters:
-    """Widen the thresholds by a few ulps, so that a gap of 0 cannot be computed as negative.
+def shortfall(
+    parameters: Parameters, worst: Sequence[Any], largest: Any, unit: Any, dtype: Any, pairs: Any = True
+) -> Any:
+    """By how much the gaps must widen, so that none can be computed as negative in a dtype. NumPy or JAX.
 
     Args:
-        largest: (q,), the largest magnitude of each column among the observed rows.
-        unit: the size of the latent scale, against which a widening is large or small.
+        worst: for each region, the rows (pairs, q) of smallest gap.
+        largest: each column's largest magnitude among the observed rows. Shared columns may be left off the end.
+        unit: the size of the latent scale.
+        pairs: a mask of those that count.
     """
-    thresholds, slopes = parameters.thresholds, parameters.varying
-    differences = np.diff(slopes)
-    shortfall = 0.0
-    for region in regions:
-        rows = region(differences).sum(1)
-        smallest = np.diff(thresholds) - (rows * differences.T).sum(1)
-        terms = np.abs(thresholds).max() + np.maximum(largest, np.abs(rows)) @ np.abs(slopes).max(1)
-        shortfall = max(shortfall, (_MARGIN * (unit + terms) - smallest).max())
-    if not shortfall <= _LARGEST_WIDENING * unit:
-        raise DataError(
-            "The domain, or some row, reaches so far beyond the data that rounding would decide whether the curves "
-            "cross. Narrow valid_on, centre the cutpoint-specific variables, or make those terms' slopes shared."
-        )
-    positions = np.arange(len(thresholds))
-    return parameters._replace(thresholds=thresholds + shortfall * (positions - positions.mean()))
+    xp = namespace(parameters.thresholds)
+    rows = xp.stack(worst)
+    smallest = xp.diff(parameters.thresholds)[None] - (rows * xp.diff(parameters.varying).T[None]).sum(2)
+    return xp.where(pairs, (gap_rounding(parameters, rows, largest, unit, dtype) - smallest).max(0), 0).max(initial=0)
+
+
+def gap_rounding(parameters: Parameters, rows: Any, largest: Any, unit: Any, dtype: Any) -> Any:
+    """The most that rounding can take from each gap at some rows (regions, pairs, q). See `shortfall`."""
+    slopes, xp = parameters.varying, namespace(parameters.thresholds)
+    # Storing the parameters costs one rounding error of the terms, each sum one for each column, and widening another.
+    margin = max(_MARGIN, (len(largest) + 4) * float(np.finfo(dtype).eps))
+    varying, shared = largest[: len(slopes)], largest[len(slopes) :]
+    common = unit + abs(parameters.thresholds).max() + (shared * abs(parameters.shared[: len(shared)])).sum()
+    return margin * (common + (xp.maximum(varying[None, None], abs(rows)) * abs(slopes).max(1)[None, None]).sum(2))
+
+
+def is_slight(widening: Any, unit: Any, dtype: Any) -> Any:
+    """Whether it leaves a fit as it was, to the digits that one asks of this dtype."""
+    return widening <= float(np.finfo(dtype).eps) ** _LARGEST_WIDENING_POWER * unit
+
+
+def widened(parameters: Parameters, widening: Any) -> Parameters:
+    """With that much added to every gap."""
+    positions = np.arange(len(parameters.thresholds), dtype=parameters.thresholds.dtype)
+    return parameters._replace(thresholds=parameters.thresholds + widening * (positions - positions.mean()))

@@ -35,7 +35,7 @@ def verdict(model: Model, scaling: Scaling, minimum: Minimum, curvature: Curvatu
 
 def is_pinned(minimum: Minimum) -> Any:
     """Whether constraints hold every parameter that the curvature alone would leave loose."""
-    return minimum.state.damping == 0 if minimum.active else np.False_
+    return minimum.held_back & (minimum.state.damping == 0)
 
 
 def _only_thresholds_drift(model: Model, minimum: Minimum) -> Any:

@@ -11,6 +11,7 @@ from jaxordinal.fitting.remote import Fences
 from jaxordinal.fitting.search import Search
 from jaxordinal.fitting.solve import DOUBTFUL_CONDITION, Solution, solve
 from jaxordinal.fitting.standardizing import choose_scaling
+from jaxordinal.fitting.starts import users_start
 from jaxordinal.fitting.status import FitFailure, Status, first_failure
 from jaxordinal.fitting.structure import imitates_noise, is_degenerate
 from jaxordinal.fitting.task import Task
@@ -124,9 +125,11 @@ def _solved(task: Task, counts: Any, start: Any, *, scaled_by: Rows, stretch: An
     scaling, xp = stretch(scaling), namespace(counts)
     factors = range(len(model.random))
 
-    # Each fault is a mask of its culprits. Structured thresholds can bridge a level that has no rows.
+    # Structured thresholds can bridge a level that has no rows. A traced fit leaves it out, and needs only two.
+    needed = np.arange(len(counts)) < (2 if task.traced else len(counts)) * (model.thresholds == "flexible")
+    # Each fault is a mask of its culprits.
     faults = [
-        ((counts == 0) & (model.thresholds == "flexible"), Status.EMPTY_LEVEL),
+        ((counts == 0) & needed, Status.EMPTY_LEVEL),
         (xp.array([is_degenerate(rows, factor) for factor in factors], bool), Status.DEGENERATE_GROUPS),
         (dependent, Status.COLLINEAR),
     ]
@@ -138,6 +141,8 @@ def _solved(task: Task, counts: Any, start: Any, *, scaled_by: Rows, stretch: An
     if refusal := _refusal(faults, scaling):
         return refusal, None
 
+    if task.start is not None:
+        start = xp.where(xp.isnan(start[0]), users_start(search), start)
     solution, search = with_enough_probes(search, solve(search, start))
     if task.refines and model.random:
         solution, search = refine(search, solution)

@@ -16,6 +16,7 @@ from jaxordinal.likelihood.objective import Objective
 from jaxordinal.model.model import Model
 from jaxordinal.model.penalty import Leading, Penalty, Scaled
 from jaxordinal.model.scaling import Scaling
+from jaxordinal.optim.active_set import TracedCone
 from jaxordinal.optim.constrained import Cone
 from jaxordinal.optim.information import Information
 from jaxordinal.optim.loops import Evaluate, Minimum, minimize
@@ -31,7 +32,8 @@ class Search:
     """A task's objective under one scaling, with its constraints.
 
     Attributes:
-        cone: the parameters that keep curves from crossing, if any could cross. Only Python's loop imposes it.
+        cone: the parameters that keep curves from crossing, if any could cross. A traced fit has one only
+            with `valid_on`.
         counts, sample: the weight of each level and some of the rows, for the plan of starts.
         give_up: may end a descent early, as in `minimize`.
         guide: for a `differenced` model, the information of a like one near the start.
@@ -40,7 +42,7 @@ class Search:
     task: Task
     scaling: Scaling
     objective: Objective
-    cone: Cone | None
+    cone: Cone | TracedCone | None
     counts: Any
     sample: Rows
     give_up: Callable[[np.ndarray, int], bool] | None = None
@@ -97,7 +99,7 @@ class Search:
             minimum = descend_by_gradients(descent, self.carrying(), start, warm, self.guide, max_steps)
         else:
             minimum = descent(evaluate or self.objective, start, warm, max_steps)
-        return minimum._replace(active=tuple(sorted(self.cone.active))) if self.cone else minimum
+        return minimum._replace(active=tuple(sorted(self.cone.active))) if isinstance(self.cone, Cone) else minimum
 
     def carrying(self) -> Evaluate:
         """The objective of a `differenced` model, which carries its Hessian from step to step."""
@@ -156,11 +158,13 @@ def _absorption(task: Task) -> Absorption:
     return absorption
 
 
-def _cone(task: Task, scaling: Scaling, source: Source) -> Cone | None:
+def _cone(task: Task, scaling: Scaling, source: Source) -> Cone | TracedCone | None:
     """Its oracles are the observed rows, then `valid_on`, then that region's rays."""
     model = task.model
-    if task.traced or not model.can_cross:
+    if not model.can_cross:
         return None
+    if task.traced:
+        return None if task.domain is None else task.domain.cone(model, scaling)
     oracles = [
         rows_oracle(model, source) if task.valid_at is None else as_oracle(rows_region(task.valid_at), model, scaling)
     ]

@@ -92,8 +92,9 @@ def settle(
         minimum = descend(attempt.start, attempt.modes, xp.where(attempt.number == 0, ceiling, xp.inf))
         minimum = minimum._replace(steps=attempt.earlier_steps + minimum.steps)
         residual = 0
-        if (model.scale or model.random) and not minimum.active:  # Only these models have curved ridges.
-            residual = xp.where(attempt.last & minimum.converged, abs(minimum.evaluation.gradient).max(), 0)
+        if model.scale or model.random:  # Only these models have curved ridges.
+            at_rest = attempt.last & minimum.converged & ~minimum.held_back
+            residual = xp.where(at_rest, abs(minimum.evaluation.gradient).max(), 0)
         curvature = Curvature.of(minimum.evaluation.information, residual)
 
         may_go_on = minimum.converged & ~attempt.last

@@ -15,10 +15,11 @@ from jaxordinal.kernels.arrays import matmul
 from jaxordinal.model.coding import has_codes
 from jaxordinal.model.model import Model
 from jaxordinal.model.moments import Moments
-from jaxordinal.model.penalty import Penalty, StatedPenalty
+from jaxordinal.model.penalty import Penalty, Pinned, StatedPenalty
 from jaxordinal.model.scaling import Basis, Scaling
 from jaxordinal.optim.information import Information, factorize
 from jaxordinal.runtime.control import is_traced, namespace, surely, when
+from jaxordinal.sources.arrays import Arrays
 from jaxordinal.sources.centred_codes import CentredCodes
 from jaxordinal.sources.choice import Rows
 from jaxordinal.sources.packing import slabs
@@ -51,7 +52,7 @@ def choose_scaling(rows: Rows, sample: Rows, penalty: StatedPenalty, total_weigh
     location = penalty.suited(location, len(design.varying), total_weight)
 
     scale, in_scale = _basis(rows, sample, SCALE, dtype, needs_rank=np.True_)
-    if design.scale:
+    if len(design.scale):
         scale = scale._replace(centre=_weighted_moments(rows, SCALE).mean)
 
     random, masks = [], [in_location, in_scale]
@@ -75,9 +76,16 @@ def choose_scaling(rows: Rows, sample: Rows, penalty: StatedPenalty, total_weigh
 
 
 def internal_penalty(penalty: StatedPenalty, model: Model, rows: Rows, scaling: Scaling) -> Penalty | None:
-    if penalty.is_zero or not model.varying + model.shared:
-        return None
-    return penalty.internal(model, scaling.location, _weighted_moments(rows, LOCATION) if penalty.standardize else None)
+    """With what holds the idle cutpoints of a traced fit."""
+    used, term = rows.used_cuts if isinstance(rows, Arrays) else None, None
+    if not penalty.is_zero and model.varying + model.shared:
+        moments = _weighted_moments(rows, LOCATION) if penalty.standardize else None
+        term = penalty.internal(model, scaling.location, moments, used)
+    if used is None:
+        return term
+    xp, typical = namespace(used), rows.counts().mean()  # About the information on a threshold.
+    idle = xp.pad(xp.repeat(~used, 1 + model.varying), (0, model.size - model.positions.cuts.stop))
+    return Pinned(term, xp.where(idle, typical, 0), model.band_size)
 
 
 def standardized_triangle(rows: Rows, select: Select) -> tuple[Basis, Any]:

@@ -11,14 +11,16 @@ import numpy as np
 from jaxordinal.fitting.search import Search
 from jaxordinal.kernels.families import Family
 from jaxordinal.kernels.links import Link
+from jaxordinal.model.moments import Moments
 from jaxordinal.optim.first_order import descend
 from jaxordinal.optim.information import Information
 from jaxordinal.optim.loops import Minimum
 from jaxordinal.optim.secant import Secant, with_secant_updates
 from jaxordinal.runtime.compilation import small_program
-from jaxordinal.runtime.control import for_each, namespace, when
+from jaxordinal.runtime.control import for_each, is_traced, namespace, when
+from jaxordinal.sources.arrays import Arrays
 from jaxordinal.sources.choice import Rows
-from jaxordinal.sources.problem import SAMPLE_SHARE, Columns, Problem, stacked
+from jaxordinal.sources.problem import SAMPLE_SHARE, Columns, Problem, joined, stacked
 from jaxordinal.sources.sizes import SMALL_DATA
 from jaxordinal.sources.stacked import Stacked
 
@@ -37,7 +39,24 @@ def null_start(search: Search) -> Any:
     model, counts = search.model, search.counts
     if not search.task.traced:  # So that responses of about as many levels share one program.
         counts = np.append(counts, np.zeros(model.padded_cutpoints - model.cutpoints))
-    return model.start(_null_thresholds(model.family, model.link, counts)[: model.cutpoints])
+    return model.start(_idle_at_zero(search, _null_thresholds(model.family, model.link, counts)[: model.cutpoints]))
+
+
+def users_start(search: Search) -> Any:
+    """A traced task's `start` in internal units, or NaN if it is not finite or breaks a constraint."""
+    given: Any = search.task.start
+    internal = search.scaling.to_internal(given)
+    start = search.model.pack(internal._replace(cuts=_idle_at_zero(search, internal.cuts.T).T))
+    xp = namespace(start)
+    usable = xp.isfinite(start).all() & (True if search.cone is None else search.cone.contains(start))
+    return xp.where(usable, start, xp.nan)
+
+
+def _idle_at_zero(search: Search, by_cutpoint: Any) -> Any:
+    rows = search.task.rows
+    if not isinstance(rows, Arrays) or (used := rows.used_cuts) is None:
+        return by_cutpoint
+    return namespace(used).where(used[(None,) * (by_cutpoint.ndim - 1)], by_cutpoint, 0)
 
 
 def starts_jointly(search: Search) -> bool:
@@ -48,15 +67,18 @@ def starts_jointly(search: Search) -> bool:
 def planned_start(search: Search, null: Any) -> Any:
     """A point near the highest maximum."""
     start = _by_sample(search, null) if search.task.optimizer is None else _by_optimizer(search, null)
-    if not (rivals := _rival_starts(search, null)):
-        return start
 
-    def end(start: Any) -> tuple[Any, Any]:
-        minimum = search.descend(start)
-        return minimum.state.value, minimum.params
+    def best(rivals: list[Any]) -> Any:
+        return _distinct_ends(search.descend, [start, *rivals], 1)[0] if rivals else start
 
-    values, ends = for_each(end, [start, *rivals])
-    return ends[values.argmin()]
+    if not search.model.scale:
+        return best(_rival_starts(search, null))
+    offset_free, doubtful = _without_offset(search, null), _may_excuse_outliers(search)
+    if not is_traced(doubtful):
+        return best(offset_free + (_excusing_outliers(search, null) if doubtful else []))
+    if not offset_free:
+        return when(doubtful, lambda: best(_excusing_outliers(search, null)), start)
+    return best(offset_free + when(doubtful, lambda: _excusing_outliers(search, null), [start] * _FINALISTS))
 
 
 def by_reused_hessian(search: Search, start: Any, information: Information, modes: Any = None) -> tuple[Any, Any]:
@@ -133,8 +155,6 @@ def _by_optimizer(search: Search, null: np.ndarray) -> np.ndarray:
 def _rival_starts(search: Search, null: Any) -> list[Any]:
     """Where else a maximum may be. With a log-concave link and no scale terms there is only one."""
     model = search.model
-    if model.scale:
-        return _rivals_with_scale(search, null)
     if model.link.log_concave or not model.varying + model.shared:
         return []
     return _robust_starts(search, null, lambda part: part.design.location)
@@ -147,28 +167,49 @@ def _robust_starts(search: Search, null: Any, select: Callable[[Problem], Column
     return [robust, namespace(robust).where(in_scale, robust, 3 * robust)]
 
 
-def _rivals_with_scale(search: Search, null: np.ndarray) -> list[np.ndarray]:
-    model, design, starts = search.model, search.sample.outline.design, []
-    if design.offset is not None:
-        # Far from the scale terms' origin, one maximum heeds the offset, and another all but ignores it.
-        rows = _representative(search).changed(lambda part: replace(part, design=replace(part.design, offset=None)))
-        starts.append(_rough_fit(search.over(rows), null).params)
-    far = max(_OUTLYING, np.sqrt(_OUTLYING_SHARE * design.n_rows))
-    outlying = any(np.abs(column - np.mean(column)).max() > far * np.std(column) for column in design.scale)
-    if model.link.log_concave and not outlying:
-        return starts
+def _without_offset(search: Search, null: Any) -> list[Any]:
+    """Far from the scale terms' origin, one maximum heeds the offset, and another all but ignores it."""
+    if search.sample.outline.design.offset is None:
+        return []
+    rows = _representative(search).changed(lambda part: replace(part, design=replace(part.design, offset=None)))
+    return [_rough_fit(search.over(rows), null).params]
 
-    # A scale slope can excuse an outlier by its size, or by its sign. Only the best few guesses meet all the rows.
-    guesses = _robust_starts(search, null, lambda part: [*part.design.location, *part.design.scale])
+
+def _may_excuse_outliers(search: Search) -> Any:
+    """Whether the link has heavy tails, or some row is outlying in a scale column."""
+    if not search.model.link.log_concave:
+        return np.True_
+    outline = search.sample.outline
+    columns, present = stacked(outline.design.scale, outline.n_rows), outline.presence
+    xp, (count, mean, variance) = namespace(columns), Moments.of(columns, present)
+    distances = abs(columns - mean[:, None]) * (1 if present is None else present[None])
+    return (distances.max(1) > xp.maximum(_OUTLYING, xp.sqrt(_OUTLYING_SHARE * count)) * xp.sqrt(variance)).any()
+
+
+def _excusing_outliers(search: Search, null: Any) -> list[Any]:
+    """A scale slope can excuse an outlier by its size, or by its sign. Only the best few guesses meet all the rows."""
+    model = search.model
+    guesses = _robust_starts(search, null, lambda part: joined(part.design.location, part.design.scale))
     for column, push, origin in product(range(model.scale)[:_MOST_PUSHED], _SCALE_PUSHES, (null, guesses[0])):
-        guesses.append(origin + push * np.eye(1, model.size, model.positions.scale.start + column)[0])
-    if design.location:
+        guesses.append(origin + push * np.eye(1, model.size, model.positions.scale.start + column, null.dtype)[0])
+    if model.varying + model.shared:
         robust, steeper = _robust_starts(search, null, lambda part: part.design.location)
         guesses += [robust, steeper, 3 * robust]
-    fixed = search.over(_representative(search))
-    ends = [_rough_fit(fixed, guess) for guess in guesses]
-    _, distinct = np.unique(np.round([end.state.value for end in ends], 4), return_index=True)
-    return starts + [ends[at].params for at in distinct[:_FINALISTS]]
+    return _distinct_ends(partial(_rough_fit, search.over(_representative(search))), guesses, _FINALISTS)
+
+
+def _distinct_ends(descend: Callable[[Any], Minimum], starts: list[Any], count: int) -> list[Any]:
+    """The best few ends of some starts, whose values differ. A traced list is filled up with repeats."""
+
+    def end(start: Any) -> tuple[Any, Any]:
+        minimum = descend(start)
+        return minimum.state.value, minimum.params
+
+    values, ends = for_each(end, starts)
+    if count == 1:
+        return [ends[values.argmin()]]
+    sized = {"size": count} if is_traced(values) else {}
+    return list(ends[namespace(values).unique(values.round(4), return_index=True, **sized)[1][:count]])
 
 
 def _discounted(select: Callable[[Problem], Columns], part: Problem) -> Problem:

@@ -11,12 +11,12 @@ from jaxordinal.runtime.control import is_traced
 
 
 class Status(IntEnum):
-    """Why a fit ended. Only `CONVERGED` gives estimates.
+    """Why a fit ended. Only `CONVERGED` and `LACKS_LEVELS` give estimates.
 
     Attributes:
         CONVERGED: the maximum is finite and unique, and it was reached.
         NOT_FINITE: the likelihood is not finite at the start, as with NaN, a negative weight or a code out of range.
-        EMPTY_LEVEL: some level of the response has no weight, so a threshold has no finite estimate.
+        EMPTY_LEVEL: so many levels of the response have no weight, or such ones, that no thresholds state a fit.
         COLLINEAR: some column is constant, or a linear combination of others.
         DEGENERATE_GROUPS: a factor has one group, or a random intercept and one level of the response a group.
         CONFOUNDED: the random effects cannot be told from the link's own noise.
@@ -27,6 +27,8 @@ class Status(IntEnum):
         UNSETTLED: in `jo.fit`, no finer quadrature can confirm the fit.
         OVERFLOWING: in `jo.fit`, the scale columns lie so far from 0 that the estimates are beyond any float.
         UNSOLVED: in `jo.fit`, crossed factors are too many for the exact solver, and defeat the iterative one.
+        LACKS_LEVELS: in `jo.estimate`, the fit converged, to that of the levels that have weight. The thresholds of
+            the others are tied or infinite.
     """
 
     CONVERGED = 0
@@ -42,6 +44,7 @@ class Status(IntEnum):
     UNSETTLED = 10
     OVERFLOWING = 11
     UNSOLVED = 12
+    LACKS_LEVELS = 13
 
 
 def first_failure(*checks: tuple[Any, Any]) -> Any:

@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 
 from jaxordinal.fitting.constraints import Region
+from jaxordinal.fitting.traced_domain import TracedDomain
 from jaxordinal.model.coding import has_codes, numbers_held
 from jaxordinal.model.model import Model
 from jaxordinal.model.penalty import Ridge, StatedPenalty
+from jaxordinal.model.scaling import Parameters
 from jaxordinal.optim.probing import WIDTH
 from jaxordinal.runtime.compilation import in_float64
 from jaxordinal.runtime.devices import Devices
@@ -28,9 +30,12 @@ _LARGE_MATRIX = 1000  # Rows. From here a factorisation has work for every core.
 class Task:
     """A model, its rows, and how to fit it. Grouping factors must come in `elimination_order`.
 
-    Traced rows make the whole fit a JAX function, which has no use for the fields after `max_steps`.
+    Traced rows make the whole fit a JAX function, which alone has a `domain` and a `start`, and has no use for the
+    fields after those.
 
     Attributes:
+        domain: where the curves must not cross.
+        start: estimates in the user's units. If they cannot be used, the plan of starts is.
         refines: whether quadrature checks the model's Laplace approximation, and replaces it if need be.
         probes: those with which an iterative model starts.
         valid_at: the rows at which the curves must not cross, if they are more than `rows`.
@@ -44,6 +49,8 @@ class Task:
     rows: Rows
     penalty: StatedPenalty = field(default_factory=Ridge)
     max_steps: int = 500
+    domain: TracedDomain | None = None
+    start: Parameters | None = None
     refines: bool = False
     probes: int = WIDTH
     valid_at: Rows | None = None

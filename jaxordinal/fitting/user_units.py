@@ -1,36 +1,50 @@
 """The estimates of a solution in the user's units, without their errors."""
 
+import math
 from typing import Any
 
 import numpy as np
 
-from jaxordinal.fitting.constraints import clear_rounding
+from jaxordinal.errors import DataError
+from jaxordinal.fitting.constraints import is_slight, shortfall, widened
 from jaxordinal.fitting.search import Search
 from jaxordinal.fitting.solve import Solution
 from jaxordinal.fitting.status import FitFailure, Status
-from jaxordinal.model.model import Coefficients
+from jaxordinal.model.model import Coefficients, Model
 from jaxordinal.model.scaling import Parameters
 from jaxordinal.sources.problem import Problem
 
-# A float ends near exp(709). The variance of a slope holds the unit squared, and that of a variance its fourth power.
-_LARGEST_LOG_UNIT, _LARGEST_MIXED_LOG_UNIT = 300, 150
+_LOG_RANGE_SHARE = 0.423  # 300 in float64, where a float ends near exp(709).
 _ZERO_ROOT = 1e-5  # In internal units. Newton's last step leaves a root of 0 far nearer than this.
 
 
-def estimates_of(search: Search, solution: Solution) -> tuple[Coefficients, Parameters]:
-    """In internal units and in the user's."""
+def estimates_of(search: Search, solution: Solution) -> tuple[Coefficients, Parameters, float]:
+    """In internal units and in the user's; and by how much more the gaps must widen to stay valid in float32."""
     model, scaling = search.model, search.scaling
     rows: Any = search.task.rows
     internal = model.unpack(solution.minimum.params)
     internal = internal._replace(roots=tuple(np.where(np.abs(root) < _ZERO_ROOT, 0, root) for root in internal.roots))
     log_unit = scaling.log_unit(internal)
-    if not abs(log_unit) < (_LARGEST_MIXED_LOG_UNIT if model.random else _LARGEST_LOG_UNIT):
+    if overflows(model, log_unit):
         raise FitFailure(Status.OVERFLOWING, detail=f"{log_unit:.0f}")
     parameters = scaling.to_user(internal)
-    if search.regions:
-        largest = rows.reduce(_largest_varying, lambda first, second: np.maximum(first, second))
-        parameters = clear_rounding(parameters, search.regions, largest, np.exp(log_unit))
-    return internal, parameters
+    if not search.regions:
+        return internal, parameters, 0.0
+    largest, unit = rows.reduce(_largest_varying, lambda first, second: np.maximum(first, second)), np.exp(log_unit)
+    worst = [region(np.diff(parameters.varying)).sum(1) for region in search.regions]
+    if not is_slight(widening := shortfall(parameters, worst, largest, unit, np.float64), unit, np.float64):
+        raise DataError(
+            "The domain, or some row, reaches so far beyond the data that rounding would decide whether the curves "
+            "cross. Narrow valid_on, centre the cutpoint-specific variables, or make those terms' slopes shared."
+        )
+    parameters = widened(parameters, widening)
+    return internal, parameters, float(shortfall(parameters, worst, largest, unit, np.float32))
+
+
+def overflows(model: Model, log_unit: Any) -> Any:
+    """The variance of a slope holds the latent scale's unit squared, and that of a variance its fourth power."""
+    most = _LOG_RANGE_SHARE * math.log(np.finfo(log_unit.dtype).max)
+    return ~(abs(log_unit) < (most / 2 if model.random else most))
 
 
 def _largest_varying(part: Problem) -> np.ndarray:

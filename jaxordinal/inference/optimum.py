@@ -48,6 +48,7 @@ class Optimum:
         probes, loglik_error: if the solver was iterative, its probes, and the standard error that they leave.
         absorbed: the absorbed effects of all factors, end to end.
         active: the (region, pair) constraints that bind. Region 0 is the observed rows.
+        float32_widening: what each gap needs, to stay valid in float32. None if the fit's file does not say.
     """
 
     parameters: Parameters
@@ -69,6 +70,7 @@ class Optimum:
     probes: int = 0
     loglik_error: float = 0.0
     absorbed: np.ndarray | None = None
+    float32_widening: float | None = 0.0
 
     @property
     def log_unit(self) -> float:
@@ -133,7 +135,7 @@ def _verified(task: Task) -> tuple[Search, Solution]:
 
 def _in_user_units(search: Search, solution: Solution, passes: int) -> Optimum:
     model, scaling, minimum = search.model, search.scaling, solution.minimum
-    sampling, (internal, parameters) = search.task.rows.outline.sampling, estimates_of(search, solution)
+    sampling, (internal, parameters, widening) = search.task.rows.outline.sampling, estimates_of(search, solution)
     plain = internal_covariance(solution)
     if model.random and not sampling.robust:
         plain = replace(plain, freedom=by_groups(search, solution))
@@ -169,6 +171,7 @@ def _in_user_units(search: Search, solution: Solution, passes: int) -> Optimum:
         probes=search.objective.probes or 0,
         loglik_error=error,
         absorbed=absorbed,
+        float32_widening=widening,
     )
 
 

@@ -13,11 +13,12 @@ import numpy as np
 from jax import Array
 
 from jaxordinal.inference.averaging import Rule, averaged, choose_rule, cost_classes
-from jaxordinal.kernels.arrays import matmul
+from jaxordinal.kernels.arrays import matmul, running_sums
+from jaxordinal.kernels.families import Predictors
 from jaxordinal.kernels.sampling import sample
 from jaxordinal.model.batch import Batch
 from jaxordinal.model.coding import has_codes
-from jaxordinal.model.predictors import all_predictors, gaps
+from jaxordinal.model.predictors import all_predictors
 from jaxordinal.model.scaling import Parameters
 from jaxordinal.runtime.compilation import compiled, in_float64
 from jaxordinal.runtime.devices import Devices
@@ -47,13 +48,22 @@ class Slab(NamedTuple):
     def height(self) -> int:
         return len(self.batch.offset)
 
-    def predictors(self, parameters: Parameters) -> tuple[Array, Array]:
-        """eta (rows, K - 1), and the deviation of its unknown part."""
-        predictors = all_predictors(parameters.coefficients(), self.batch)
+    def latent(self, parameters: Parameters) -> tuple[Predictors, Array]:
+        """The predictors, and the deviation of the location's unknown part."""
+        coefficients = parameters.coefficients()
+        predictors = all_predictors(coefficients, self.batch)
+        if len(parameters.varying):  # Cuts that are rounded apart could cross where their gap is positive.
+            cuts = predictors.cuts[:1] + running_sums(_gaps(coefficients.cuts, self.batch), 0)
+            predictors = predictors._replace(cuts=cuts)
         variance = jnp.zeros_like(predictors.location)
         for z, matrix in zip(self.unknown, parameters.random, strict=False):
             variance += (z * matmul(matrix, z)).sum(0)
-        deviation = jnp.where(variance > 0, jnp.sqrt(jnp.where(variance > 0, variance, 1)), 0)
+        # A variance of 0 has a root with no derivative. One that is NaN stays so.
+        return predictors, jnp.where(variance > 0, jnp.sqrt(jnp.where(variance > 0, variance, 1)), 0 * variance)
+
+    def predictors(self, parameters: Parameters) -> tuple[Array, Array]:
+        """eta (rows, K - 1), and the deviation of its unknown part."""
+        predictors, deviation = self.latent(parameters)
         return predictors.eta.T, predictors.rescaled(deviation)
 
     def take(self, rows: np.ndarray) -> "Slab":
@@ -190,9 +200,17 @@ def _height(n_rows: int, most: int, *, even: bool) -> int:
     return rounded_up(-(-n_rows // -(-n_rows // most))) if even else most
 
 
-@compiled_by_model
-def _probabilities(parameters: Parameters, slab: Slab, rule: Rule | None, *, family: str, link: str) -> Array:
+def probabilities(parameters: Parameters, slab: Slab, rule: Rule | None, *, family: str, link: str) -> Array:
+    """(rows, K), signed. `Fit.predict` and the model of `Fit.to_jax` are both this function."""
     return averaged(*slab.predictors(parameters), rule, family=family, link=link)
+
+
+_probabilities = compiled_by_model(probabilities)
+
+
+def _gaps(cuts: Array, batch: Batch) -> Array:
+    """(K - 2, rows), from the differences of the coefficients, so that equal slopes cancel exactly."""
+    return matmul(jnp.diff(cuts, axis=0), batch.cut_design)
 
 
 @compiled
@@ -204,7 +222,7 @@ def _ranges(parameters: Parameters, slab: Slab) -> tuple[Array, Array, Array]:
 
 @compiled
 def _crossed_pairs(cuts: Array, batch: Batch) -> Array:
-    found = gaps(cuts, batch)
+    found = _gaps(cuts, batch)
     return jnp.where((found < 0).any(0), found.argmin(0), -1).astype(jnp.int32)
 
 

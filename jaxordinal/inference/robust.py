@@ -14,8 +14,9 @@ from jaxordinal.inference.jackknife import jackknife, unsupported_directions
 from jaxordinal.inference.replicate_weights import replicate_covariance
 from jaxordinal.inference.sandwich import meat, sandwich
 from jaxordinal.inference.scores import Scores
+from jaxordinal.runtime.control import namespace
 
-_ROUNDING = 1e-14  # Of the model's variance. Scores that are all 0 leave less than this.
+_ROUNDINGS = 45  # Of the model's variance: 1e-14 in float64. Scores that are all 0 leave less than this.
 
 
 def robust_covariance(search: Search, solution: Solution, plain: Covariance) -> tuple[Covariance, float]:
@@ -42,6 +43,11 @@ def robust_covariance(search: Search, solution: Solution, plain: Covariance) -> 
         internal = replace(sandwich(inverse.root, inverse.band, filling), freedom=freedom)
         covariance = in_user_units(search.model, solution, internal)
     if strata is None or strata.unsampled.any():  # Only a census has errors of 0.
-        unreplicated = covariance.variances() < _ROUNDING * min(total / rows.n_rows, 1) * plain.variances()
+        unreplicated = is_unreplicated(covariance.variances(), plain.variances(), total / rows.n_rows)
         covariance = replace(covariance, root=np.where(unreplicated[:, None], np.nan, covariance.root))
     return covariance, float(count)
+
+
+def is_unreplicated(robust: Any, plain: Any, mean_weight: Any) -> Any:
+    """Which robust variances are no more than rounding, since no scores differ along them. NumPy or JAX."""
+    return robust < _ROUNDINGS * float(np.finfo(plain.dtype).eps) * namespace(plain).minimum(mean_weight, 1) * plain

@@ -19,7 +19,7 @@ from scipy import sparse
 from jaxordinal.fitting.search import Search
 from jaxordinal.kernels.arrays import matmul
 from jaxordinal.likelihood.derivatives import losses
-from jaxordinal.likelihood.joint import row_inputs
+from jaxordinal.likelihood.joint import Inputs, row_inputs
 from jaxordinal.likelihood.laplace import marginal_sensitivities
 from jaxordinal.model.batch import Batch, Modes
 from jaxordinal.model.model import Model
@@ -153,12 +153,20 @@ def summing_by_cluster(of_rows: Callable[..., Array]) -> Pass:
 def _scores(
     model: Model, params: Array, directions: Array, batch: Batch, modes: Modes | None, probes: Any
 ) -> tuple[Array, Any]:
-    """(m, n), and the scores of the cuts that each row touches."""
+    def sensitivities(inputs: Inputs) -> Inputs:
+        if modes is None:
+            return jax.grad(lambda inputs: losses(model, batch, inputs[0]).sum())(inputs)
+        return marginal_sensitivities(model, inputs, batch, modes.values, probes)
+
+    return scores_along(model, params, directions, batch, sensitivities)
+
+
+def scores_along(
+    model: Model, params: Array, directions: Array, batch: Batch, gradient: Callable[[Inputs], Inputs]
+) -> tuple[Array, Any]:
+    """(m, n), and the scores of the cuts that each row touches. `gradient` is the loss's, in the rows' inputs."""
     inputs, change = jax.linearize(lambda at: row_inputs(model, model.unpack(at), batch), params)
-    if modes is None:
-        sensitivities = jax.grad(lambda inputs: losses(model, batch, inputs[0]).sum())(inputs)
-    else:
-        sensitivities = marginal_sensitivities(model, inputs, batch, modes.values, probes)
+    sensitivities = gradient(inputs)
 
     def along(direction: Array) -> Array:
         products = jax.tree.leaves(jax.tree.map(jnp.multiply, sensitivities, change(direction)))

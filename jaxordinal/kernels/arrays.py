@@ -1,8 +1,9 @@
 """Conversions and shape checks that the array functions share."""
 
-from functools import reduce
+from collections.abc import Callable
+from functools import reduce, wraps
 from operator import add
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import chex
 import jax
@@ -12,10 +13,39 @@ from jax import Array
 
 from jaxordinal.errors import DataError
 
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def refuse_sparse(value: Any, name: str = "An argument") -> None:
+    """JAX would take a sparse matrix for a sequence, and read it entry by entry."""
+    if hasattr(value, "todense"):
+        raise DataError(
+            f"{name} is a sparse {type(value).__name__}, but the array functions take dense arrays. Make it dense, or "
+            "fit it with jaxordinal.sklearn.OrdinalRegression."
+        )
+
+
+def as_array(value: Any, name: str = "An argument") -> Array:
+    refuse_sparse(value, name)
+    return jnp.asarray(value)
+
+
+def jit_dense(function: F, static_argnames: tuple[str, ...] = ()) -> F:
+    """`jax.jit`, which would hide from the function itself that an argument is sparse."""
+    jitted = jax.jit(function, static_argnames=static_argnames)
+
+    @wraps(function)
+    def call(*arguments: Any, **words: Any) -> Any:
+        for value in (*arguments, *words.values()):
+            refuse_sparse(value)
+        return jitted(*arguments, **words)
+
+    return cast(F, call)
+
 
 def as_floats(*values: Any) -> list[Array]:
     """The values as arrays of their common floating dtype. Integers follow the others."""
-    arrays = [jnp.asarray(value) for value in values]
+    arrays = [as_array(value) for value in values]
     floating = [array for array in arrays if jnp.issubdtype(array.dtype, jnp.floating)]
     dtype = jnp.result_type(*floating, float)
     return [array.astype(dtype) for array in arrays]
@@ -56,6 +86,15 @@ def check_parameters(thresholds: Array, slopes: Array) -> None:
     check_thresholds(thresholds)
     if slopes.ndim != 1:
         check_shape(slopes, (None, len(thresholds)), "slopes must have shape (p,) or (p, K - 1)")
+
+
+def running_sums(gaps: Array, axis: int) -> Array:
+    """0 and then the running sums along an axis. Where no gap is negative, none of them falls."""
+    axis %= gaps.ndim
+    sums = jnp.cumsum(jnp.pad(gaps, [(int(at == axis), 0) for at in range(gaps.ndim)]), axis)
+    # XLA rounds a running sum in pieces, so on its own it could dip by an ulp.
+    fixed = jax.lax.stop_gradient(sums)
+    return sums + jnp.where((gaps >= 0).all(axis, keepdims=True), jax.lax.cummax(fixed, axis) - fixed, 0)
 
 
 def short_sum(terms: Array, axis: int = 0) -> Array:

@@ -43,8 +43,11 @@ class Family:
     """A way to turn K - 1 linear predictors into K probabilities.
 
     Attributes:
-        log_prob: of (link, predictors, y, K). One that touches two also takes `top`, as in `Batch`.
+        log_prob: of (link, predictors, y, K). K may be traced, and less than the predictors allow. One that
+            touches two also takes `top`, as in `Batch`.
         null_thresholds: of (link, counts): the maximum-likelihood thresholds with no covariates.
+        limits: of a mask of the levels that have rows: each threshold's limit as the others lose all probability.
+            It is 0 where the threshold stays finite, and NaN where no thresholds can state the fit.
         margins: of K: an array (K, m, touched). Category k loses no probability along a change of
             its touched predictors, however far it goes, exactly when `margins[k] @ change >= 0`.
         equation: what eta_j equals, for reports.
@@ -57,6 +60,7 @@ class Family:
     name: str
     log_prob: Callable[..., Array] = field(repr=False)
     null_thresholds: Callable[[Link, Array], Array] = field(repr=False)
+    limits: Callable[[Array], Array] = field(repr=False)
     margins: Callable[[int], np.ndarray] = field(repr=False)
     equation: str
     odds: str
@@ -81,31 +85,65 @@ def _positions(count: int, y: Array) -> Array:
     return jax.lax.broadcasted_iota(y.dtype, (count, *y.shape), 0)
 
 
-def _cumulative(link: Link, predictors: Predictors, y: Array, n_categories: int, top: Array | None = None) -> Array:
+def between_cuts(link: Link, predictors: Predictors, has_low: Array, has_high: Array, log_share: Any = None) -> Array:
+    """The log-probability between a pair of cuts, either of which may be missing. `log_share` is as in `Interval`."""
     (below, above), location = predictors.cuts, predictors.location
     low, high, gap = map(predictors.rescaled, (below - location, above - location, above - below))
-    span = interval(low, high, gap, y > 0, (y if top is None else top) < n_categories - 1)
+    span = interval(low, high, gap, has_low, has_high)._replace(known_log_share=log_share)
     return jnp.where(span.width < 0, jnp.nan, link.log_mass(span))
 
 
+def _cumulative(link: Link, predictors: Predictors, y: Array, n_categories: int, top: Array | None = None) -> Array:
+    return between_cuts(link, predictors, y > 0, (y if top is None else top) < n_categories - 1)
+
+
 def _continuation(link: Link, predictors: Predictors, y: Array, n_categories: int) -> Array:
-    eta, stage = predictors.eta, _positions(n_categories - 1, y)
-    return link.log_mass(interval(eta, eta, jnp.ones_like(eta), stage < y[None], stage == y[None])).sum(0)
+    eta, stage = predictors.eta, _positions(len(predictors.cuts), y)
+    passes, stops, endless = stage < y[None], (stage == y[None]) & (stage < n_categories - 1), jnp.isinf(eta)
+    log_probs = link.log_mass(interval(eta, eta, jnp.ones_like(eta), passes & ~endless, stops & ~endless))
+    return jnp.where(endless & jnp.where(eta > 0, passes, stops), -jnp.inf, log_probs).sum(0)
 
 
-def _against_first(log_ratios: Array, y: Array) -> Array:
-    """log P(Y = y) from log(P(Y = j + 1) / P(Y = 1))."""
-    top = jax.lax.stop_gradient(log_ratios.max(0, initial=0))
-    chosen = jnp.where(_positions(len(log_ratios), y) + 1 == y[None], log_ratios, 0).sum(0)
-    return chosen - top - jnp.log(jnp.exp(-top) + jnp.exp(log_ratios - top[None]).sum(0))
+def _against_first(log_ratios: Array, y: Array, n_categories: int, first: Any = 0) -> Array:
+    """log P(Y = y) from log(P(Y = j + 1) / P(Y = 1)). A `first` of -inf takes the first level away."""
+    levels = _positions(len(log_ratios), y) + 1
+    log_ratios = jnp.where(levels < n_categories, log_ratios, -jnp.inf)
+    top = jax.lax.stop_gradient(jnp.maximum(log_ratios.max(0), first))
+    chosen = jnp.where(y == 0, first, jnp.where(levels == y[None], log_ratios, 0).sum(0))
+    return chosen - top - jnp.log(jnp.exp(first - top) + jnp.exp(log_ratios - top[None]).sum(0))
 
 
 def _adjacent(link: Link, predictors: Predictors, y: Array, n_categories: int) -> Array:
-    return _against_first(-jnp.cumsum(predictors.eta, axis=0), y)
+    eta = predictors.eta
+    absent = eta == -jnp.inf  # Such a cutpoint leaves nothing to the level below it.
+    log_ratios = -jnp.cumsum(jnp.where(absent, 0, eta), axis=0)
+    log_ratios = jnp.where(jnp.concatenate([absent[1:], jnp.zeros_like(absent[:1])]), -jnp.inf, log_ratios)
+    return _against_first(log_ratios, y, n_categories, jnp.where(absent[0], -jnp.inf, jnp.zeros_like(eta[0])))
 
 
 def _multinomial(link: Link, predictors: Predictors, y: Array, n_categories: int) -> Array:
-    return _against_first(-predictors.eta, y)
+    return _against_first(-predictors.eta, y, n_categories)
+
+
+def _outer_limits(kept: Array) -> Array:
+    """-inf below the lowest level that has rows, and inf above the highest."""
+    below, above = jnp.cumsum(kept)[:-1], jax.lax.cumsum(kept.astype(int), reverse=True)[1:]
+    return jnp.where(above == 0, jnp.inf, jnp.where(below == 0, -jnp.inf, 0.0))
+
+
+def _continuation_limits(kept: Array) -> Array:
+    limits = _outer_limits(kept)
+    return jnp.where((limits == 0) & ~kept[:-1], -jnp.inf, limits)
+
+
+def _adjacent_limits(kept: Array) -> Array:
+    """Two infinite thresholds around an inner level would lose the odds between its neighbours."""
+    limits = _outer_limits(kept)
+    return jnp.where((limits == 0) & ~kept[:-1], jnp.nan, limits)
+
+
+def _multinomial_limits(kept: Array) -> Array:
+    return jnp.where(kept[0], jnp.where(kept[1:], 0.0, jnp.inf), jnp.nan)
 
 
 def _cumulative_margins(n_categories: int) -> np.ndarray:
@@ -131,6 +169,7 @@ FAMILIES = {
             "cumulative",
             _cumulative,
             lambda link, counts: link.quantile(jnp.cumsum(counts)[:-1] / counts.sum()),
+            _outer_limits,
             _cumulative_margins,
             equation="{link} P(Y <= j)",
             odds="Y > j against Y <= j",
@@ -140,6 +179,7 @@ FAMILIES = {
             "continuation",
             _continuation,
             lambda link, counts: link.quantile((counts / jax.lax.cumsum(counts, reverse=True))[:-1]),
+            _continuation_limits,
             _continuation_margins,
             equation="{link} P(Y = j | Y >= j)",
             odds="Y > j against Y = j",
@@ -148,6 +188,7 @@ FAMILIES = {
             "adjacent",
             _adjacent,
             lambda link, counts: jnp.log(counts[:-1] / counts[1:]),
+            _adjacent_limits,
             lambda k: _logit_margins(-np.tri(k, k - 1, k=-1)),
             equation="log(P(Y = j) / P(Y = j + 1))",
             odds="Y = j + 1 against Y = j",
@@ -157,6 +198,7 @@ FAMILIES = {
             "multinomial",
             _multinomial,
             lambda link, counts: jnp.log(counts[0] / counts[1:]),
+            _multinomial_limits,
             lambda k: _logit_margins(-np.eye(k, k - 1, k=-1)),
             equation="log(P(Y = 1) / P(Y = j + 1))",
             odds="Y = j + 1 against the first level",

@@ -1,7 +1,10 @@
 """An ordinal output layer that belongs to no framework."""
 
 import math
-from dataclasses import dataclass, field
+import sys
+from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +12,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxordinal.errors import DataError, check_count
-from jaxordinal.kernels.arrays import as_codes, as_floats, check_shape, matmul, widened
+from jaxordinal.kernels.arrays import as_array, as_codes, as_floats, check_shape, matmul, running_sums, widened
 from jaxordinal.kernels.families import Predictors, resolve
 from jaxordinal.kernels.probabilities import category_probs, log_prob, weighted_total
 from jaxordinal.kernels.tails import log1mexp, log_sigmoid
@@ -38,6 +41,10 @@ class Head:
     step_slopes: Array | None
     family: str = field(metadata={"static": True})
     link: str = field(metadata={"static": True})
+
+    def __post_init__(self) -> None:
+        if "flax.serialization" in sys.modules:  # Flax is an extra, which only its own users may load.
+            _register_with_flax()
 
     @classmethod
     def init(
@@ -79,10 +86,7 @@ class Head:
         first, steps = self._predictors(features)
         if not resolve(self.family, self.link)[0].can_cross:
             return jnp.cumsum(jnp.concatenate([first[..., None], steps], -1), -1)
-        rises = jnp.cumsum(jnp.concatenate([jnp.zeros_like(first)[..., None], _softplus(steps)], -1), -1)
-        # A running sum is rounded in pieces, so on its own it could dip by an ulp.
-        fixed = jax.lax.stop_gradient(rises)
-        return first[..., None] + (rises + (jax.lax.cummax(fixed, fixed.ndim - 1) - fixed))
+        return first[..., None] + running_sums(_softplus(steps), -1)
 
     def probs(self, features: ArrayLike) -> Array:
         """The categories' probabilities, (..., K)."""
@@ -111,7 +115,7 @@ class Head:
         """The mean of -`log_prob`. A row of weight 0 is absent, whatever it holds, and no rows cost 0."""
         if weights is None:
             return -self.log_prob(features, y).mean() if jnp.size(jnp.asarray(y)) else self.log_prob(features, y).sum()
-        features, y, weights = map(jnp.asarray, (features, y, weights))
+        features, y, weights = map(as_array, (features, y, weights))
         check_shape(weights, y.shape, "weights must have the shape of y")
         shares = widened(weights, self.first)[0]
         total = shares.sum()
@@ -130,6 +134,22 @@ class Head:
         # Zeros like `first` carry its sharding.
         moves = jnp.zeros_like(first)[..., None] if self.step_slopes is None else matmul(features, self.step_slopes)
         return first, jax.lax.broadcast_to_rank(self.steps, features.ndim) + moves
+
+
+@cache
+def _register_with_flax() -> None:
+    """Linen's checkpoints know only the containers that were registered with them."""
+    from flax import serialization
+
+    def arrays_of(head: Head) -> dict[str, Any]:
+        return {name: getattr(head, name) for name in ("first", "slopes", "steps", "step_slopes")}
+
+    def restored(head: Head, state: dict[str, Any]) -> Head:
+        return replace(head, **serialization.from_state_dict(arrays_of(head), state))
+
+    serialization.register_serialization_state(
+        Head, lambda head: serialization.to_state_dict(arrays_of(head)), restored, override=True
+    )
 
 
 def _softplus(t: Array) -> Array:

@@ -25,13 +25,20 @@ class Interval(NamedTuple):
     width: Array
     has_low: Array
     has_high: Array
+    known_log_share: Array | None = None
 
     @property
     def bounded(self) -> Array:
         return self.has_low & self.has_high
 
+    @property
+    def log_share(self) -> Array:
+        """log(1 - exp(-width)), which is 0 for an unbounded interval."""
+        known = self.known_log_share
+        return jnp.where(self.bounded, log1mexp(self.width) if known is None else known, 0)
+
     def mirrored(self) -> "Interval":
-        return Interval(-self.high, -self.low, self.width, self.has_high, self.has_low)
+        return Interval(-self.high, -self.low, self.width, self.has_high, self.has_low, self.known_log_share)
 
 
 def interval(low: Array, high: Array, width: Array, has_low: Array, has_high: Array) -> Interval:
@@ -64,13 +71,13 @@ def _logistic(span: Interval) -> Array:
     return (
         jnp.where(span.has_high, log_sigmoid(span.high), 0)
         + jnp.where(span.has_low, log_sigmoid(-span.low), 0)
-        + jnp.where(span.bounded, log1mexp(span.width), 0)
+        + span.log_share
     )
 
 
 def _gumbel(span: Interval) -> Array:
     # Survival to `low`, times the chance of the hazard exp(high) - exp(low) that follows.
-    log_hazard = span.high + jnp.where(span.bounded, log1mexp(span.width), 0)
+    log_hazard = span.high + span.log_share
     survival = jnp.where(span.has_low, -jnp.exp(span.low), 0)
     return survival + jnp.where(span.has_high, log_gumbel_cdf(log_hazard), 0)
 

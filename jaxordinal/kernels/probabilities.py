@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,17 +15,18 @@ from jaxordinal.kernels.arrays import (
     check_parameters,
     check_shape,
     check_thresholds,
+    jit_dense,
     matmul,
     widened,
 )
+from jaxordinal.kernels.cumulative import with_own_locations, with_shared_location
 from jaxordinal.kernels.families import Predictors, resolve
 from jaxordinal.kernels.links import Link, interval
-from jaxordinal.kernels.slots import look_up
 
-jit_by_model = partial(jax.jit, static_argnames=("family", "link"))
+jit_by_model = partial(jit_dense, static_argnames=("family", "link"))
 
 
-@jax.jit
+@jit_dense
 def cumulative_logits(thresholds: ArrayLike, slopes: ArrayLike, x: ArrayLike) -> Array:
     """The linear predictors eta_j = alpha_j - x'beta_j.
 
@@ -77,7 +77,7 @@ def log_prob(
     """log P(Y = y) where eta_j = alpha_j - location_j. Its negative is the loss of an ordinal head.
 
     Args:
-        thresholds: (K - 1,).
+        thresholds: (K - 1,). They may be tied or infinite, as for levels of no probability.
         location: the shape of `y`, or that plus (K - 1,) for one location a cutpoint.
         y: category codes 0..K-1.
 
@@ -89,34 +89,30 @@ def log_prob(
     """
     dtype, (thresholds, location) = as_floats(thresholds, location)[0].dtype, widened(thresholds, location)
     check_thresholds(thresholds)
-    chosen, latent = resolve(family, link)
-    n_categories = len(thresholds) + 1
-    y, defined = as_codes(y, n_categories)
+    y = jnp.asarray(y)
     shared = location.ndim == y.ndim
     rule = "location must have the shape of y, or that plus (K - 1,)"
     check_shape(location, y.shape if shared else (*y.shape, len(thresholds)), rule)
-    if shared and not chosen.ordered:
+    if shared and not resolve(family, link)[0].ordered:
         raise DataError(f"The {family} family shares no slope: give one location or slope for each cutpoint.")
+    return scaled_log_prob(thresholds, location, None, y, family=family, link=link).astype(dtype)
 
-    if shared:
-        gaps = jnp.diff(thresholds)
-    else:
-        gaps = jax.lax.broadcast_to_rank(jnp.diff(thresholds), location.ndim) - jnp.diff(location)
+
+def scaled_log_prob(
+    thresholds: Array, location: Array, log_scale: Array | None, y: Array, *, family: str, link: str
+) -> Array:
+    """`log_prob` of checked arrays. A location that all cutpoints share may come with the log of a latent scale."""
+    (chosen, latent), shared = resolve(family, link), location.ndim == y.ndim
+    n_categories = len(thresholds) + 1
+    y, defined = as_codes(y, n_categories)
+    if chosen.can_cross and shared:
+        return with_shared_location(latent, thresholds, location, log_scale, jnp.where(defined, y, n_categories))
     if chosen.can_cross:
-        defined &= (gaps >= 0).all(-1)
-        y = jnp.where(defined, y, 0)
-
-    cuts: Any = jnp.broadcast_to(thresholds.reshape(-1, *[1] * y.ndim), (len(thresholds), *y.shape))
-    if chosen.can_cross:  # One look-up of a category's pair, and so one sum of its gradient.
-        pairs = look_up(thresholds[chosen.touched(jnp.arange(n_categories), n_categories).T], y)
-        cuts = jnp.unstack(pairs, axis=-1) if shared else jnp.moveaxis(pairs, -1, 0)
+        return with_own_locations(latent, thresholds, location, jnp.where(defined, y, n_categories))
+    cuts = jnp.broadcast_to(thresholds.reshape(-1, *[1] * y.ndim), (len(thresholds), *y.shape))
     if not shared:
-        # Only the departures from one of the row's locations meet the thresholds, which keeps the gap exact.
-        touched = jnp.take_along_axis(jnp.moveaxis(location, -1, 0), chosen.touched(y, n_categories), axis=0)
-        location = jax.lax.stop_gradient(touched[0]) if chosen.can_cross else jnp.zeros_like(touched[0])
-        cuts -= touched - location[None]
-    log_probs = chosen.log_prob(latent, Predictors(cuts, location), y, n_categories)
-    return jnp.where(defined, log_probs, jnp.nan).astype(dtype)
+        cuts, location = cuts - jnp.moveaxis(location, -1, 0), jnp.zeros(y.shape, location.dtype)
+    return jnp.where(defined, chosen.log_prob(latent, Predictors(cuts, location, log_scale), y, n_categories), jnp.nan)
 
 
 @jit_by_model

@@ -6,8 +6,6 @@ of rows has a copy of the table to itself. A scatter then adds only a block's ro
 are added by a reduction, which XLA does in a tree.
 """
 
-import math
-
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -27,7 +25,7 @@ def sum_into(values: Array, index: Array, size: int) -> Array:
     """The sums (size, ...) of values (rows, ...) by each row's slot."""
     count, places = _blocks(index, size, values.dtype)
     sums = jax.ops.segment_sum(values, places, count * size, mode="promise_in_bounds")
-    return sums.reshape(count, size, *values.shape[1:]).sum(0) if count > 1 else sums
+    return sums if places is index else sums.reshape(count, size, *values.shape[1:]).sum(0)
 
 
 def pick(values: Array, index: Array) -> Array:
@@ -43,7 +41,8 @@ def sum_by(values: Array, index: Array, size: int) -> Array:
 def _blocks(index: Array, size: int, dtype: jnp.dtype) -> tuple[int, Array]:
     """The number of copies of a table, and each row's place among them. float64 has digits to spare."""
     height = max(_BLOCK_ROWS, _ROWS_PER_SLOT * size)
-    if index.size <= height or jnp.finfo(dtype).bits >= 64:
+    exact = not jnp.issubdtype(dtype, jnp.floating) or jnp.finfo(dtype).bits >= 64
+    if exact or (isinstance(index.size, int) and index.size <= height):  # An exported function's size is a symbol.
         return 1, index
     block = jnp.arange(index.size, dtype=jnp.int32).reshape(index.shape) // height
-    return math.ceil(index.size / height), block * size + index.astype(jnp.int32)
+    return (index.size + height - 1) // height, block * size + index.astype(jnp.int32)

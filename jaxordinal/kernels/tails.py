@@ -69,7 +69,7 @@ def _over_expm1_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Arra
 def log_gumbel_cdf(t: Array) -> Array:
     """log(1 - exp(-exp(t)))."""
     low = t < -3
-    rate = jnp.exp(jnp.where(t < 7, t, 7))  # exp(-exp(7)) is already exactly 0.
+    rate = jnp.exp(jnp.where(t > 7, 7, t))  # exp(-exp(7)) is already exactly 0.
     small = jnp.where(low, rate, 0)
     square = small * small
     series = t - small / 2 + square * (1 / 24 - square * (1 / 2880 - square / 181440))

@@ -9,6 +9,7 @@ group. With E = D^-1/2 L^-1 B, the Schur complement is S = C - E'E, and
 """
 
 from collections.abc import Sequence
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +21,7 @@ from jaxordinal.kernels.arrays import matmul
 from jaxordinal.kernels.slots import pick, sum_by
 from jaxordinal.likelihood.small_blocks import backward, eliminate, forward, log_det, pivots
 from jaxordinal.model.batch import DenseCells
+from jaxordinal.optim.implicit import known_inverse
 
 
 class ExactSolver:
@@ -50,7 +52,9 @@ class ExactSolver:
         head, _ = forward(steps, largest)
         ratios = pick(head / pivots(steps), cells.cell_group)
         dense -= sum_by((self._coupling * ratios).sum(0), cells.cell_column, len(dense))
-        dense = cho_solve((self._lower, True), dense)
+        dense = jax.lax.custom_linear_solve(
+            partial(matmul, self._schur), dense, lambda _, right: cho_solve((self._lower, True), right), symmetric=True
+        )
         head -= sum_by(self._coupling * pick(dense, cells.cell_column)[None], cells.cell_group, largest.shape[1])
         return [backward(steps, head), *split(dense)]
 
@@ -74,15 +78,6 @@ def _log_det(matrix: Array, lower: Array) -> Array:
 
 @_log_det.defjvp
 def _log_det_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    return _log_det(*primals), (_inverse(*primals) * tangents[0]).sum()
-
-
-@jax.custom_jvp
-def _inverse(matrix: Array, lower: Array) -> Array:
-    return cho_solve((lower, True), jnp.eye(len(lower), dtype=lower.dtype))
-
-
-@_inverse.defjvp
-def _inverse_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    inverse = _inverse(*primals)
-    return inverse, -matmul(matmul(inverse, tangents[0]), inverse)
+    matrix, lower = primals
+    inverse = cho_solve((lower, True), jnp.eye(len(lower), dtype=lower.dtype))
+    return _log_det(*primals), (known_inverse(matrix, inverse) * tangents[0]).sum()

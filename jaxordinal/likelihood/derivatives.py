@@ -34,7 +34,8 @@ class RowDerivatives(NamedTuple):
 def losses(model: Model, batch: Batch, point: Predictors) -> Array:
     """Each row's weighted negative log-probability."""
     ranges = {"top": batch.top} if model.family.touches_two else {}
-    return -batch.weights * model.family.log_prob(model.link, point, batch.y, model.cutpoints + 1, **ranges)
+    n_levels = model.cutpoints + 1 if batch.n_levels is None else batch.n_levels
+    return -batch.weights * model.family.log_prob(model.link, point, batch.y, n_levels, **ranges)
 
 
 def row_derivatives(function: Callable[[Predictors], Array], point: Predictors) -> RowDerivatives:

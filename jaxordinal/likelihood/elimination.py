@@ -65,7 +65,7 @@ class Elimination:
         return sum(map(log_det, self.steps)) + crossed, noise
 
     def solve(self, vector: Sequence[Array], tolerance: float = _TIGHT) -> tuple[Array, ...]:
-        """H^-1 vector. With crossed factors it cannot be differentiated."""
+        """H^-1 vector. Under the iterative solver it cannot be differentiated."""
         heads, passed = [], None
         for entries, parent, steps in zip(vector, self._parents, self.steps, strict=False):
             total = jnp.pad(entries, ((0, len(steps[-1][1])), (0, 0)))

@@ -85,7 +85,7 @@ def find_modes(model: Model, inputs: Inputs, batch: Batch, start: Effects) -> Ef
 def differentiable_marginal(model: Model, inputs: Inputs, batch: Batch, modes: Effects) -> tuple[Array, Effects]:
     """The negative marginal log-likelihood and its `modes`, with derivatives of any order in all the data.
 
-    It takes one grouping factor. `evaluate_marginal` is faster where only the parameters change.
+    It takes no `differenced` model. `evaluate_marginal` is faster where only the parameters change.
     """
     modes = implicit_solution(
         lambda modes, data: Joint(model, *data).at(modes).gradient(),

@@ -2,21 +2,21 @@
 
 from functools import partial
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxordinal.kernels.arrays import check_parameters, check_shape
+from jaxordinal.errors import DataError, check_count
+from jaxordinal.kernels.arrays import check_parameters, check_shape, jit_dense
 from jaxordinal.kernels.families import resolve
 from jaxordinal.likelihood.joint import row_inputs
 from jaxordinal.likelihood.laplace import differentiable_marginal, find_modes
 from jaxordinal.model.model import Coefficients, Model
 from jaxordinal.model.predictors import ordered_rows
-from jaxordinal.sources.arrays import Observations, as_batch
+from jaxordinal.sources.observations import Layout, Observations, as_batch
 
 
-@partial(jax.jit, static_argnames=("num_groups", "quadrature", "family", "link"))
+@partial(jit_dense, static_argnames=("num_groups", "quadrature", "family", "link"))
 def marginal_log_likelihood(
     thresholds: ArrayLike,
     slopes: ArrayLike,
@@ -55,9 +55,11 @@ def marginal_log_likelihood(
     -2.453
     """
     thresholds, slopes, root = map(jnp.asarray, (thresholds, slopes, deviation))
-    given = Observations.checked(x, y, weights, offset, groups, z, num_groups=num_groups)
+    check_count("num_groups", num_groups, 1)
+    given, sizes = Observations.checked(x, y, weights=weights, offset=offset).with_groups(groups, num_groups, z)
     check_parameters(thresholds, slopes)
-    check_shape(given.x, (None, len(slopes)), "x must have one column for each slope")
+    if given.width != len(slopes):
+        raise DataError(f"x must have one column for each slope: it has {given.width}, for {len(slopes)}.")
     ((effects,),) = given.random
     root = root.reshape(1, 1) if root.ndim == 0 else root
     check_shape(root, (effects, effects), "deviation must be a number, or (d, d) for the d columns of z")
@@ -70,7 +72,7 @@ def marginal_log_likelihood(
     cuts = jnp.column_stack([thresholds, slopes.T]) if varying else thresholds[:, None]
     coefficients = Coefficients(cuts, slopes.ravel()[: model.shared], thresholds[:0], (root,))
 
-    batch = as_batch(given.as_problem(model, num_groups, dtype, keep_absent=True))
+    batch = as_batch(given.as_problem(model, Layout(tuple(range(given.width)), sizes), dtype, keep_absent=True))
     ordered = ordered_rows(model, coefficients, batch)
     batch = batch._replace(y=jnp.where(ordered, batch.y, 0))  # Category 0 cannot cross, and 0 times NaN is NaN.
     inputs = row_inputs(model, coefficients, batch)

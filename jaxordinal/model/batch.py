@@ -100,6 +100,7 @@ class Batch(NamedTuple):
         top: where the response is known only to lie in a range of levels, the highest; `y` is the lowest.
             Only the cumulative family reads it.
         absorbed: the `Sparse` columns of the absorbed effects.
+        n_levels: in a traced fit, how many of the model's levels the rows have. The cutpoints after those are idle.
     """
 
     varying: Any
@@ -112,6 +113,7 @@ class Batch(NamedTuple):
     groups: Groups | None = None
     top: Any = None
     absorbed: Any = None
+    n_levels: Any = None
 
     @property
     def cut_design(self) -> Any:

@@ -279,14 +279,18 @@ class Model:
         absorbed = params[..., self.size :] if self.absorbed and params.shape[-1] > self.size else None
         return Coefficients(cuts, shared, scale, tuple(roots), absorbed)
 
+    def pack(self, coefficients: Coefficients) -> Any:
+        """The inverse of `unpack`. Cuts that lack the model's structure give way to the nearest that have it."""
+        cuts, dtype = coefficients.cuts, coefficients.cuts.dtype
+        if self.thresholds != "flexible":
+            cuts = matmul(np.linalg.pinv(self.cut_basis).astype(dtype), cuts)
+        pairs = zip(self.root_bases, coefficients.roots, strict=True)
+        roots = [matmul(basis.astype(dtype), root.ravel()) for basis, root in pairs]
+        return cuts.__array_namespace__().concatenate([cuts.ravel(), coefficients.shared, coefficients.scale, *roots])
+
     def start(self, thresholds: Any) -> Any:
         """Flat parameters with these thresholds, no slopes, and independent random effects."""
         xp, dtype = thresholds.__array_namespace__(), thresholds.dtype
-        if self.thresholds != "flexible":
-            thresholds = matmul(np.linalg.pinv(self.cut_basis).astype(dtype), thresholds)
         cuts = xp.concatenate([thresholds[:, None], np.zeros((len(thresholds), self.varying), dtype)], axis=1)
-        roots = [
-            _START_DEVIATION * (basis @ np.eye(sum(sizes)).ravel()).astype(dtype)
-            for basis, sizes in zip(self.root_bases, self.random, strict=True)
-        ]
-        return xp.concatenate([cuts.ravel(), xp.zeros(self.shared + self.scale, dtype), *roots])
+        roots = tuple(_START_DEVIATION * np.eye(sum(sizes), dtype=dtype) for sizes in self.random)
+        return self.pack(Coefficients(cuts, np.zeros(self.shared, dtype), np.zeros(self.scale, dtype), roots))

@@ -1,7 +1,7 @@
 """Penalties. Each has two forms: a `StatedPenalty` as the user writes it, and a `Penalty` on the internal parameters.
 
 The engine knows only those two protocols. A new penalty is a class of each form here, which `api/options.py`
-and `fitting/estimate.py` must admit, and `api/saving/document.py` must save. Newton's method needs it to be smooth.
+and `pipelines/estimate.py` must admit, and `api/saving/document.py` must save. Newton's method needs it to be smooth.
 """
 
 from dataclasses import dataclass, field
@@ -48,8 +48,24 @@ class StatedPenalty(Protocol):
     def suited(self, location: Basis, n_varying: int, total_weight: Any) -> Basis:
         """Internal columns like these, in which the penalised information is well conditioned."""
 
-    def internal(self, model: Model, location: Basis, moments: Moments | None) -> Penalty:
-        """From the basis of the location columns, and their weighted moments in the user's units."""
+    def internal(self, model: Model, location: Basis, moments: Moments | None, used_cuts: Any = None) -> Penalty:
+        """From the basis of the location columns, their weighted moments, and any mask of cutpoints that count."""
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Pinned:
+    """Any `Penalty`, and a spring of these stiffnesses that holds idle parameters at 0, where no row moves them."""
+
+    penalty: Penalty | None
+    stiffness: Any
+    band: int = field(metadata={"static": True})
+
+    def evaluate(self, params: Any) -> Evaluation:
+        xp, pull, dense = namespace(params), self.stiffness * params, len(params) - self.band
+        nothing = Information(xp.zeros((dense, dense), params.dtype), Band.zeros(self.band, dense, params.dtype))
+        spring = Evaluation((pull * params).sum() / 2, pull, nothing.shifted(self.stiffness))
+        return spring if self.penalty is None else jax.tree.map(xp.add, spring, self.penalty.evaluate(params))
 
 
 class Scaled(NamedTuple):
@@ -166,7 +182,7 @@ class Ridge:
             location = location._replace(spread=xp.hypot(location.spread, xp.sqrt(self.slopes / total_weight)))
         return location
 
-    def internal(self, model: Model, location: Basis, moments: Moments | None) -> Quadratic:
+    def internal(self, model: Model, location: Basis, moments: Moments | None, used_cuts: Any = None) -> Quadratic:
         xp, q, dtype = namespace(location.spread), model.varying, location.spread.dtype
         # The squared b of a unit slope of each scaled column. A constant column's is 1, which holds its slope at 0.
         squares = 1 / location.spread**2
@@ -177,10 +193,12 @@ class Ridge:
         if q:
             # A row of the cuts holds a threshold, and then that cutpoint's slopes.
             basis, slopes_of_row = model.cut_basis.astype(dtype), np.eye(q, 1 + q, 1, dtype)
-            mean_squares = xp.kron(basis.T @ basis / len(basis), xp.diag(xp.pad(self.slopes * squares[:q], (1, 0))))
+            used = xp.ones(len(basis), dtype) if used_cuts is None else used_cuts.astype(dtype)
+            mean = matmul(basis.T * used[None], basis) / used.sum()
+            mean_squares = xp.kron(mean, xp.diag(xp.pad(self.slopes * squares[:q], (1, 0))))
             matrix += xp.pad(mean_squares, (0, len(matrix) - before))
             contrasts = xp.pad(np.kron(np.diff(basis, axis=0), slopes_of_row), ((0, 0), (0, len(matrix) - before)))
-            weights = xp.tile(self.differences * squares[:q], len(basis) - 1)
+            weights = xp.kron(used[1:], self.differences * squares[:q])
         if location.rotation is None:
             return Quadratic(matrix, contrasts, weights)
         unrotated = _unrotating(model, location.rotation)

@@ -50,7 +50,10 @@ def ordered_rows(model: Model, coefficients: Coefficients, batch: Batch) -> Any:
     """Whether each row's curves are all in order."""
     if not model.family.can_cross:
         return jnp.ones(batch.y.shape, bool)
-    return (gaps(coefficients.cuts, batch) >= 0).all(0)
+    ordered = gaps(coefficients.cuts, batch) >= 0
+    if batch.n_levels is not None:
+        ordered |= (jnp.arange(len(ordered), dtype=jnp.int32) >= batch.n_levels - 2)[:, None]
+    return ordered.all(0)
 
 
 def loadings(coefficients: Coefficients, batch: Batch) -> list[Any]:

@@ -8,12 +8,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.scipy.linalg import solve_triangular
 
 from jaxordinal.kernels.arrays import matmul
 from jaxordinal.model.model import Coefficients, Model
 from jaxordinal.runtime.control import is_traced, namespace, when
 
 _COMPLEX_STEP = 1e-30
+_LEAST_VARIANCE = 1e-3
 _BLOCK_NUMBERS = 2**19  # Of directions at once. Each has several complex temporaries.
 
 
@@ -39,6 +41,19 @@ class Parameters(NamedTuple):
         parts = self.thresholds, self.varying, self.shared, self.scale, *self.random
         rows = [part.reshape(*leading, math.prod(part.shape[len(leading) :])) for part in parts]
         return namespace(*rows).concatenate(rows, -1)
+
+    def slopes(self, *, by_cutpoint: bool = False) -> Any:
+        """The cutpoint-specific slopes and then the shared: (q + p, K - 1), or (p,) if all are shared."""
+        if not (len(self.varying) or by_cutpoint):
+            return self.shared
+        xp = namespace(self.shared, self.varying)
+        return xp.concatenate([self.varying, xp.tile(self.shared[:, None], (1, len(self.thresholds)))])
+
+    def with_slopes(self, slopes: Any, n_varying: int) -> "Parameters":
+        """The inverse of `slopes`. A shared column takes its slope from the first cutpoint."""
+        slopes = slopes[:, None] if slopes.ndim == 1 else slopes
+        varying = namespace(slopes).broadcast_to(slopes[:n_varying], (n_varying, len(self.thresholds)))
+        return self._replace(varying=varying, shared=slopes[n_varying:, 0])
 
     def coefficients(self) -> Coefficients:
         """For the linear predictor of columns in the user's units. The random effects are left out."""
@@ -87,6 +102,11 @@ class Basis(NamedTuple):
         rotated = internal if self.rotation is None else matmul(internal, self.rotation.T)
         return rotated / self.spread[(None,) * (internal.ndim - 1)]
 
+    def internal_slopes(self, slopes: jax.Array) -> jax.Array:
+        """The inverse of `slopes`, for JAX rows (m, columns)."""
+        scaled = slopes * self.spread[None]
+        return scaled if self.rotation is None else solve_triangular(self.rotation, scaled.T).T
+
     def at_centre(self, slopes: Any) -> Any:
         return (slopes * self.centre[(None,) * (slopes.ndim - 1)]).sum(-1)
 
@@ -131,6 +151,18 @@ class Scaling:
         if self.at_mean_scale and offset:
             offset = offset * np.exp(-self.log_unit(internal))[..., None]
         return Parameters(unit[..., 0] * thresholds + offset, varying.mT, shared[..., 0, q:], scale, random)
+
+    def to_internal(self, user: Parameters) -> Coefficients:
+        """The inverse of `to_user`, for JAX arrays. Each root's diagonal is moved off 0, where it would stay."""
+        q, unit = len(user.varying), jnp.exp(self.scale.at_centre(user.scale))
+        slopes = jnp.concatenate([user.varying.T, jnp.tile(user.shared[None], (len(user.thresholds), 1))], 1) / unit
+        thresholds = (user.thresholds - self.offset) / unit - self.location.at_centre(slopes)
+        internal, roots = self.location.internal_slopes(slopes), []
+        for basis, matrix in zip(self.random, user.random, strict=True):
+            spherical = basis.internal_slopes(basis.internal_slopes(matrix).T) / unit**2
+            roots.append(jnp.linalg.cholesky(spherical + _LEAST_VARIANCE * jnp.eye(len(matrix), dtype=matrix.dtype)))
+        cuts = jnp.concatenate([thresholds[:, None], internal[:, :q]], 1)
+        return Coefficients(cuts, internal[0, q:], self.scale.internal_slopes(user.scale[None])[0], tuple(roots))
 
     def jacobian(self, model: Model, params: Any, directions: Any) -> Any:
         """The Jacobian of `Parameters.flat()` in the flat internal parameters, times `directions` (size, m)."""

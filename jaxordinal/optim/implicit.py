@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.custom_derivatives import SymbolicZero
 from jax.flatten_util import ravel_pytree
 
 Unknowns = tuple[Array, ...]
@@ -25,14 +26,52 @@ def implicit_solution(
     return solution
 
 
-@implicit_solution.defjvp
+@partial(implicit_solution.defjvp, symbolic_zeros=True)
 def _implicit_solution_jvp(
     condition: Any, solve: Any, primals: tuple[Any, Any], tangents: tuple[Any, Any]
 ) -> tuple[Any, Any]:
     solution, data = primals
     solution = implicit_solution(condition, solve, solution, data)  # So that higher derivatives are right too.
-    _, change = jax.jvp(partial(condition, solution), (data,), (tangents[1],))
-    return solution, jax.tree.map(neg, solve(solution, data, change))
+    return solution, jax.tree.map(neg, solve(solution, data, _change(partial(condition, solution), data, tangents[1])))
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def with_derivatives_of(function: Callable[[Any], Any], value: Any, data: Any) -> Any:
+    """`value`, which is `function(data)`. The function is traced only if derivatives are wanted, and gives them."""
+    return value
+
+
+@partial(with_derivatives_of.defjvp, symbolic_zeros=True)
+def _with_derivatives_jvp(function: Any, primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple[Any, Any]:
+    return with_derivatives_of(function, *primals), _change(function, primals[1], tangents[1])
+
+
+def _change(function: Callable[[Any], Any], data: Any, tangents: Any) -> Any:
+    """As `jax.jvp`, with no work for the leaves of the data that are known to stand still."""
+    (leaves, form), tangents = jax.tree.flatten(data), jax.tree.leaves(tangents)
+    moving = [
+        at
+        for at, tangent in enumerate(tangents)
+        if not isinstance(tangent, SymbolicZero) and tangent.dtype != jax.dtypes.float0
+    ]
+
+    def of_moving(*values: Any) -> Any:
+        moved = dict(zip(moving, values, strict=True))
+        return function(jax.tree.unflatten(form, [moved.get(at, leaf) for at, leaf in enumerate(leaves)]))
+
+    return jax.jvp(of_moving, [leaves[at] for at in moving], [tangents[at] for at in moving])[1]
+
+
+@jax.custom_jvp
+def known_inverse(matrix: Array, inverse: Array) -> Array:
+    """`inverse`, as a function of the matrix that it inverts."""
+    return inverse
+
+
+@known_inverse.defjvp
+def _known_inverse_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    inverse, product = known_inverse(*primals), partial(jnp.matmul, precision="highest")
+    return inverse, -product(product(inverse, tangents[0]), inverse)
 
 
 class AlongSolution:

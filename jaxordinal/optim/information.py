@@ -49,6 +49,14 @@ class Information(NamedTuple):
         dense = self.dense.diagonal()
         return dense if self.band is None else namespace(dense).concatenate([self.band.diagonal, dense])
 
+    def matrix(self) -> Any:
+        """With any band written out."""
+        if (band := self.band) is None:
+            return self.dense
+        xp = namespace(self.dense)
+        leading = xp.diag(band.diagonal) + xp.diag(band.off_diagonal, 1) + xp.diag(band.off_diagonal, -1)
+        return xp.block([[leading, band.border], [band.border.T, self.dense]])
+
     def between(self, left: np.ndarray, right: np.ndarray) -> np.ndarray:
         """left' H right, for directions of the parameters as columns. NumPy only."""
         if (band := self.band) is None:

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from jaxordinal.optim.active_set import Face, TracedCone
 from jaxordinal.optim.information import LARGEST_SMALL_SIZE, Evaluation
 from jaxordinal.optim.newton import NO_SLACK, Hessian, NewtonState, NewtonStatus, Slack, newton
 from jaxordinal.runtime.compilation import compiled
@@ -24,7 +25,7 @@ class Minimum(NamedTuple):
     Attributes:
         params: the last accepted point, or on convergence the negligible step beyond it.
         evaluation, warm: from the last call of the objective.
-        active: the constraints that held back the last step.
+        active: the constraints that held back the last step. A traced loop has their `face` instead.
     """
 
     params: Any
@@ -33,6 +34,12 @@ class Minimum(NamedTuple):
     warm: Any
     steps: Any
     active: tuple[Any, ...] = ()
+    face: Face | None = None
+
+    @property
+    def held_back(self) -> Any:
+        """Whether any constraint binds."""
+        return np.bool_(bool(self.active)) if self.face is None else self.face.tight.any()
 
     @property
     def converged(self) -> Any:
@@ -46,25 +53,28 @@ def minimize(
     warm: Any = None,
     ceiling: Any = np.inf,
     *,
-    constrain: Constrain | None = None,
+    constrain: Constrain | TracedCone | None = None,
     give_up: Callable[[np.ndarray, int], bool] | None = None,
     slack: Slack = NO_SLACK,
 ) -> Minimum:
-    """Minimise by Newton's method. A concrete `start` runs Python's loop, which alone takes the two callbacks.
+    """Minimise by Newton's method. A concrete `start` runs Python's loop, which alone can give up.
 
     Args:
         ceiling: a start with a higher value than this counts as not finite.
         constrain: sees each new direction. If that leaves the feasible set, it returns the
-            evaluation of the Lagrangian, and the step is taken again from that.
+            evaluation of the Lagrangian, and the step is taken again from that. A traced loop takes a cone.
         give_up: sees the last accepted point and the number of steps, and may end the search.
     """
     traced = is_traced(start)
 
     def advance(carry: Any) -> tuple[Any, Evaluation, Any]:
-        params, state, warm, steps = carry
+        params, state, warm, steps, face = carry
         evaluation, warm = evaluate(params, warm)
-        proposal = _step(params, state, evaluation) if traced else _step_from_python(params, state, evaluation, slack)
-        if constrain:
+        guide = evaluation
+        if isinstance(constrain, TracedCone):
+            guide, face = constrain.lagrangian(params, evaluation, face)
+        proposal = _step(params, state, guide) if traced else _step_from_python(params, state, guide, slack)
+        if callable(constrain):
             found = jax.tree.map(np.asarray, proposal[1])
             if found.value == float(evaluation.value) and (lagrangian := constrain(found, evaluation)):
                 proposal = _step_from_python(params, state, lagrangian, slack)
@@ -73,19 +83,20 @@ def minimize(
         running = (status == NewtonStatus.RUNNING.value) & (steps < max_steps)
         if give_up and running:
             running = not give_up(np.asarray(state.anchor), int(steps))
-        return (params, state, warm, steps), evaluation, running
+        return (params, state, warm, steps, face), evaluation, running
 
     first = (
         start,
         newton().init(start)._replace(value=namespace(ceiling).asarray(ceiling, start.dtype)),
         warm,
         np.int32(0),
+        constrain.no_face(start.dtype) if isinstance(constrain, TracedCone) else None,
     )
-    (params, state, warm, steps), evaluation = repeat(advance, first, traced=traced)
+    (params, state, warm, steps, face), evaluation = repeat(advance, first, traced=traced)
     if not traced:
         params, state, evaluation = jax.tree.map(np.asarray, (params, state, evaluation))
     end = namespace(params).where(state.status == NewtonStatus.CONVERGED.value, params, state.anchor)
-    return Minimum(end, state, evaluation, warm, steps)
+    return Minimum(end, state, evaluation, warm, steps, face=face)
 
 
 def minimize_structured(

@@ -1,25 +1,24 @@
-"""A user's traced arrays as a problem, and as batches. Bad values become NaN, since nothing can raise."""
+"""Traced rows, and the sources that cut them into batches."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial, reduce
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxordinal.errors import DataError, check_count
-from jaxordinal.kernels.arrays import as_codes, check_shape
-from jaxordinal.kernels.slots import sum_into
-from jaxordinal.model.batch import Batch, Groups, Modes
-from jaxordinal.model.blocks import Dense
+from jaxordinal.kernels.arrays import as_codes
+from jaxordinal.kernels.slots import look_up, sum_into
+from jaxordinal.model.batch import Batch, Modes
 from jaxordinal.model.model import Model
 from jaxordinal.model.scaling import Scaling
 from jaxordinal.runtime.devices import core_count
 from jaxordinal.runtime.tuning import Tuning
-from jaxordinal.sources.problem import SAMPLE_SHARE, Design, Grouping, Problem
+from jaxordinal.sources.observations import Layout, Observations, as_batch
+from jaxordinal.sources.problem import SAMPLE_SHARE, Problem
 from jaxordinal.sources.sizes import SMALL_DATA, most_rows
 from jaxordinal.sources.source import Pass, add_trees
 from jaxordinal.sources.stacked import Stacked, across_devices, scan_batches
@@ -27,85 +26,6 @@ from jaxordinal.sources.stacked import Stacked, across_devices, scan_batches
 T = TypeVar("T")
 _SAMPLED_ROWS = 2**18  # From here, a start from a sample saves more than it takes to compile.
 _BATCHES_IN_LANE, _MOST_LANES = 4, 4  # Each lane is compiled apart, so it must have work enough to repay that.
-
-
-class Observations(NamedTuple):
-    """Arrays with a row for each observation. All but the first two may be None."""
-
-    x: Any
-    y: Any
-    weights: Any
-    offset: Any
-    groups: Any
-    z: Any
-
-    @classmethod
-    def checked(cls, *arrays: Any, num_groups: int | None) -> "Observations":
-        given = cls(*(None if array is None else jnp.asarray(array) for array in arrays))
-        check_shape(given.x, (None, None), "x must have shape (n, p); use jax.vmap for a batch")
-        if not len(given.x):
-            raise DataError("x has no rows.")
-        for name in ("y", "weights", "offset", "groups"):
-            if (array := getattr(given, name)) is not None:
-                check_shape(array, (len(given.x),), f"{name} must have one entry for each row of x")
-        if given.groups is not None:
-            check_count("num_groups", num_groups, 1)
-        elif num_groups is not None or given.z is not None:
-            raise DataError("num_groups and z describe random effects, so they need groups.")
-        if given.z is not None:
-            check_shape(given.z, (len(given.x), None), "z must have shape (n, d)")
-        return given
-
-    @property
-    def random(self) -> tuple[tuple[int, ...], ...]:
-        """As in a `Model`."""
-        return () if self.groups is None else ((1 if self.z is None else self.z.shape[1],),)
-
-    def dtype(self, *others: Array) -> Any:
-        arrays = [array for array in (self.x, self.weights, self.offset, self.z, *others) if array is not None]
-        dtype = jnp.result_type(*(array for array in arrays if jnp.issubdtype(array.dtype, jnp.floating)), float)
-        return dtype if jnp.finfo(dtype).bits >= 32 else jnp.float32  # Half precision cannot hold a sum over rows.
-
-    def as_problem(self, model: Model, num_groups: int, dtype: Any, *, keep_absent: bool = False) -> Problem:
-        """A row of weight 0 is absent, and is blanked. Any other that cannot be used makes the likelihood NaN.
-
-        Args:
-            keep_absent: blank only what is not finite, so that such a row has a derivative in its weight.
-        """
-        weights: Any = jnp.ones(len(self.y), dtype) if self.weights is None else self.weights.astype(dtype)
-        absent = weights == 0
-
-        def blanked(values: Array) -> Any:
-            values = values.astype(dtype)
-            if self.weights is None:
-                return values
-            unused = jnp.broadcast_to(absent, values.shape)
-            return jnp.where(unused & ~jnp.isfinite(values) if keep_absent else unused, 0, values)
-
-        y: Any
-        index: Any
-        (y, known), groupings = as_codes(self.y, model.cutpoints + 1), []
-        if self.groups is not None:
-            index, known_group = as_codes(self.groups, num_groups)
-            z = blanked(jnp.ones((1, len(y)), dtype) if self.z is None else self.z.T)
-            known, groupings = known & known_group, [Grouping(index, num_groups, [z])]
-        x, offset = blanked(self.x.T), None if self.offset is None else blanked(self.offset)
-        design = Design(len(y), x[: model.varying], x[model.varying :], (), offset, groupings)
-        weights = jnp.where(absent | (known & (weights > 0)), weights, jnp.nan)
-        y = y if keep_absent else jnp.where(absent, 0, y)  # Category 0 cannot cross, and 0 times NaN is NaN.
-        return Problem(design, y, model.cutpoints + 1, weights)
-
-
-def as_batch(problem: Problem, scaling: Scaling | None = None) -> Batch:
-    """All the rows of a traced problem, in internal units or else the user's."""
-    design, groups, q = problem.design, None, len(problem.design.varying)
-    x: Any = design.location if scaling is None else scaling.location.applied(design.location)
-    offset = design.offset if scaling is None or design.offset is None else design.offset - scaling.offset
-    if design.groupings:
-        (grouping,) = design.groupings
-        z = grouping.columns if scaling is None else scaling.random[0].applied(grouping.columns)
-        groups = Groups((z,), (grouping.index,), (grouping.index,), None)
-    return Batch(x[:q], Dense(x[q:]), Dense(x[:0]), offset, problem.y, problem.weights, None, groups)
 
 
 def _cut_off(rows: Array) -> Array:
@@ -123,15 +43,17 @@ class Arrays:
     Attributes:
         axes: those of a `shard_map` in which `given` is one device's share of the rows.
         keep_absent: as in `as_problem`, for the rows that are differentiated.
+        level_counts: after `without_empty_levels`, the weight of each level that was given.
     """
 
     given: Observations
     model: Model
-    num_groups: int
+    layout: Layout
     tuning: Tuning
     axes: tuple[Any, ...] = ()
     keep_absent: bool = False
     changes: tuple[Callable[[Problem], Problem], ...] = ()
+    level_counts: Any = None
 
     @property
     def n_rows(self) -> int:
@@ -139,7 +61,9 @@ class Arrays:
 
     @property
     def problem(self) -> Problem:
-        problem = self.given.as_problem(self.model, self.num_groups, self.given.dtype(), keep_absent=self.keep_absent)
+        problem = self.given.as_problem(self.model, self.layout, self.given.dtype(), keep_absent=self.keep_absent)
+        if self.level_counts is not None:
+            problem = replace(problem, n_levels=self._n_levels)
         for change in self.changes:
             problem = change(problem)
         return problem
@@ -160,8 +84,28 @@ class Arrays:
 
     def counts(self) -> Any:
         """As they were before any change."""
+        if self.level_counts is not None:
+            empty = self.level_counts == 0
+            return self.level_counts[jnp.argsort(empty, stable=True)]
         problem: Any = replace(self, changes=()).problem
         return across_devices(sum_into(problem.weights, problem.y, problem.n_categories), add_trees, self.axes)
+
+    def without_empty_levels(self, counts: Any) -> "Arrays":
+        """With the levels that have weight numbered from 0. Shapes are fixed, so the last cutpoints fall idle."""
+        y, known = as_codes(self.given.y, len(counts))
+        ranks = jnp.maximum(jnp.cumsum(counts != 0, dtype=jnp.int32) - 1, 0)
+        return replace(self, given=self.given._replace(y=jnp.where(known, look_up(ranks, y), -1)), level_counts=counts)
+
+    @property
+    def used_cuts(self) -> Any:
+        """A mask of the cutpoints that are not idle, or None if none can be."""
+        if self.level_counts is None:
+            return None
+        return jnp.arange(1, self.model.cutpoints + 1, dtype=jnp.int32) < self._n_levels
+
+    @property
+    def _n_levels(self) -> Any:
+        return (self.level_counts != 0).sum(dtype=jnp.int32)
 
     def sample(self, batch_rows: int) -> "Arrays":
         """It is compiled apart in any case, so it need not fill whole batches."""
@@ -209,24 +153,16 @@ class Arrays:
 
     def source(self, model: Model, scaling: Scaling) -> "Stacked | Sliced":
         count = self.n_batches(model)
-        return self.stacked(model, scaling) if count == 1 else Sliced(self, scaling, count)
-
-    def stacked(self, model: Model, scaling: Scaling) -> Stacked:
-        """A copy in internal units, which can be differentiated at the cost of one more pass."""
-        batch, zeros, count = as_batch(self.problem, scaling), None, self.n_batches(model)
-        if model.random:
-            effects = sum(model.random[0])
-            blank = partial(jnp.zeros, dtype=batch.weights.dtype)
-            zeros = Modes((blank((1, effects, self.num_groups)),), (blank((1, effects, effects, self.num_groups)),))
-        else:
-            batch = batch._replace(groups=None)
-        length = -(-self.n_rows // count)
-
-        def split(array: Array) -> Array:
-            padded = jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, count * length - self.n_rows)])
-            return jnp.moveaxis(padded.reshape(*array.shape[:-1], count, length), -2, 0)
-
-        return Stacked(jax.tree.map(split, batch), zeros, self.axes)
+        if count > 1:
+            return Sliced(self, scaling, count)
+        batch = as_batch(self.problem, scaling)
+        if not model.random:
+            return Stacked(jax.tree.map(lambda array: array[None], batch._replace(groups=None)), None, self.axes)
+        shapes = [(sum(sizes), count) for sizes, count in zip(model.random, self.layout.num_groups, strict=True)]
+        blank = partial(jnp.zeros, dtype=batch.weights.dtype)
+        zeros = Modes(tuple(map(blank, shapes)), tuple(blank((shape[0], *shape)) for shape in shapes))
+        batches, modes = jax.tree.map(lambda array: array[None], (batch, zeros))
+        return Stacked(batches, modes, self.axes)
 
 
 @dataclass(frozen=True)
@@ -245,7 +181,7 @@ class Sliced:
 
     @property
     def n_location(self) -> int:
-        return int(self.rows.given.x.shape[1])
+        return self.rows.given.width
 
     def fold(self, work: Pass, model: Any, empty: Any, constants: Any, states: Any = None) -> tuple[Any, Any]:
         # XLA runs separate loops side by side, so on a CPU each core gets a lane of the batches.
@@ -257,3 +193,36 @@ class Sliced:
 
     def _batch(self, number: Array) -> tuple[Batch, None]:
         return as_batch(self.rows.part(number, self.n_batches), self.scaling)._replace(groups=None), None
+
+
+@dataclass(frozen=True)
+class Recomputed(Sliced):
+    """A `Sliced` source for derivatives in the data. The backward pass makes each batch again, and so stores none.
+
+    Attributes:
+        read: makes a batch and its state from some of the rows.
+    """
+
+    read: Callable[[Observations], tuple[Batch, Any]]
+
+    def fold(self, work: Pass, model: Any, empty: Any, constants: Any, states: Any = None) -> tuple[Any, Any]:
+        def step(_: Any, total: Any, constants: Any, given: Observations, state: None) -> tuple[Any, None]:
+            return work.step(model, total, constants, *self.read(given))[0], None
+
+        given, count = self.rows.given, self.n_batches
+        if count == 1:
+            total = step(None, empty, constants, given, None)[0]
+        else:
+            # The transpose of a moving slice would write a whole array for each batch, and that of a scan does not.
+            parts = jax.tree.map(lambda a: a.reshape(count, len(a) // count, *a.shape[1:]), padded(given, count))
+            work_again = work._replace(step=jax.checkpoint(step, prevent_cse=False))
+            total = scan_batches(work_again, None, empty, constants, lambda part: (part, None), parts)[0]
+        return across_devices(total, work.merge, self.rows.axes), None
+
+
+def padded(given: Observations, multiple: int) -> Observations:
+    """With absent rows, up to a multiple of some number."""
+    if not (spare := -len(given.y) % multiple):
+        return given
+    given = given._replace(weights=jnp.ones(len(given.y), int) if given.weights is None else given.weights)
+    return jax.tree.map(lambda array: jnp.pad(array, [(0, spare)] + [(0, 0)] * (array.ndim - 1)), given)

@@ -11,7 +11,8 @@ from jaxordinal.model.batch import Batch
 from jaxordinal.model.model import Model
 from jaxordinal.model.scaling import Scaling
 from jaxordinal.runtime.devices import Devices
-from jaxordinal.sources.arrays import Arrays, as_batch
+from jaxordinal.sources.arrays import Arrays
+from jaxordinal.sources.observations import as_batch
 from jaxordinal.sources.packing import pack_rows
 from jaxordinal.sources.problem import Problem
 from jaxordinal.sources.resident import Resident, Streamed

@@ -117,6 +117,7 @@ class Problem:
         sampling: how the rows were drawn, which decides their errors.
         clusters: each row's cluster under `sampling`, if it has any.
         replicates: a survey's replicate weights.
+        n_levels: as in a `Batch`.
     """
 
     design: Design
@@ -128,6 +129,7 @@ class Problem:
     sampling: Sampling = Sampling()  # noqa: RUF009
     clusters: np.ndarray | None = None
     replicates: Columns = ()
+    n_levels: Any = None
 
     @property
     def n_rows(self) -> int:

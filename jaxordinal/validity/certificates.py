@@ -14,6 +14,7 @@ from jax.typing import ArrayLike
 
 from jaxordinal.errors import DataError
 from jaxordinal.kernels.arrays import as_floats, check_parameters, check_shape, matmul
+from jaxordinal.kernels.cumulative import threshold_gaps
 from jaxordinal.kernels.probabilities import category_probs, cumulative_logits
 from jaxordinal.runtime.control import is_traced
 from jaxordinal.validity.domains import Box, Points, Polytope
@@ -57,7 +58,7 @@ def certify(
     kernel: Any = {Box: _certify_box, Points: _certify_points, Polytope: _certify_polytope}[type(domain)]
     inputs = thresholds, slopes, *vars(domain).values()
     if isinstance(domain, Box) and not _is_traced(domain):  # Under a trace the kernel answers NaN instead.
-        _check_bounds(domain)
+        check_bounds(domain)
     if _is_traced(inputs):
         return kernel(*inputs, link)
     # JAX's default float32 would round a narrow crossing away, and wrap a large integer.
@@ -67,20 +68,24 @@ def certify(
 
 
 def gap_coefficients(thresholds: Array, slopes: Array) -> tuple[Array, Array]:
-    """The gaps are `first - x @ second`. Both are NaN if any parameter is not finite."""
+    """The gaps are `first - x @ second`. Both are NaN if a slope is not finite, or a threshold is NaN.
+
+    Infinite thresholds at an end belong to levels of no probability, whose gaps are infinite wherever x is.
+    """
     check_parameters(thresholds, slopes)
     by_cutpoint = jnp.broadcast_to(slopes[:, None], (len(slopes), len(thresholds))) if slopes.ndim == 1 else slopes
-    spoilt = jnp.where(jnp.isfinite(thresholds).all() & jnp.isfinite(slopes).all(), 0, jnp.nan)
+    spoilt = jnp.where(~jnp.isnan(thresholds).any() & jnp.isfinite(slopes).all(), 0, jnp.nan)
     if len(thresholds) == 1:
         return jnp.full_like(thresholds, jnp.inf) + spoilt, jnp.zeros_like(by_cutpoint)
-    return jnp.diff(thresholds) + spoilt, jnp.diff(by_cutpoint)
+    at_zero = threshold_gaps(thresholds)
+    return at_zero + spoilt, jnp.where(jnp.isinf(at_zero)[None], 0, jnp.diff(by_cutpoint))
 
 
 def _is_traced(tree: object) -> bool:
     return any(map(is_traced, jax.tree.leaves(tree)))
 
 
-def _check_bounds(box: Box) -> None:
+def check_bounds(box: Box) -> None:
     lower, upper = np.asarray(box.lower, float), np.asarray(box.upper, float)
     if lower.shape and upper.shape and lower.shape != upper.shape:
         raise DataError(f"The Box's bounds differ in shape: {lower.shape} and {upper.shape}.")

@@ -8,6 +8,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxordinal.errors import DataError
+from jaxordinal.kernels.arrays import refuse_sparse
 
 
 @jax.tree_util.register_dataclass
@@ -25,6 +26,9 @@ class Points:
     """The rows of x, (n, p)."""
 
     x: ArrayLike
+
+    def __post_init__(self) -> None:
+        refuse_sparse(self.x, "Points")
 
 
 @dataclass(frozen=True)

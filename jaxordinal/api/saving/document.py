@@ -99,6 +99,7 @@ def described(record: Record) -> dict[str, Any]:
         "errors": {"kind": optimum.errors, "clusters": optimum.clusters, "weighted": optimum.weighted},
         "robust_covariance": described_covariance(optimum.covariance) if record.robust else None,
         "active": sorted(optimum.active),
+        "float32_widening": optimum.float32_widening,
         **{name: getattr(optimum, name) for name in _EVIDENCE},
     }
 
@@ -119,6 +120,7 @@ def migrated(saved: dict[str, Any], version: int) -> dict[str, Any]:
         added = {"aliased": None, "scale_means": np.zeros_like(saved["estimates"]["scale"]), "variables": variables}
         added |= {"survey": None, "censoring": None, "rows": saved["rows"] | {"outside": 0, "infinite": 0}}
         added |= {"probes": 0, "loglik_error": 0.0, "absorbed": None, "absorbed_effects": None}
+        added |= {"float32_widening": None}
         saved = saved | added | {"penalty": [*saved["penalty"], True]} | errors_from_version_1(saved)
         saved["transforms"] = states_from_version_1(
             saved["transforms"], variables, saved["constants"], saved["functions"]
@@ -278,6 +280,8 @@ def _optimum(saved: dict[str, Any], schema: Schema) -> Optimum:
     require(np.isfinite(parameters.flat()).all(), "the estimates")
     active = frozenset((int(region), int(pair)) for region, pair in saved["active"])
     require(all(region in (0, 1) and 0 <= pair < cuts - 1 for region, pair in active), "the active constraints")
+    widening = saved["float32_widening"]
+    require(widening is None or 0 <= widening < np.inf, "the widening for float32")
 
     errors, robust, unused = saved["errors"], saved["robust_covariance"], Basis((), ())
     covariance, absorbed = read_covariance(saved["covariance"], schema), blueprint.absorbed
@@ -297,6 +301,7 @@ def _optimum(saved: dict[str, Any], schema: Schema) -> Optimum:
         scale_means=shaped(saved["scale_means"], r),
         effects=tuple(effects),
         active=active,
+        float32_widening=widening,
         absorbed=shaped(saved["absorbed_effects"], sum(map(len, absorbed.limits))) if absorbed else None,
         **{name: kind(saved[name]) for name, kind in _EVIDENCE.items()},
     )

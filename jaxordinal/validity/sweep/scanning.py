@@ -1,7 +1,7 @@
 """Evaluating every point of a grid, tile by tile."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.extend.core import jaxprs_in_params
+from jax.tree_util import Partial
 
 from jaxordinal.errors import DataError
 from jaxordinal.kernels.arrays import as_floats, matmul
@@ -130,13 +131,17 @@ def _is_invalid(gaps: Array, n_rows: Array, n_columns: Array) -> Array:
 
 
 def function_kernel(function: Callable[[Array], Array], scanned: PointSet) -> Kernel:
-    """What a closure reads may have changed, so only a pytree's program is kept."""
+    """A pytree, such as a module, keeps its program. What a bare closure reads may have changed, so it does not."""
+    leaves, layout = jax.tree.flatten(function)
+    # A module's plain numbers are its settings, while those of a `Partial` are its arguments.
+    traced = jax.Array | np.ndarray | np.generic | (float | int if isinstance(function, Partial) else jax.Array)
+    settings = tuple(None if isinstance(leaf, traced) else leaf for leaf in leaves)
     evaluate: Callable[..., Any]
-    if isinstance(function, jax.tree_util.Partial):
-        function = jax.device_put(function)
-        evaluate = partial(_function_tile, function)
-    else:
+    if jax.tree_util.treedef_is_leaf(layout) or not all(isinstance(leaf, Hashable) for leaf in settings):
         evaluate = jax.jit(partial(_tile, partial(_gaps_of, function)))
+    else:
+        arrays = jax.device_put([leaf if isinstance(leaf, traced) else None for leaf in leaves])
+        evaluate = partial(_pytree_tile, layout, settings, arrays)
     return Kernel(evaluate, _bytes_in_point(partial(_gaps_of, function), scanned))
 
 
@@ -182,8 +187,11 @@ def _gaps_of(function: Callable[[Array], Array], point: Array) -> Array:
     return jnp.diff(eta)
 
 
-@compiled
-def _function_tile(function: Callable[[Array], Array], *tile: Array) -> tuple[Array, tuple[Array, ...]]:
+@partial(compiled, static_argnums=(0, 1))
+def _pytree_tile(layout: Any, settings: Any, arrays: Any, *tile: Array) -> tuple[Array, tuple[Array, ...]]:
+    function = layout.unflatten(
+        setting if array is None else array for setting, array in zip(settings, arrays, strict=True)
+    )
     return _tile(partial(_gaps_of, function), *tile)
 
 

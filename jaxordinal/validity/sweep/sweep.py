@@ -62,7 +62,7 @@ def sweep(
     """Check every point of a `Grid` or of `Points`. It is driven from Python, so not for use under `jit`.
 
     Call it as `sweep(thresholds, slopes, grid)`, which works in float64, or as `sweep(function, grid)`
-    for any JAX function from one point (p,) to its cumulative logits (K - 1,).
+    for any JAX function, or Equinox or NNX module, from one point (p,) to its cumulative logits (K - 1,).
 
     Args:
         first: how many invalid points to return.
@@ -74,11 +74,11 @@ def sweep(
     >>> result.n_invalid, result.min_gap, result.invalid_points.tolist()
     (2, -4.0, [[-3.0], [-2.0]])
     """
-    function = thresholds if callable(thresholds) else None
-    scanned = PointSet(slopes if function and grid is None else grid, tuple(map_axes), Devices(mesh))
+    is_function = callable(thresholds)
+    scanned = PointSet(slopes if is_function and grid is None else grid, tuple(map_axes), Devices(mesh))
     check_count("first", first)
     trim()
-    given = [*scanned.axes, *([] if function else [thresholds, slopes])]
+    given = [*scanned.axes, *([] if is_function else [thresholds, slopes])]
     with (
         progress_bar("sweep", "points", progress, total=scanned.size // scanned.devices.n_hosts) as bar,
         jax.set_mesh(None),
@@ -87,8 +87,8 @@ def sweep(
         scanned.devices.agree(
             "sweeps", lambda: (first, scanned.map_axes, digest(given)), "Pass each the same arguments."
         )
-        if function:
-            result = _scan(function_kernel(function, scanned), scanned, first, bar.update)
+        if is_function:
+            result = _scan(function_kernel(thresholds, scanned), scanned, first, bar.update)
         else:
             result = _sweep_affine(thresholds, slopes, scanned, first, bar.update)
     values = tuple(scanned.axes[axis] for axis in scanned.map_axes)

@@ -1,0 +1,1 @@
+"""Fits and fitted models as JAX functions."""
