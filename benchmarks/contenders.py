@@ -170,17 +170,26 @@ def batch(workload, data):
 def screen(workload, data):
     """The mean |z| of each candidate column, when it alone is added to the shared ones."""
     import jax
+    import jax.numpy as jnp
 
     import jaxordinal as jo
 
     jax.config.update("jax_enable_x64", True)
     given = matrix(workload, data), data["candidates"], data["y"] - 1
 
-    def z_of(shared, candidate, y):
-        result = jo.estimate((shared, candidate), y, workload.levels, errors=True)
-        return jax.numpy.where(result.converged, result.slopes[-1] / result.se.slopes[-1], np.nan)
+    @jax.jit
+    def z_of_all(shared, candidates, y):
+        start = None
+        if workload.options["warm"]:
+            base = jo.estimate(shared, y, workload.levels)
+            start = base.thresholds, jnp.append(base.slopes, 0)
 
-    z_of_all = jax.jit(jax.vmap(z_of, (None, 0, None)))
+        def z_of(candidate):
+            result = jo.estimate((shared, candidate), y, workload.levels, errors=True, start=start)
+            return jnp.where(result.converged, result.slopes[-1] / result.se.slopes[-1], jnp.nan)
+
+        return jax.vmap(z_of)(candidates)
+
     return lambda: mean_z(z_of_all(*given))
 
 

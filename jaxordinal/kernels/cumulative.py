@@ -82,16 +82,21 @@ def _of_few_levels(link: Link, thresholds: Array, location: Array, y: Array) -> 
 
 @_of_few_levels.defjvp
 def _of_few_levels_jvp(link: Link, primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
-    """Each row's few derivatives are found first, so that the thresholds' gradient is one masked sum."""
+    """Each row's few derivatives are found first, so that the thresholds' gradient is one masked sum of them."""
     thresholds, location, y = primals
     below, above, barrier, log_share, slope = _from_levels(thresholds, y)
     values, pull_back = jax.vjp(partial(_between, link), below, above, location, log_share)
     by_below, by_above, by_location, by_log_share = pull_back(jnp.ones_like(values))
     by_below, by_above = by_below - slope * by_log_share, by_above + slope * by_log_share
     cut = jax.lax.broadcasted_iota(y.dtype, (len(thresholds), *y.shape), 0)
-    by_threshold = jnp.where(cut + 1 == y[None], by_below[None], jnp.where(cut == y[None], by_above[None], 0))
-    moves = tangents[0].reshape(-1, *[1] * y.ndim)
-    return values + barrier, by_location * tangents[1] + (by_threshold * moves).sum(0)
+    is_below, is_above = cut + 1 == y[None], cut == y[None]
+    if _are_few(y):  # A product is the quickest, but in float32 it would lose terms of a long sum.
+        moves = partial(jnp.tensordot, tangents[0], axes=1, precision="highest")
+        change = by_below * moves(is_below.astype(values.dtype)) + by_above * moves(is_above.astype(values.dtype))
+    else:
+        by_threshold = jnp.where(is_below, by_below[None], jnp.where(is_above, by_above[None], 0))
+        change = (by_threshold * tangents[0].reshape(-1, *[1] * y.ndim)).sum(0)
+    return values + barrier, by_location * tangents[1] + change
 
 
 def _from_levels(thresholds: Array, y: Array) -> list[Array]:
@@ -100,8 +105,11 @@ def _from_levels(thresholds: Array, y: Array) -> list[Array]:
     widths = jnp.where(jnp.isinf(above - below), 1, above - below)
     tables = below, above, barrier, *jax.jvp(log1mexp, (widths,), (jnp.ones_like(widths),))
     tables = jax.lax.optimization_barrier(tables)  # XLA would otherwise work them out again for each row.
-    are_few = isinstance(y.size, int) and y.size < _MANY_ROWS  # An exported function's size is a symbol.
-    return [look_up(table, y) if are_few else _selected(table, y) for table in tables]
+    return [look_up(table, y) if _are_few(y) else _selected(table, y) for table in tables]
+
+
+def _are_few(y: Array) -> bool:
+    return isinstance(y.size, int) and y.size < _MANY_ROWS  # An exported function's size is a symbol.
 
 
 def _selected(table: Array, y: Array) -> Array:

@@ -10,7 +10,14 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.special import logit, ndtri
 
-from jaxordinal.kernels.tails import log1mexp, log_gumbel_cdf, log_normal_pdf, log_sigmoid, normal_tail
+from jaxordinal.kernels.tails import (
+    log1mexp,
+    log_gumbel_cdf,
+    log_logistic_mass,
+    log_normal_pdf,
+    log_sigmoid,
+    normal_tail,
+)
 
 
 class Interval(NamedTuple):
@@ -68,11 +75,10 @@ class Link:
 
 
 def _logistic(span: Interval) -> Array:
-    return (
-        jnp.where(span.has_high, log_sigmoid(span.high), 0)
-        + jnp.where(span.has_low, log_sigmoid(-span.low), 0)
-        + span.log_share
-    )
+    upper, lower = jnp.where(span.has_high, span.high, jnp.inf), jnp.where(span.has_low, -span.low, jnp.inf)
+    if span.known_log_share is not None:
+        return log_sigmoid(upper) + log_sigmoid(lower) + span.log_share
+    return log_logistic_mass(upper, lower, jnp.where(span.bounded, span.width, jnp.inf))
 
 
 def _gumbel(span: Interval) -> Array:

@@ -66,6 +66,25 @@ def _over_expm1_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Arra
     return ratio, tangents[0] * -ratio * (1 + ratio)
 
 
+@jax.custom_jvp
+def log_logistic_mass(a: Array, b: Array, width: Array) -> Array:
+    """log_sigmoid(a) + log_sigmoid(b) + log1mexp(width), by one logarithm. An infinite argument adds nothing.
+
+    With A = exp(-|a|), B = exp(-|b|) and W = exp(-width), the logarithms come to -log((1 + A) (1 + B) / (1 - W)).
+    That ratio exceeds 1 by (A + B + A B + W) / (1 - W), in which nothing cancels.
+    """
+    first, second = jnp.exp(-jnp.abs(a)), jnp.exp(-jnp.abs(b))
+    ends = first + second + first * second
+    return jnp.minimum(a, 0) + jnp.minimum(b, 0) - jnp.log1p(ends + _over_expm1(width) * (1 + ends))
+
+
+@log_logistic_mass.defjvp
+def _log_logistic_mass_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> Pair:
+    (a, b, width), (da, db, d_width) = primals, tangents
+    change = da * _logistic_tails(a)[1] + db * _logistic_tails(b)[1] + d_width * _over_expm1(width)
+    return log_logistic_mass(*primals), change
+
+
 def log_gumbel_cdf(t: Array) -> Array:
     """log(1 - exp(-exp(t)))."""
     low = t < -3

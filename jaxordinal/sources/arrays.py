@@ -25,6 +25,7 @@ from jaxordinal.sources.stacked import Stacked, across_devices, scan_batches
 
 T = TypeVar("T")
 _SAMPLED_ROWS = 2**18  # From here, a start from a sample saves more than it takes to compile.
+_STORED_NUMBERS = 2**20  # A design up to this size is standardised once and kept, which spares each pass a quarter.
 _BATCHES_IN_LANE, _MOST_LANES = 4, 4  # Each lane is compiled apart, so it must have work enough to repay that.
 
 
@@ -154,7 +155,10 @@ class Arrays:
     def source(self, model: Model, scaling: Scaling) -> "Stacked | Sliced":
         count = self.n_batches(model)
         if count > 1:
-            return Sliced(self, scaling, count)
+            sliced = Sliced(self, scaling, count)
+            if self.n_rows * self.given.width > _STORED_NUMBERS or count >= 2 * _BATCHES_IN_LANE:
+                return sliced
+            return Stacked(jax.lax.map(sliced.batch, np.arange(count))[0], None, self.axes)
         batch = as_batch(self.problem, scaling)
         if not model.random:
             return Stacked(jax.tree.map(lambda array: array[None], batch._replace(groups=None)), None, self.axes)
@@ -188,10 +192,10 @@ class Sliced:
         lanes = min(core_count(), _MOST_LANES, self.n_batches // _BATCHES_IN_LANE) if self.rows.tuning.threads else 1
         lanes = max(lanes, 1)
         numbers = np.arange(-(-self.n_batches // lanes) * lanes).reshape(lanes, -1)
-        lane = jax.jit(lambda some: scan_batches(work, model, empty, constants, self._batch, some)[0])
+        lane = jax.jit(lambda some: scan_batches(work, model, empty, constants, self.batch, some)[0])
         return across_devices(reduce(work.merge, map(lane, numbers)), work.merge, self.rows.axes), None
 
-    def _batch(self, number: Array) -> tuple[Batch, None]:
+    def batch(self, number: Array) -> tuple[Batch, None]:
         return as_batch(self.rows.part(number, self.n_batches), self.scaling)._replace(groups=None), None
 
 
