@@ -6,6 +6,7 @@ import textwrap
 from pathlib import Path
 
 import jaxordinal as jo
+from jaxordinal import nnx, numpyro
 from jaxordinal.sklearn import OrdinalRegression
 
 SECTIONS = {
@@ -15,7 +16,7 @@ SECTIONS = {
     "Diagnostics": "calibration residuals goodness_of_fit scores",
     "Arrays": "cumulative_logits category_probs log_prob log_likelihood sample",
     "Certificates and sweeps": "certify Certificate Box Points Polytope sweep Sweep Grid",
-    "Pipelines": "estimate Estimate Status marginal_log_likelihood Head",
+    "Pipelines": "estimate Estimate Status FittedModel DesignRows marginal_log_likelihood deal_groups GroupBatch Head",
     "Errors": "OrdinalError DataError SeparationError CrossingError ConvergenceError OrdinalWarning",
 }
 
@@ -64,6 +65,8 @@ def page():
     sections["Plots"] = {f"plot.{name}": getattr(jo.plot, name) for name in jo.plot.__all__}
     sections["Data sets"] = {f"datasets.{name}": getattr(jo.datasets, name) for name in ("wine", "housing")}
     sections["scikit-learn"] = {"sklearn.OrdinalRegression": OrdinalRegression}
+    sections["Flax and NumPyro"] = {"nnx.Head": nnx.Head}
+    sections["Flax and NumPyro"] |= {f"numpyro.{name}": getattr(numpyro, name) for name in numpyro.__all__}
     parts = ["# API reference", "`python docs/build_api.py` writes this page from the docstrings."]
     for title, members in sections.items():
         parts.append(f"## {title}")

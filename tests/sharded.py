@@ -126,6 +126,14 @@ def estimates(mesh, folder):
         for ours, theirs in zip(*map(jax.tree.leaves, (derivatives(*given, mesh), expected)), strict=True):
             assert_allclose(ours, theirs, atol=1e-10)
 
+    options = {"nonparallel": True, "valid_on": jo.Box(-40.0, 40.0), "errors": True, "covariance": "sandwich"}
+    options |= {"clusters": np.arange(1003) % 30, "num_clusters": 30}
+    alone, sharded = (jo.estimate(x, y, 4, **options, mesh=own) for own in (None, mesh))
+    assert sharded.converged
+    assert 0 <= jo.certify(sharded.thresholds, sharded.slopes, options["valid_on"]).min_gap < 1e-6
+    assert_allclose(sharded.slopes, alone.slopes, atol=1e-7)
+    assert_allclose(sharded.cov, alone.cov, atol=1e-7)
+
 
 def compositions(mesh, folder):
     """With the explicit axes that `jax.make_mesh` gives."""

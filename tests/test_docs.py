@@ -31,7 +31,7 @@ def test_the_manual(page, tmp_path, monkeypatch):
         ("analysis", ["more bitter rating by 21 (95% interval 7 to 69)"]),
         ("ratings", ["iterative solver", "items absorbed", "Correlation with true quality"]),
         ("network", ["Crossings among 1,000,000 points: 0"]),
-        ("posterior", ["On the observed range: 100% of draws are valid"]),
+        ("posterior", ["Divergences: 0. Certified: 1000 of 1000 draws"]),
         ("tuning", ["Validation loss fell"]),
         ("influence", ["The most influential row is 0"]),
     ],
