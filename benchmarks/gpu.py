@@ -120,6 +120,19 @@ def linear_sweep(points, _):
     return call
 
 
+def proof(cells, _):
+    """The budget runs out long before a network of 12 inputs is decided."""
+    rng, box = np.random.default_rng(0), jo.Box(-np.ones(12), np.ones(12))
+    weights = rng.normal(size=(12, 256)), rng.normal(size=(256, 4)) / 128
+
+    def call():
+        with jax.enable_x64(True):
+            found = jo.certify(jax.tree_util.Partial(network, weights), box, max_cells=cells, tolerance=1e-9)
+        return np.array([found.lower_bound <= found.min_gap], float)
+
+    return call
+
+
 JOBS = {
     fixed: 8_000_000,
     constrained: 2_000_000,
@@ -132,6 +145,7 @@ JOBS = {
     prediction: 4_000_000,
     network_sweep: 50_000_000,
     linear_sweep: 10**11,
+    proof: 200_000,
 }
 WHOLE = {crossed, batched}  # These are one batch whatever the sizes.
 
@@ -145,6 +159,9 @@ def scaled(sizes, factor):
         "prediction_rows",
         "prediction_numbers",
         "sweep_points",
+        "counting_points",
+        "proof_cells",
+        "proof_numbers",
     )
     height, width = sizes.counting_tile
     changes = {name: int(getattr(sizes, name) * factor) for name in names}

@@ -15,7 +15,7 @@ SECTIONS = {
     "Inference": "proportional_odds_test term_tests contrast_test compare marginal_effects bootstrap Bootstrap",
     "Diagnostics": "calibration residuals goodness_of_fit scores",
     "Arrays": "cumulative_logits category_probs log_prob log_likelihood sample",
-    "Certificates and sweeps": "certify Certificate Box Points Polytope sweep Sweep Grid",
+    "Certificates and sweeps": "certify Certificate Proof Box Points Polytope sweep Sweep Grid",
     "Pipelines": "estimate Estimate Status FittedModel DesignRows marginal_log_likelihood deal_groups GroupBatch Head",
     "Errors": "OrdinalError DataError SeparationError CrossingError ConvergenceError OrdinalWarning",
 }

@@ -18,8 +18,7 @@ from jaxordinal.kernels.probabilities import category_probs, log_prob
 from jaxordinal.kernels.sampling import sample
 from jaxordinal.kernels.tails import log1mexp, log_sigmoid
 from jaxordinal.runtime.control import is_traced
-from jaxordinal.validity.certificates import check_bounds
-from jaxordinal.validity.domains import Box
+from jaxordinal.validity.domains import Box, check_bounds
 
 __all__ = ["Ordinal", "ValidOnBox"]
 

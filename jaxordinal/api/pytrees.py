@@ -93,7 +93,7 @@ def _widening_of_old_file(record: Record) -> float:
     if not schema.can_cross:
         return 0.0
     domains = [{}, *([schema.options.valid_on] if isinstance(schema.options.valid_on, dict) else [])]
-    regions = [compile_domain(domain, schema.blueprint, FAMILIES[schema.options.family])[0] for domain in domains]
-    worst = np.stack([region(np.diff(parameters.varying)).sum(1) for region in regions if region is not None])
+    regions = [compile_domain(domain, schema.blueprint, FAMILIES[schema.options.family]) for domain in domains]
+    worst = np.stack([each.region(np.diff(parameters.varying)).sum(1) for each in regions if each is not None])
     unit = np.exp(record.optimum.log_unit)
     return float(gap_rounding(parameters, worst, abs(worst).max((0, 1)), unit, np.float32).max())

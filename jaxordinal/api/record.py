@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxordinal.api.regions import compile_domain
+from jaxordinal.fitting.constraints import ValidOn
 from jaxordinal.errors import DataError, listing
 from jaxordinal.fitting.aliasing import Aliases
 from jaxordinal.fitting.task import Task, model_of
@@ -141,14 +142,11 @@ class Schema:
         return {f"sd{name.removeprefix('var')}": at for at, name in names if name.startswith("var(")}
 
     @cached_property
-    def _region(self) -> tuple[Any, Any]:
+    def _region(self) -> ValidOn | None:
         return compile_domain(self.options.valid_on, self.blueprint, FAMILIES[self.options.family])
 
     def task(self, data: Data, quadrature: Quadrature, devices: Devices) -> Task:
-        model, (region, rays) = (
-            model_of(data.outline, *resolve(self.options.family, self.options.link), self.options.thresholds),
-            self._region,
-        )
+        model = model_of(data.outline, *resolve(self.options.family, self.options.link), self.options.thresholds)
         response = self.blueprint.response
         if response.censoring and model.thresholds not in response.censoring.structures:
             raise DataError(
@@ -168,8 +166,7 @@ class Schema:
             penalty,
             self.options.max_steps,
             refines=refines,
-            valid_on=region,
-            rays=rays,
+            valid_on=self._region,
             devices=devices,
         )
 

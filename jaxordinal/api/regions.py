@@ -1,26 +1,29 @@
 """`valid_on`, compiled into what a constrained fit needs."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
-from jaxordinal.errors import DataError, listing
-from jaxordinal.fitting.constraints import Region, observed_region
+import numpy as np
+
+from jaxordinal.errors import DataError
+from jaxordinal.fitting.constraints import ValidOn, observed_region
 from jaxordinal.frames.blueprint import Blueprint
-from jaxordinal.frames.domains.extents import read_extents, read_patterns
+from jaxordinal.frames.domains.extents import Extents, read_extents, read_patterns
 from jaxordinal.frames.domains.gaps import GapDomain
 from jaxordinal.kernels.families import Family
 
-_LONGEST_STRETCH = 1e7
+_LONGEST_STRETCH = 1e10  # Beyond it, a slope's rounding error would decide the gap at the domain's end.
 
 
 class Withheld:
     """Stands for a table that was given as `valid_on`, in a fit that was saved without it."""
 
 
-def compile_domain(domain: Any, blueprint: Blueprint, family: Family) -> tuple[Region | None, Any]:
-    """The region and its rays. It is read even where nothing can cross, so that a mistake in it shows."""
+def compile_domain(domain: Any, blueprint: Blueprint, family: Family) -> ValidOn | None:
+    """It is read even where nothing can cross, so that a mistake in it shows."""
     if domain is None:
-        return None, None
+        return None
     if isinstance(domain, Withheld):
         raise DataError(
             "valid_on was a table, whose rows a saved fit does not hold. Pass both tables again, as in "
@@ -29,14 +32,19 @@ def compile_domain(domain: Any, blueprint: Blueprint, family: Family) -> tuple[R
     if not family.can_cross:
         raise DataError(f"The {family.name} family gives valid probabilities everywhere. Leave valid_on out.")
     if not isinstance(domain, Mapping):
-        return observed_region(read_patterns(blueprint, domain)), None
+        patterns = read_patterns(blueprint, domain)
+        return ValidOn(observed_region(patterns), np.zeros((0, len(patterns))))
     extents = read_extents(blueprint, domain)
     if not blueprint.varying.names:
-        return None, None
+        return None
     region = GapDomain(blueprint, extents)
-    if too_far := [name for name, stretch in region.stretch.items() if stretch > _LONGEST_STRETCH]:
-        raise DataError(
-            f"valid_on reaches so far beyond the observed {listing(too_far)} that rounding would decide whether "
-            "the curves cross. Narrow the bounds, or make them infinite."
-        )
-    return region, region.gap.rays()
+    if endless := endless_extents(region):
+        with suppress(DataError):  # A spline that ends with its domain is not stretched at all.
+            region = GapDomain(blueprint, extents | endless)
+    return ValidOn(region, region.gap.rays(), region.doubt if region.bracketed else None)
+
+
+def endless_extents(region: GapDomain) -> Extents:
+    """The intervals with a finite end so far out that a fit takes it as infinite."""
+    too_far = {name: ends > _LONGEST_STRETCH for name, ends in region.stretch.items()}
+    return {n: tuple(np.where(ends, [-np.inf, np.inf], region.extents[n])) for n, ends in too_far.items() if ends.any()}

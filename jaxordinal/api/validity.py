@@ -27,6 +27,8 @@ from jaxordinal.validity.additive import MAX_CELLS
 from jaxordinal.validity.domains import Grid, Points
 from jaxordinal.validity.sweep.sweep import Sweep, sweep
 
+_DRAWS_TOLERANCE = 1e-4  # Far below the noise of a quantile of draws.
+
 
 def check_validity(
     fit: Fit,
@@ -42,8 +44,8 @@ def check_validity(
 ) -> ValidityReport:
     """Prove or refute that a fit's probabilities are valid on a domain, through its formula.
 
-    The answer is a proof for factors, linear terms, their interactions, and polynomials and splines
-    of one variable. For other terms it comes from a search, and `proven` is False.
+    The answer is exact for factors, linear terms, and polynomials and splines of one variable. Other terms are bounded
+    by branch and bound. Only a function of your own is merely searched, and then the report is never true.
 
     Args:
         domain: a mapping from variables to an interval or to levels, such as
@@ -78,7 +80,7 @@ def check_validity(
 
     extents = read_extents(schema.blueprint, domain) if isinstance(domain, Mapping) else None
     if not FAMILIES[schema.options.family].can_cross or not gaps.at_zero.size:
-        return ValidityReport(schema, gaps, extents, Finding(np.inf, -1, {}, True))
+        return ValidityReport(schema, gaps, extents, Finding(np.inf, -1, {}, np.inf))
     if extents is None:
         table = Table(domain)
         rows = read_patterns(schema.blueprint, table).T
@@ -95,7 +97,7 @@ def check_validity(
     def lowest(differences: np.ndarray) -> np.ndarray:
         if compiled is None:
             return -(rows @ differences).max(0)
-        worst = compiled.worst(differences, zooms=0)
+        worst = compiled.worst(differences, zooms=0, tolerance=_DRAWS_TOLERANCE)
         return np.where(worst.unbounded, -np.inf, -(worst.rows * differences.T).sum(1))
 
     size = len(rows) if compiled is None else max(compiled.gap.cells, len(gaps.differences) ** 2)
@@ -122,7 +124,7 @@ def _on_patterns(
     point = {name: column.array[0] for name, column in given.items() if column.missing() is None}
     invalid = table.take(result.invalid_points[:, -1].astype(int))
     columns = {name: invalid[name].array for name in blueprint.variables if name in table}
-    finding = Finding(result.min_gap, result.pair, point, True)
+    finding = Finding(result.min_gap, result.pair, point, result.min_gap)
     return ValidityReport(record.schema, gaps, None, finding, result, (columns, invalid.index))
 
 
@@ -163,7 +165,7 @@ def _on_grid(
     columns = {name: shown(name, indices) for name, indices in zip(names, result.invalid_points.T, strict=True)}
     values = tuple(map(shown, map_axes, result.map_values))
     result = replace(result, map_values=values, map_names=tuple(map_axes))
-    finding = Finding(result.min_gap, result.pair, point, False)
+    finding = Finding(result.min_gap, result.pair, point, -np.inf)
     return ValidityReport(record.schema, gaps, extents, finding, result, (columns, None))
 
 

@@ -38,18 +38,28 @@ class ValidityReport:
 
     @property
     def valid(self) -> bool:
-        """Whether no gap is negative. The report's own truth value is the same."""
-        return self._finding.gap >= 0
+        """Whether it is proven that no gap is negative, or on a grid, that none of its points crosses.
+
+        The report's own truth value is the same.
+        """
+        return self._finding.gap >= 0 if self._sweep else self._finding.bound >= 0
 
     @property
     def proven(self) -> bool:
-        """False when the answer comes from a search or a grid, not a proof."""
-        return self._finding.proven
+        """False for a grid, and where there is neither a proof nor a point that crosses."""
+        if self._sweep:
+            return self._extents is None
+        return self.valid or self._finding.gap < 0
 
     @property
     def min_gap(self) -> float:
-        """-inf if the gap falls without bound, and +inf for a model that has no gaps."""
+        """The smallest that was found: -inf if the gap falls without bound, and +inf for a model that has no gaps."""
         return self._finding.gap
+
+    @property
+    def lower_bound(self) -> float:
+        """No gap in the domain is smaller. It is -inf after a search or a grid."""
+        return self._finding.bound
 
     @property
     def pair(self) -> tuple[str, str] | None:
@@ -123,15 +133,12 @@ class ValidityReport:
             points = f"{self._sweep.n_points:,} {'grid points' if self._extents else 'rows'}"
             return f"Valid at all {points}." if self.valid else f"Not valid at {self._sweep.n_invalid:,} of {points}."
         moving = list(self._finding.point)
-        if self.valid:
-            whole = _shortened(
-                [self._range(name, [self._extents[name]] if self._extents else []) for name in moving], ", "
-            )
-            return (
-                f"Valid for {whole} (proven)."
-                if self.proven
-                else f"No crossing found for {whole} (searched, not proven)."
-            )
+        if self.min_gap >= 0:
+            ranges = [self._range(name, [self._extents[name]] if self._extents else []) for name in moving]
+            whole = _shortened(ranges, ", ")
+            if self.valid:
+                return f"Valid for {whole} (proven)."
+            return f"No crossing found for {whole} ({why_unproven(self._finding)})."
         safe = [self._range(name, ranges) for name in moving[:_MOST_NAMED] if (ranges := self._safe(name))]
         partly = f"valid for {', or for '.join(safe)}; " if safe else ""
         return f"Not valid on this domain: {partly}{self._crossing()}."
@@ -177,6 +184,12 @@ class ValidityReport:
         lower, upper = self.gap_interval
         interval = f"Its {self.level:.0%} interval is {lower:.3g} to {upper:.3g}"
         return f"{interval}, and {self.crossing_share:.1%} of parameter draws cross."
+
+
+def why_unproven(finding: Finding) -> str:
+    if finding.searched:
+        return f"searched, not proven, as a term in {_shortened(list(finding.searched), ', ')} cannot be bounded"
+    return f"undecided, as the smallest gap is only known to lie from {finding.bound:.3g} to {finding.gap:.3g}"
 
 
 def _shortened(items: list[str], joint: str) -> str:

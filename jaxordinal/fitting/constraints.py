@@ -11,7 +11,7 @@ from jaxordinal.model.batch import Batch
 from jaxordinal.model.model import Model
 from jaxordinal.model.predictors import gaps
 from jaxordinal.model.scaling import Parameters, Scaling
-from jaxordinal.optim.constrained import Oracle
+from jaxordinal.optim.constrained import Oracle, shortest_move
 from jaxordinal.runtime.control import namespace
 from jaxordinal.sources.choice import Rows
 from jaxordinal.sources.problem import Problem, stacked
@@ -23,8 +23,22 @@ Region = Callable[[np.ndarray], np.ndarray]
 Each part is chosen independently of the others.
 """
 
+RAY_MARGIN = 1e-9  # In internal units. It is above what a check of validity takes for a flat tail.
 _MARGIN = 2e-14  # Of the terms of a gap: more than any order of summing them can lose.
 _LARGEST_WIDENING_POWER = 0.2555  # Of the precision: 1e-4 of the latent scale in float64, and 0.02 in float32.
+
+
+class ValidOn(NamedTuple):
+    """Where the curves must not cross, beyond the observed rows.
+
+    Attributes:
+        rays: (rays, q), the directions in which the region is unbounded.
+        doubt: unless the region's rows are exact, from slope differences to the gaps there that a proof needs.
+    """
+
+    region: Region
+    rays: np.ndarray
+    doubt: Callable[[np.ndarray], np.ndarray] | None = None
 
 
 class _Scan(NamedTuple):
@@ -105,20 +119,48 @@ def rows_region(rows: Rows) -> Region:
     return worst_rows
 
 
+def to_internal(scaling: Scaling, width: int) -> np.ndarray:
+    """The matrix that takes centred rows of the cutpoint-specific columns to internal units, and slopes from them."""
+    basis = scaling.location
+    return (np.eye(width) if basis.rotation is None else basis.rotation[:width, :width]) / basis.spread[:width, None]
+
+
+def inward(rays: np.ndarray) -> np.ndarray:
+    """A change of a pair's slope differences that makes its gap rise a little along each ray that has no opposite."""
+    units = rays / np.linalg.norm(rays, axis=1, keepdims=True)
+    is_one_sided = (units @ units.T).min(1, initial=1) > -1 + _MARGIN
+    return RAY_MARGIN * shortest_move(-units, 1.0 * is_one_sided) if is_one_sided.any() else np.zeros(rays.shape[1])
+
+
+def oracles_of(valid_on: ValidOn, model: Model, scaling: Scaling) -> list[Oracle]:
+    """That of the region, and that of any rays.
+
+    The region is asked just inside the rays, where the fit will end. On a ray, a slower term could fall for ever, and
+    hide a crossing near by behind one that is too far to tell from rounding.
+    """
+    if not len(valid_on.rays):
+        return [as_oracle(valid_on.region, model, scaling)]
+    basis = to_internal(scaling, model.varying)
+    push = basis @ inward(valid_on.rays @ basis)
+    return [
+        as_oracle(lambda differences: valid_on.region(differences + push[:, None] * differences.any()), model, scaling),
+        as_oracle(observed_region(valid_on.rays.T), model, scaling, of_rays=True),
+    ]
+
+
 def as_oracle(region: Region, model: Model, scaling: Scaling, *, of_rays: bool = False) -> Oracle:
     """The region's gaps as rows that multiply the flat parameters. Along rays, only a gap's slope counts."""
-    q, basis = model.varying, scaling.location
-    to_internal = (np.eye(q) if basis.rotation is None else basis.rotation[:q, :q]) / basis.spread[:q, None]
+    q, basis = model.varying, to_internal(scaling, model.varying)
     # Parts are measured from a point of the region, which keeps a distant origin out of them.
     reference = region(np.zeros((q, 1)))
-    base = np.concatenate([[1], (basis.centre[:q] - reference.sum((0, 1))) @ to_internal])
+    base = np.concatenate([[1], (scaling.location.centre[:q] - reference.sum((0, 1))) @ basis])
 
     if of_rays:
         reference, base = np.zeros_like(reference), np.zeros_like(base)
 
     def oracle(params: np.ndarray) -> np.ndarray:
-        differences = to_internal @ np.diff(model.unpack(params).cuts[:, 1:], axis=0).T
-        design = np.pad((reference - region(differences)) @ to_internal, ((0, 0), (0, 0), (1, 0)))
+        differences = basis @ np.diff(model.unpack(params).cuts[:, 1:], axis=0).T
+        design = np.pad((reference - region(differences)) @ basis, ((0, 0), (0, 0), (1, 0)))
         design[:, 0] += base
         return _gap_rows(model, design)
 

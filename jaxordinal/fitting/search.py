@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxordinal.fitting.by_gradients import carrying_hessian, descend_by_gradients, slack_of
-from jaxordinal.fitting.constraints import Region, as_oracle, observed_region, rows_oracle, rows_region
+from jaxordinal.fitting.constraints import Region, as_oracle, oracles_of, rows_oracle, rows_region
 from jaxordinal.fitting.standardizing import internal_penalty
 from jaxordinal.fitting.task import Task
 from jaxordinal.likelihood.absorbed import Absorption
@@ -71,7 +71,7 @@ class Search:
     @cached_property
     def regions(self) -> list[Region]:
         """Where the curves must not cross, in the user's units."""
-        valid_on = [] if self.task.valid_on is None else [self.task.valid_on]
+        valid_on = [] if self.task.valid_on is None else [self.task.valid_on.region]
         return [] if self.cone is None else [rows_region(self.task.rows), *valid_on]
 
     def descend(
@@ -168,8 +168,5 @@ def _cone(task: Task, scaling: Scaling, source: Source) -> Cone | TracedCone | N
     oracles = [
         rows_oracle(model, source) if task.valid_at is None else as_oracle(rows_region(task.valid_at), model, scaling)
     ]
-    if task.valid_on is not None:
-        oracles.append(as_oracle(task.valid_on, model, scaling))
-    if task.rays is not None and len(task.rays):
-        oracles.append(as_oracle(observed_region(task.rays.T), model, scaling, of_rays=True))
-    return Cone(oracles)
+    oracles += [] if task.valid_on is None else oracles_of(task.valid_on, model, scaling)
+    return Cone(oracles, last_leads=len(oracles) == 3)

@@ -6,9 +6,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
-
-from jaxordinal.fitting.constraints import Region
+from jaxordinal.fitting.constraints import ValidOn
 from jaxordinal.fitting.traced_domain import TracedDomain
 from jaxordinal.model.coding import has_codes, numbers_held
 from jaxordinal.model.model import Model
@@ -39,8 +37,6 @@ class Task:
         refines: whether quadrature checks the model's Laplace approximation, and replaces it if need be.
         probes: those with which an iterative model starts.
         valid_at: the rows at which the curves must not cross, if they are more than `rows`.
-        valid_on: a region where the curves must not cross, beyond the observed rows.
-        rays: (rays, q), the directions in which that region is unbounded.
         optimizer: an Optax transformation that runs first.
         on_passes: told of passes over the rows, by their number.
     """
@@ -54,8 +50,7 @@ class Task:
     refines: bool = False
     probes: int = WIDTH
     valid_at: Rows | None = None
-    valid_on: Region | None = None
-    rays: np.ndarray | None = None
+    valid_on: ValidOn | None = None
     optimizer: Any = None
     on_passes: Callable[[int], object] = lambda count: None
     devices: Devices = field(default_factory=Devices)

@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxordinal.errors import DataError
 from jaxordinal.fitting.constraints import is_slight, shortfall, widened
+from jaxordinal.fitting.far_rows import safe_far_out
 from jaxordinal.fitting.search import Search
 from jaxordinal.fitting.solve import Solution
 from jaxordinal.fitting.status import FitFailure, Status
@@ -31,12 +32,20 @@ def estimates_of(search: Search, solution: Solution) -> tuple[Coefficients, Para
     if not search.regions:
         return internal, parameters, 0.0
     largest, unit = rows.reduce(_largest_varying, lambda first, second: np.maximum(first, second)), np.exp(log_unit)
+    if (valid_on := search.task.valid_on) is not None:
+        parameters = safe_far_out(parameters, valid_on, scaling, largest, unit)
     worst = [region(np.diff(parameters.varying)).sum(1) for region in search.regions]
     if not is_slight(widening := shortfall(parameters, worst, largest, unit, np.float64), unit, np.float64):
         raise DataError(
             "The domain, or some row, reaches so far beyond the data that rounding would decide whether the curves "
             "cross. Narrow valid_on, centre the cutpoint-specific variables, or make those terms' slopes shared."
         )
+    if valid_on is not None and valid_on.doubt is not None:
+        differences = np.diff(parameters.varying)
+        wanted = unit * valid_on.doubt(differences / unit) - np.diff(parameters.thresholds)
+        wanted += (worst[1] * differences.T).sum(1)
+        # A doubt that is not slight stays, and the summary tells of it.
+        widening += np.where(is_slight(wanted, unit, np.float64), wanted, 0).max(initial=0)
     parameters = widened(parameters, widening)
     return internal, parameters, float(shortfall(parameters, worst, largest, unit, np.float32))
 

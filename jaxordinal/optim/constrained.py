@@ -24,6 +24,7 @@ gives the row that attains each minimum. A sum of 50 parts of two rows is then 1
 
 _SLACK = 1e-13  # Of a constraint's terms. A violation below it is rounding.
 _PROXIMITY = 1e-3  # The square root of e in `_Program`, in units where the Hessian is the identity.
+_LONGEST_MOVE = 100.0  # Times the largest need. Moves of about this length are found most accurately.
 _MOST_ADDITIONS = 2000  # Times that one step may add constraints and be solved again.
 
 
@@ -48,10 +49,13 @@ class Cone:
 
     Attributes:
         active: the (oracle, condition) pairs that held back the last step.
+        rebate: what the objective must lose in that step, to undo a violation that was small enough to tolerate.
     """
 
-    def __init__(self, oracles: Sequence[Oracle]) -> None:
-        self._oracles = oracles
+    def __init__(self, oracles: Sequence[Oracle], *, last_leads: bool = False) -> None:
+        """With `last_leads`, the others are asked only where the last oracle is satisfied."""
+        self._oracles, self._last_leads, self.rebate = oracles, last_leads, 0.0
+        self._whole: dict[bytes, tuple[tuple[int, int], np.ndarray]] = {}
         self._known: dict[tuple[int, int], list[dict[bytes, np.ndarray]]] = {}
         self._normals: np.ndarray | None = None
         self.active: set[tuple[int, int]] = set()
@@ -64,7 +68,7 @@ class Cone:
         anchor = np.asarray(state.anchor)
         violations = self._violations(anchor + np.asarray(state.direction))
         if not violations:
-            self.active, self._normals = set(), None
+            self.active, self._normals, self.rebate = set(), None, 0.0
             return None
         self._learn(violations)
         gradient, hessian = np.asarray(evaluation.gradient), np.asarray(evaluation.information.dense)
@@ -75,6 +79,7 @@ class Cone:
             multipliers, target = _project(program, lower, anchor, gradient)
             if not self._learn(self._violations(target)):
                 self._record_face(program, multipliers > 0)
+                self.rebate = max(-multipliers @ (program.rows @ anchor + program.links @ program.bounds), 0.0)
                 return Evaluation(evaluation.value, gradient - multipliers @ program.rows, information)
         raise ConvergenceError(f"The validity constraints were not resolved in {_MOST_ADDITIONS} rounds.")
 
@@ -89,26 +94,37 @@ class Cone:
 
     def _violations(self, params: np.ndarray) -> dict[tuple[int, int], np.ndarray]:
         found = {}
-        for number, oracle in enumerate(self._oracles):
+        for number, oracle in reversed(list(enumerate(self._oracles))):
             parts = oracle(params)
             rows = parts.sum(1)
             for condition in np.flatnonzero(rows @ params < -_SLACK * (np.abs(rows) @ (1 + np.abs(params)))):
                 found[number, int(condition)] = parts[condition]
-        return found
+            if found and self._last_leads and number == len(self._oracles) - 1:
+                break
+        return dict(sorted(found.items()))
 
     def _learn(self, violations: dict[tuple[int, int], np.ndarray]) -> bool:
-        """Remember the rows. False if none is new, so that what violation remains is rounding."""
-        learned = False
+        """Remember the rows. False if none is new, so that what violation remains is rounding.
+
+        Parts of very different sizes can lose a condition in the programme. Their sum is then a row of its own.
+        """
+        count = self._count()
         for owner, rows in violations.items():
             for part, row in zip(self._known.setdefault(owner, [{} for _ in rows]), rows, strict=True):
-                learned |= row.tobytes() not in part
                 part[row.tobytes()] = row
-        return learned
+        if self._count() == count:
+            self._whole |= {rows.tobytes(): (owner, rows.sum(0)) for owner, rows in violations.items() if len(rows) > 1}
+        return self._count() > count
+
+    def _count(self) -> int:
+        return len(self._whole) + sum(len(part) for parts in self._known.values() for part in parts)
 
     def _program(self, anchor: np.ndarray) -> _Program:
         blocks = [_lifted([np.array([*part.values()]) for part in parts], anchor) for parts in self._known.values()]
+        blocks += [_lifted([row[None]], anchor) for _, row in self._whole.values()]
         rows, links, bounds = zip(*blocks, strict=True)
-        owners = [owner for owner, block in zip(self._known, rows, strict=True) for _ in block]
+        by_block = [*self._known, *(owner for owner, _ in self._whole.values())]
+        owners = [owner for owner, block in zip(by_block, rows, strict=True) for _ in block]
         return _Program(np.concatenate(rows), block_diag(*links), np.concatenate(bounds), owners)
 
     def _record_face(self, program: _Program, tight: np.ndarray) -> None:
@@ -117,6 +133,20 @@ class Cone:
         if links.size:
             rows = rows - links @ np.linalg.lstsq(links, rows)[0]
         self._normals = rows if len(rows) else None
+
+
+def shortest_move(normals: np.ndarray, needs: np.ndarray) -> np.ndarray:
+    """The shortest d with normals @ d >= needs, or 0 if there is none. Some need must be positive.
+
+    It is read off the residual of a non-negative least-squares problem (Lawson and Hanson, 1974, chapter 23).
+    """
+    from scipy.optimize import nnls  # Slow to import, and seldom needed.
+
+    lengths = np.linalg.norm(normals, axis=1)
+    size = _LONGEST_MOVE * (needs / lengths).max()
+    matrix, target = np.vstack([normals.T, needs / size]) / lengths, np.eye(normals.shape[1] + 1)[-1]
+    residual = matrix @ nnls(matrix, target, maxiter=30 * len(needs))[0] - target
+    return -size * residual[:-1] / residual[-1] if residual[-1] < -_SLACK else np.zeros(normals.shape[1])
 
 
 def _lifted(parts: list[np.ndarray], anchor: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

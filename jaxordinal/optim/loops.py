@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxordinal.optim.active_set import Face, TracedCone
+from jaxordinal.optim.constrained import Cone
 from jaxordinal.optim.information import LARGEST_SMALL_SIZE, Evaluation
 from jaxordinal.optim.newton import NO_SLACK, Hessian, NewtonState, NewtonStatus, Slack, newton
 from jaxordinal.runtime.compilation import compiled
@@ -16,7 +17,6 @@ from jaxordinal.runtime.control import is_traced, namespace, repeat
 Point = tuple[Any, Any, Hessian]  # A value, its gradient and its Hessian.
 Evaluate = Callable[[Any, Any], tuple[Evaluation, Any]]
 """From parameters and a warm state to an evaluation and the next warm state, such as a mixed model's modes."""
-Constrain = Callable[[NewtonState, Evaluation], Evaluation | None]
 
 
 class Minimum(NamedTuple):
@@ -53,7 +53,7 @@ def minimize(
     warm: Any = None,
     ceiling: Any = np.inf,
     *,
-    constrain: Constrain | TracedCone | None = None,
+    constrain: Cone | TracedCone | None = None,
     give_up: Callable[[np.ndarray, int], bool] | None = None,
     slack: Slack = NO_SLACK,
 ) -> Minimum:
@@ -62,7 +62,7 @@ def minimize(
     Args:
         ceiling: a start with a higher value than this counts as not finite.
         constrain: sees each new direction. If that leaves the feasible set, it returns the
-            evaluation of the Lagrangian, and the step is taken again from that. A traced loop takes a cone.
+            evaluation of the Lagrangian, and the step is taken again from that. A traced loop takes a traced one.
         give_up: sees the last accepted point and the number of steps, and may end the search.
     """
     traced = is_traced(start)
@@ -74,10 +74,11 @@ def minimize(
         if isinstance(constrain, TracedCone):
             guide, face = constrain.lagrangian(params, evaluation, face)
         proposal = _step(params, state, guide) if traced else _step_from_python(params, state, guide, slack)
-        if callable(constrain):
+        if isinstance(constrain, Cone):
             found = jax.tree.map(np.asarray, proposal[1])
             if found.value == float(evaluation.value) and (lagrangian := constrain(found, evaluation)):
-                proposal = _step_from_python(params, state, lagrangian, slack)
+                following, onward = _step_from_python(params, state, lagrangian, slack)
+                proposal = following, onward._replace(value=onward.value + 2 * constrain.rebate)
         (params, state), steps = proposal, steps + 1
         status = state.status if traced else int(state.status)  # All that a large step sends to the host.
         running = (status == NewtonStatus.RUNNING.value) & (steps < max_steps)

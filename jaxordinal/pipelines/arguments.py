@@ -13,8 +13,7 @@ from jaxordinal.model.model import MAX_DENSE_PARAMETERS, Model
 from jaxordinal.model.penalty import Ridge
 from jaxordinal.model.scaling import Parameters
 from jaxordinal.runtime.control import is_traced
-from jaxordinal.validity.certificates import check_bounds
-from jaxordinal.validity.domains import Box, Points
+from jaxordinal.validity.domains import Box, Points, check_bounds
 
 _MOST_CROSSED_CELLS = 2**24  # Each derivative holds several such tables, and one for each parameter.
 _START_VARIANCE = 0.25

@@ -23,6 +23,8 @@ class Tuning:
         prediction_rows, prediction_numbers: the most rows, and results, of one call that predicts.
         sweep_points: the most points that one call of a sweep evaluates.
         counting_tile: the rows and columns of a grid that one call counts by bit sets.
+        counting_points: the size of a block of a grid that is counted without another cut.
+        proof_cells, proof_numbers: the most cells that one call bounds, and entries in their largest array.
     """
 
     batch_rows: int
@@ -39,6 +41,9 @@ class Tuning:
     prediction_numbers: int
     sweep_points: int
     counting_tile: tuple[int, int]
+    counting_points: int
+    proof_cells: int
+    proof_numbers: int
 
 
 # A call's arrays should stay in one core's cache. These are the fastest powers of two on benchmarks/run.py.
@@ -57,6 +62,9 @@ CPU = Tuning(
     prediction_numbers=2**19,
     sweep_points=2**16,
     counting_tile=(2**14, 2**11),
+    counting_points=2**24,
+    proof_cells=2**7,
+    proof_numbers=2**19,
 )
 
 # A call should be large enough to hide its launch. These have not been timed; benchmarks/gpu.py does that.
@@ -75,6 +83,9 @@ ACCELERATOR = Tuning(
     prediction_numbers=2**23,
     sweep_points=2**22,
     counting_tile=(2**20, 2**13),
+    counting_points=2**34,
+    proof_cells=2**12,
+    proof_numbers=2**24,
 )
 
 BY_PLATFORM = {"cpu": CPU}

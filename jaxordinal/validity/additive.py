@@ -1,8 +1,8 @@
-"""The exact minimum of a gap that is a sum of terms, each of a few variables.
+"""The minimum of a gap that is a sum of terms, each of a few variables.
 
 Variables are eliminated one at a time from the terms that hold them, so 30 factors cost a sum of
-their levels and not a product. A variable is a finite set of values or a `Curve`; a gap that is
-linear in it needs only its two ends.
+their levels and not a product. A variable is a finite set of values, a `Curve` or a `Surface`; a gap that is
+linear in it needs only its two ends. Without a `Surface`, the minimum is exact.
 """
 
 import math
@@ -15,6 +15,7 @@ from scipy.cluster.hierarchy import DisjointSet
 
 from jaxordinal.errors import DataError
 from jaxordinal.validity.curves import Curve
+from jaxordinal.validity.surfaces import TOLERANCE, Surface
 
 MAX_CELLS = 2**22
 
@@ -24,7 +25,7 @@ class Term:
     """Some design columns, tabulated over their variables.
 
     `table` has an axis for each of `variables`, then one for `columns`. A curved variable comes
-    first, and takes two axes: its pieces and its polynomials' coefficients.
+    first, and takes two axes: its pieces and its polynomials' coefficients, or for a `Surface` one piece and its functions.
     """
 
     variables: tuple[int, ...]
@@ -37,25 +38,25 @@ class Lowest:
     """For each of m gaps, where the design adds least to it.
 
     Attributes:
-        places: for each variable, (m,) indices into its set, or values on its curve.
-        rows: (m, q), the design there.
-        unbounded: (m,). The gap falls for ever, and the place is only a far one.
+        places: for each variable, (m,) indices into its set or values on its curve, or (d, m) on its surface.
+        least: (m,), what the design adds there. If that is -inf, the place is only a far one.
+        doubt: (m,), by how much it may add less elsewhere.
     """
 
     places: list[np.ndarray]
-    rows: np.ndarray
-    unbounded: np.ndarray
+    least: np.ndarray
+    doubt: np.ndarray
 
 
 class AdditiveGap:
-    """Terms over variables. `axes` holds each variable's number of values, or its `Curve`.
+    """Terms over variables. `axes` holds each variable's number of values, its `Curve` or its `Surface`.
 
     Attributes:
         parts: (parts, q), which columns belong together. Different parts share no variable.
         cells: the size of the largest table that one gap needs.
     """
 
-    def __init__(self, axes: Sequence[int | Curve], terms: Sequence[Term], n_columns: int) -> None:
+    def __init__(self, axes: Sequence[int | Curve | Surface], terms: Sequence[Term], n_columns: int) -> None:
         self._axes, self._terms = axes, terms
         self._order, self.cells = self._elimination_order()
         linked = DisjointSet(range(len(axes)))
@@ -67,9 +68,10 @@ class AdditiveGap:
         for term, part in zip(terms, np.unique(owners, return_inverse=True)[1], strict=True):
             self.parts[part, term.columns] = True
 
-    def minimize(self, differences: np.ndarray) -> Lowest:
+    def minimize(self, differences: np.ndarray, tolerance: float = TOLERANCE) -> Lowest:
         """Minimise -row @ differences, for each column of `differences` (q, m)."""
         m = differences.shape[1]
+        doubt = np.zeros(m)
         tables = [(term.variables, -term.table @ differences[term.columns]) for term in self._terms]
         choices: list[tuple[int, tuple[int, ...], list[np.ndarray]]] = []
         for variable in self._order:
@@ -78,21 +80,26 @@ class AdditiveGap:
             rest = tuple(sorted({other for scope, _ in bucket for other in scope} - {variable}))
             axis = self._axes[variable]
             total: Any = sum(_aligned(scope, table, (variable, *rest)) for scope, table in bucket)
-            least, *choice = axis.minimize(total) if isinstance(axis, Curve) else (total.min(0), total.argmin(0))
+            if isinstance(axis, Surface):
+                least, bound, *choice = axis.minimize(total[0], tolerance)
+                doubt += np.subtract(least, bound, where=least > bound, out=np.zeros_like(least)).reshape(-1, m).max(0)
+            else:
+                least, *choice = axis.minimize(total) if isinstance(axis, Curve) else (total.min(0), total.argmin(0))
             tables.append((rest, least))
             choices.append((variable, rest, choice))
 
         picked: dict[int, list[np.ndarray]] = {}
         for variable, rest, choice in reversed(choices):
             picked[variable] = [part[(*(picked[other][0] for other in rest), np.arange(m))] for part in choice]
-        rows = np.zeros((m, self.parts.shape[1]))
+        places = [_place(axis, picked[variable]) for variable, axis in enumerate(self._axes)]
+        return Lowest(places, sum((table for _, table in tables), np.zeros(m)), doubt)
+
+    def rows(self, lowest: Lowest) -> np.ndarray:
+        """(m, q): the design at those places, if every variable is a finite set."""
+        rows = np.zeros((len(lowest.least), self.parts.shape[1]))
         for term in self._terms:
-            rows[:, term.columns] = self._row(term, picked)
-        places = [
-            axis.value(*picked[variable]) if isinstance(axis, Curve) else picked[variable][0]
-            for variable, axis in enumerate(self._axes)
-        ]
-        return Lowest(places, rows, np.isinf(sum((table for _, table in tables), np.zeros(m))))
+            rows[:, term.columns] = term.table[tuple(lowest.places[variable] for variable in term.variables)]
+        return rows
 
     def rays(self) -> np.ndarray:
         """(rays, q): unit directions in which the design runs to infinity, along which no gap may fall.
@@ -101,28 +108,19 @@ class AdditiveGap:
         """
         found = [np.zeros((0, self.parts.shape[1]))]
         for variable, axis in enumerate(self._axes):
-            if not isinstance(axis, Curve) or np.isfinite(axis.limits).all():
+            if isinstance(axis, int) or np.isfinite(axis.limits).all():
                 continue
             terms = [term for term in self._terms if variable in term.variables]
-            scope = tuple(dict.fromkeys(other for term in terms for other in term.variables))
+            scope = variable, *sorted({other for term in terms for other in term.variables} - {variable})
             units = np.eye(self.parts.shape[1])
             design: Any = sum(_aligned(term.variables, term.table @ units[term.columns], scope) for term in terms)
-            cells = design.reshape(*design.shape[:2], -1, len(units))
-            found += [axis.rays(cells[:, :, cell]) for cell in range(cells.shape[2])]
+            found.append(axis.rays(design.reshape(*design.shape[:2], -1, len(units))))
         return np.concatenate(found)
-
-    def _row(self, term: Term, picked: dict[int, list[np.ndarray]]) -> np.ndarray:
-        indices = [picked[variable][0] for variable in term.variables]
-        if not indices or not isinstance(self._axes[term.variables[0]], Curve):
-            return term.table[tuple(indices)]
-        coefficients = np.moveaxis(term.table, 1, -1)[tuple(indices)]
-        t = picked[term.variables[0]][1]
-        return np.polynomial.polynomial.polyval(t[:, None], np.moveaxis(coefficients, -1, 0), tensor=False)
 
     def _elimination_order(self) -> tuple[list[int], int]:
         """Curves first, while their terms are still polynomials; then whichever makes the smallest table."""
-        curved = [isinstance(axis, Curve) for axis in self._axes]
-        sizes = [len(axis.nodes) if isinstance(axis, Curve) else axis for axis in self._axes]
+        curved = [not isinstance(axis, int) for axis in self._axes]
+        sizes = [axis if isinstance(axis, int) else axis.size for axis in self._axes]
         scopes = {variable: {variable} for variable in range(len(sizes))}
         for term in self._terms:
             for variable in term.variables:
@@ -138,6 +136,12 @@ class AdditiveGap:
                 scopes[other] = (scopes[other] | neighbours) - {variable}
             order, largest = [*order, variable], max(largest, cells)
         return order, largest
+
+
+def _place(axis: int | Curve | Surface, choice: list[np.ndarray]) -> np.ndarray:
+    if isinstance(axis, Surface):
+        return np.array(choice)
+    return axis.value(*choice) if isinstance(axis, Curve) else choice[0]
 
 
 def check_cells(cells: int) -> None:

@@ -17,7 +17,8 @@ from jaxordinal.kernels.arrays import as_floats, check_parameters, check_shape, 
 from jaxordinal.kernels.cumulative import threshold_gaps
 from jaxordinal.kernels.probabilities import category_probs, cumulative_logits
 from jaxordinal.runtime.control import is_traced
-from jaxordinal.validity.domains import Box, Points, Polytope
+from jaxordinal.validity.domains import Box, Points, Polytope, check_bounds
+from jaxordinal.validity.proofs import Proof, prove
 
 
 class Certificate(NamedTuple):
@@ -41,18 +42,36 @@ class Certificate(NamedTuple):
 
 
 def certify(
-    thresholds: ArrayLike, slopes: ArrayLike, domain: Box | Points | Polytope, *, link: str = "logit"
-) -> Certificate:
+    thresholds: Any,
+    slopes: Any = None,
+    domain: Box | Points | Polytope | None = None,
+    *,
+    link: str = "logit",
+    max_cells: int = 200_000,
+    tolerance: float = np.inf,
+) -> Certificate | Proof:
     """Prove or refute that no cumulative curves cross on a domain.
 
-    Over a `Box` or `Points` it works under `jit` and `vmap`, and `min_gap` can be differentiated.
-    A `Polytope` is solved by linear programming, outside JAX. Outside a JAX transformation the
-    answer is worked out in float64, and returned as NumPy. `link` affects only `probabilities`.
+    `certify(thresholds, slopes, domain)` gives an exact `Certificate`. Over a `Box` or `Points` it works under `jit`
+    and `vmap`, and `min_gap` can be differentiated. A `Polytope` is solved by linear programming, outside JAX. Outside
+    a JAX transformation the answer is worked out in float64, and returned as NumPy.
+
+    `certify(function, box)` gives a `Proof`, by branch and bound. It takes a JAX function, or an Equinox or NNX
+    module, from one point (p,) to its cumulative logits (K - 1,). It is driven from Python.
+
+    Args:
+        link: it affects only `probabilities`.
+        max_cells: for a function, about how many cells to bound before giving up.
+        tolerance: for a function, go on until the smallest gap is known this closely. By default only its sign is.
 
     >>> certificate = certify([-2.0, 0.0], [[0.2, 0.8]], Box([0.0], [2.0]))
     >>> bool(certificate.valid), round(float(certificate.min_gap), 6), certificate.worst_point.tolist()
     (True, 0.8, [2.0])
+    >>> certify(lambda x: jnp.array([0.0, 1.5]) - jnp.tanh(x[0] * x[1]) * jnp.arange(2), Box([-3, -3], [3, 3])).valid
+    True
     """
+    if callable(thresholds):
+        return prove(thresholds, slopes if domain is None else domain, link, max_cells, tolerance)
     if not isinstance(domain, Box | Points | Polytope):
         raise DataError(f"certify takes a Box, Points or Polytope, not {type(domain).__name__}. A Grid is for sweep.")
     kernel: Any = {Box: _certify_box, Points: _certify_points, Polytope: _certify_polytope}[type(domain)]
@@ -83,15 +102,6 @@ def gap_coefficients(thresholds: Array, slopes: Array) -> tuple[Array, Array]:
 
 def _is_traced(tree: object) -> bool:
     return any(map(is_traced, jax.tree.leaves(tree)))
-
-
-def check_bounds(box: Box) -> None:
-    lower, upper = np.asarray(box.lower, float), np.asarray(box.upper, float)
-    if lower.shape and upper.shape and lower.shape != upper.shape:
-        raise DataError(f"The Box's bounds differ in shape: {lower.shape} and {upper.shape}.")
-    empty = ~(lower <= upper) | (lower == np.inf) | (upper == -np.inf)
-    if empty.any():
-        raise DataError(f"The Box's bounds are reversed or NaN in columns {np.flatnonzero(empty).tolist()}.")
 
 
 @partial(jax.jit, static_argnames="link")

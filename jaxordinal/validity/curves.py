@@ -7,8 +7,8 @@ import numpy as np
 from numpy.polynomial import polynomial
 
 _NOISE = 3e-14
-_FAR_DOWN = 1e4
-_LEVEL = 1e-11  # A tail is flat if its terms are below this, in logits over the observed range.
+FAR_DOWN = 1e4
+LEVEL = 1e-11  # A tail is flat if its terms are below this, in logits over the observed range.
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,10 @@ class Curve:
     def nodes(self) -> np.ndarray:
         return self.value(np.arange(len(self.centre))[:, None], self._stations).ravel()
 
+    @property
+    def size(self) -> int:
+        return len(self.nodes)
+
     def value(self, piece: np.ndarray, t: np.ndarray) -> np.ndarray:
         x = self.centre[piece] + self.radius[piece] * t
         low, high = self.edges[piece, 0], self.edges[piece, 1]
@@ -63,7 +67,10 @@ class Curve:
         return coefficients.reshape(*coefficients.shape[:2], *values.shape[1:])
 
     def rays(self, coefficients: np.ndarray) -> np.ndarray:
-        """The leading terms of the infinite tails of columns (pieces, degree + 1, q), as unit rows."""
+        """The leading terms of the infinite tails of columns (pieces, degree + 1, combinations, q), as unit rows."""
+        return np.concatenate([*map(self._rays_of_one, np.moveaxis(coefficients, 2, 0))])
+
+    def _rays_of_one(self, coefficients: np.ndarray) -> np.ndarray:
         tails = []
         for piece, end in zip(*np.nonzero(np.isinf(self.limits)), strict=True):
             signed = (coefficients[piece].T * (2.0 * end - 1) ** np.arange(self.degree + 1)).T[:0:-1]
@@ -86,7 +93,7 @@ def _minimize(coefficients: np.ndarray, limits: np.ndarray) -> tuple[np.ndarray,
     size = 1 + np.abs(coefficients[1:]).max(0)  # The constant may be huge, and cancel against the thresholds.
     if np.isinf(limits).any():
         higher = np.maximum.accumulate(np.abs(coefficients[::-1]), axis=0)[::-1]
-        coefficients = np.where(higher < _LEVEL * size, 0, coefficients)
+        coefficients = np.where(higher < LEVEL * size, 0, coefficients)
     degrees = np.arange(len(coefficients)).reshape(-1, *[1] * size.ndim)
     degree = np.where(coefficients != 0, degrees, 0).max(0)
     leading = np.take_along_axis(coefficients, degree[None], 0)[0]
@@ -108,7 +115,7 @@ def _witness(coefficients: np.ndarray, side: float) -> np.ndarray:
     t = side * 2.0 ** np.arange(3, 80, 3)[:, None]
     with np.errstate(over="ignore", invalid="ignore"):
         drop = -t * polynomial.polyval(t, coefficients[1:, None], tensor=False)
-    return t[(drop > _FAR_DOWN).argmax(0), 0]
+    return t[(drop > FAR_DOWN).argmax(0), 0]
 
 
 def _critical_points(coefficients: np.ndarray, degree: np.ndarray) -> np.ndarray:

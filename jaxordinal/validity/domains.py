@@ -20,6 +20,15 @@ class Box:
     upper: ArrayLike
 
 
+def check_bounds(box: Box) -> None:
+    lower, upper = np.asarray(box.lower, float), np.asarray(box.upper, float)
+    if lower.shape and upper.shape and lower.shape != upper.shape:
+        raise DataError(f"The Box's bounds differ in shape: {lower.shape} and {upper.shape}.")
+    empty = ~(lower <= upper) | (lower == np.inf) | (upper == -np.inf)
+    if empty.any():
+        raise DataError(f"The Box's bounds are reversed or NaN in columns {np.flatnonzero(empty).tolist()}.")
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Points:

@@ -1,127 +1,188 @@
 """A domain in user variables, compiled through the formula into a search for the smallest gap."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.cluster.hierarchy import DisjointSet
 
 from jaxordinal.frames.blueprint import Blueprint
 from jaxordinal.frames.domains.extents import Extent, Extents, varying_design
+from jaxordinal.frames.domains.linking import linked
+from jaxordinal.frames.domains.translation import Opaque
 from jaxordinal.frames.formula.polynomial_degree import degree_in
 from jaxordinal.frames.formula.variables import Variable
 from jaxordinal.validity.additive import AdditiveGap, Term, check_cells
 from jaxordinal.validity.curves import Curve
+from jaxordinal.validity.surfaces import TOLERANCE, Surface
 
 _SEARCH_POINTS = 2**16  # A term's searched variables share this many points.
+_TRIAL_POINTS = 2**7  # And its linked variables these, at which their translation is tried.
 _FINEST_SEARCH = 513
+_READING_ERROR = 1e-12  # Of a gap's terms. A spline's pieces are read off its values to within it.
 _ZOOMS = 3
 
 
 @dataclass(frozen=True)
 class Worst:
-    """For each of m gaps: the point, as codes and numbers (m,), and the fields of a `Lowest`."""
+    """For each of m gaps, where it is smallest.
+
+    Attributes:
+        point, rows: as codes and numbers (m,), and as the design (m, q).
+        unbounded: whether the gap falls for ever, so that the point is only a far one.
+        doubt: by how much the gap may be smaller elsewhere, leaving searched variables aside.
+    """
 
     point: dict[str, np.ndarray]
     rows: np.ndarray
     unbounded: np.ndarray
+    doubt: np.ndarray
 
 
 class GapDomain:
     """The cutpoint-specific terms over a domain.
 
+    A variable is *curved* unless its levels, or the two ends of its interval, suffice. Curved variables that share a
+    term are *linked*. A lone one is a `Curve` if its terms are piecewise polynomials. Any other linked set is a
+    `Surface`, unless its code cannot be translated. Then it is searched, on grids that close in on the lowest point.
+
     Attributes:
         searched: the variables for which the minimum is only searched for, not proven.
-        stretch: by how many times a variable's finite bounds magnify its terms, beyond the observed range.
+        bracketed: those of the surfaces.
+        stretch: by how many times each finite end of a polynomial's variable magnifies its terms, beyond the observed range.
     """
 
     def __init__(self, blueprint: Blueprint, extents: Extents, searched: frozenset[str] = frozenset()) -> None:
-        self._blueprint, self._extents = blueprint, extents
-        self._variables = blueprint.variables_of(blueprint.varying)
+        self._blueprint, self.extents = blueprint, extents
+        self._variables = {variable.name: variable for variable in blueprint.variables_of(blueprint.varying)}
         self._scopes = blueprint.scopes(blueprint.varying)
-        self.searched = searched
-        self.stretch: dict[str, float] = {}
-        while True:
-            self._axes = self._choose_axes()
-            nodes = {name: axis.nodes if isinstance(axis, Curve) else axis for name, axis in self._axes.items()}
-            terms = [self._with_polynomials(term) for term in tabulate(blueprint, nodes)]
-            if all(terms):
-                break
-        sizes = [axis if isinstance(axis, Curve) else len(axis) for axis in self._axes.values()]
-        self.gap = AdditiveGap(sizes, [term for term in terms if term], len(blueprint.varying.column_names))
+        self.searched, self.bracketed = searched, frozenset[str]()
+        self.stretch: dict[str, np.ndarray] = {}
+        while (gap := self._compile()) is None:
+            pass
+        self.gap: AdditiveGap = gap
 
     def __call__(self, differences: np.ndarray) -> np.ndarray:
         """The rows at which the gaps are smallest, which makes this a `Region` for a constrained fit."""
         return self.worst(differences).rows[:, None] * self.gap.parts
 
-    def worst(self, differences: np.ndarray, zooms: int = _ZOOMS) -> Worst:
+    def doubt(self, differences: np.ndarray) -> np.ndarray:
+        """By how much each gap must be above 0 where it is smallest, for a later check to prove that it is valid."""
+        return 2 * (self.worst(differences).doubt + len(self.bracketed) * TOLERANCE)
+
+    def worst(self, differences: np.ndarray, *, zooms: int = _ZOOMS, tolerance: float = TOLERANCE) -> Worst:
         """Where each gap is smallest, for slope differences (q, m)."""
-        lowest = self.gap.minimize(differences)
-        point = {
-            name: place if isinstance(axis, Curve) else axis[place]
-            for (name, axis), place in zip(self._axes.items(), lowest.places, strict=True)
-        }
-        rows = lowest.rows
-        if any(isinstance(axis, Curve) for axis in self._axes.values()):
-            # The formula itself has the last word, so that the answer is what predict would find.
-            rows = varying_design(self._blueprint, point, len(rows)).T
-        worst = Worst(point, rows, lowest.unbounded)
+        lowest = self.gap.minimize(differences, tolerance)
+        found = {}
+        for (names, axis), place in zip(self._axes.items(), lowest.places, strict=True):
+            values = axis[place] if isinstance(axis, np.ndarray) else place
+            found |= dict(zip(names, np.atleast_2d(values), strict=True))
+        point, doubt = {name: found[name] for name in self._variables}, lowest.doubt
+        if all(isinstance(axis, np.ndarray) for axis in self._axes.values()):
+            rows = self.gap.rows(lowest)
+        else:  # The formula itself has the last word, so that the answer is what predict would find.
+            rows = varying_design(self._blueprint, point, len(doubt)).T
+        if self.bracketed:
+            terms = rows * differences.T
+            doubt = doubt + np.maximum(-terms.sum(1) - lowest.least, 0) + _READING_ERROR * abs(terms).sum(1)
+        worst = Worst(point, rows, np.isinf(lowest.least), doubt)
         for pair in range(differences.shape[1] if self.searched and zooms else 0):
-            near = {name: _around(self._axes[name], point[name][pair]) for name in self.searched}
-            closer = GapDomain(self._blueprint, self._extents | near, self.searched)
-            found = closer.worst(differences[:, pair, None], zooms - 1)
-            if (found.rows[0] - worst.rows[pair]) @ differences[:, pair] > 0:
-                worst.rows[pair] = found.rows[0]
+            near = {name: _around(self._axes[name,], point[name][pair]) for name in self.searched}
+            closer = GapDomain(self._blueprint, self.extents | near, self.searched)
+            nearer = closer.worst(differences[:, pair, None], zooms=zooms - 1)
+            if (nearer.rows[0] - worst.rows[pair]) @ differences[:, pair] > 0:
+                worst.rows[pair] = nearer.rows[0]
                 for name, values in point.items():
-                    values[pair] = found.point[name][0]
+                    values[pair] = nearer.point[name][0]
         return worst
 
-    def _choose_axes(self) -> dict[str, Curve | np.ndarray]:
-        """For each variable, a `Curve` or the values that suffice, or else a grid to search."""
-        axes: dict[str, Curve | np.ndarray] = {}
-        for variable in self._variables:
-            name, extent = variable.name, self._extents[variable.name]
-            if not isinstance(extent, tuple) or extent[0] == extent[1]:
-                axes[name] = np.unique(extent)
-                continue
-            shapes = [
-                degree_in(term, name, self._blueprint.varying.context)
-                for term, scope in self._scopes.items()
-                if name in scope
-            ]
-            known = [shape for shape in shapes if shape is not None]
-            degree, has_knots = max((d for d, _ in known), default=1), any(knots for _, knots in known)
-            centre, width = sum(variable.bounds) / 2, variable.bounds[1] - variable.bounds[0] or 1
-            reach = max((abs(end - centre) / width for end in extent if np.isfinite(end)), default=1)
-            self.stretch[name] = min(reach, 1e20) ** min(degree, 12)
-            partners = {other for scope in self._scopes.values() if name in scope for other in scope}
-            if len(known) < len(shapes) or name in self.searched:
-                self.searched |= {name}
-            elif degree <= 1 and not has_knots and np.isfinite(extent).all():
-                axes[name] = np.array(extent)
-            elif any(isinstance(axes.get(other), Curve) for other in partners):
-                self.searched |= {name}
-            else:
-                knots = self._blueprint.varying.knots if has_knots else np.zeros(0)
-                axes[name] = Curve.over(extent, variable.bounds, knots, max(degree, 1))
-        crowd = max((len(self.searched.intersection(scope)) for scope in self._scopes.values()), default=1)
-        count = min(max(int(_SEARCH_POINTS ** (1 / max(crowd, 1))), 3), _FINEST_SEARCH)
-        return {
-            v.name: axes[v.name] if v.name in axes else search_grid(v, self._extents[v.name], count)
-            for v in self._variables
+    def _compile(self) -> AdditiveGap | None:
+        """None if some variables turn out to need a more general method, which the next attempt gives them."""
+        curves, linked_sets, nodes = self._choose_methods()
+        terms = dict(zip(self._scopes, tabulate(self._blueprint, nodes), strict=True))
+        order = list(nodes)
+        self._axes: dict[tuple[str, ...], Curve | Surface | np.ndarray] = {
+            (name,): curves.get(name, nodes[name]) for name in order if name not in self.bracketed
         }
-
-    def _with_polynomials(self, term: Term) -> Term | None:
-        """The term with a curve's values turned into coefficients. If they are none, that variable is searched."""
-        for position, number in enumerate(term.variables):
-            name = self._variables[number].name
-            if isinstance(curve := self._axes[name], Curve):
-                table = curve.coefficients(np.moveaxis(term.table, position, 0))
-                if table is None:
-                    self.searched |= {name}
+        tables = {term: tabulated.table for term, tabulated in terms.items()}
+        for name, curve in curves.items():
+            for term in self._terms_with([name]):
+                if (table := curve.coefficients(np.moveaxis(tables[term], self._scopes[term].index(name), 0))) is None:
+                    self.bracketed |= {name}
                     return None
-                return Term((number, *(other for other in term.variables if other != number)), term.columns, table)
-        return term
+                tables[term] = table
+        for names in linked_sets:
+            limits: dict = {name: self.extents[name] for name in names}
+            try:
+                surface, own = linked(self._blueprint, limits, nodes, {t: tables[t] for t in self._terms_with(names)})
+            except Opaque:
+                self.searched, self.bracketed = self.searched | set(names), self.bracketed - set(names)
+                return None
+            self._axes[names] = surface
+            tables |= {term: table[None] for term, table in own.items()}
+
+        numbers = {name: number for number, names in enumerate(self._axes) for name in names}
+
+        def variables(scope: Sequence[str]) -> tuple[int, ...]:
+            curved_first = sorted(scope, key=lambda name: name not in curves and name not in self.bracketed)
+            return tuple(dict.fromkeys(numbers[name] for name in curved_first))
+
+        return AdditiveGap(
+            [len(axis) if isinstance(axis, np.ndarray) else axis for axis in self._axes.values()],
+            [Term(variables(scope), terms[term].columns, tables[term]) for term, scope in self._scopes.items()],
+            len(self._blueprint.varying.column_names),
+        )
+
+    def _choose_methods(self) -> tuple[dict[str, Curve], list[tuple[str, ...]], dict[str, np.ndarray]]:
+        """The curves, the linked sets of the surfaces, and the values of every variable to evaluate the terms at."""
+        nodes, shapes = {}, {}
+        for name in self._variables:
+            extent = self.extents[name]
+            if not isinstance(extent, tuple) or extent[0] == extent[1]:
+                nodes[name] = np.unique(extent)
+            elif (shape := self._shape(name)) == (1, False) and np.isfinite(extent).all():
+                nodes[name] = np.array(extent)
+            else:
+                shapes[name] = shape
+        links = DisjointSet(shapes)
+        for curved in ([name for name in scope if name in shapes] for scope in self._scopes.values()):
+            for name in curved:
+                links.merge(curved[0], name)
+
+        curves, linked_sets = {}, []
+        for members in sorted(links.subsets(), key=min):
+            names = tuple(name for name in shapes if name in members)
+            crowd = max(len(members.intersection(scope)) for scope in self._scopes.values())
+            if members & self.searched:
+                self.searched |= members
+                count = min(max(int(_SEARCH_POINTS ** (1 / crowd)), 3), _FINEST_SEARCH)
+                nodes |= {name: search_grid(self._variables[name], self.extents[name], count) for name in names}
+            elif len(names) == 1 and (shape := shapes[name := names[0]]):
+                knots = self._blueprint.varying.knots if shape[1] else np.zeros(0)
+                curves[name] = Curve.over(self.extents[name], self._variables[name].bounds, knots, shape[0])  # type: ignore[arg-type]
+                nodes[name] = curves[name].nodes
+            else:
+                self.bracketed |= members
+                linked_sets.append(names)
+                count = max(int(_TRIAL_POINTS ** (1 / crowd)), 2)
+                nodes |= {name: _trial_grid(self._variables[name], self.extents[name], count) for name in names}
+        return curves, linked_sets, {name: nodes[name] for name in self._variables}
+
+    def _shape(self, name: str) -> tuple[int, bool] | None:
+        """The degree in a variable and whether there are knots, if its terms are piecewise polynomials."""
+        shapes = [degree_in(term, name, self._blueprint.varying.context) for term in self._terms_with([name])]
+        known = [shape for shape in shapes if shape is not None]
+        degree, (lower, upper) = max((d for d, _ in known), default=1), self._variables[name].bounds
+        reach = (np.array(self.extents[name]) - (lower + upper) / 2) * [-1, 1] / (upper - lower or 1)
+        if len(known) == len(shapes):
+            self.stretch[name] = np.where(np.isfinite(reach), np.clip(reach, 1, 1e20), 1) ** min(degree, 12)
+        if len(known) < len(shapes) or name in self.searched | self.bracketed:
+            return None
+        return max(degree, 1), any(knots for _, knots in known)
+
+    def _terms_with(self, names: Sequence[str]) -> list:
+        return [term for term, scope in self._scopes.items() if any(name in scope for name in names)]
 
 
 def tabulate(blueprint: Blueprint, nodes: Mapping[str, np.ndarray]) -> list[Term]:
@@ -156,8 +217,15 @@ def search_grid(variable: Variable, extent: Extent, count: int) -> np.ndarray:
     return np.array([lower, *(centre + width * np.sinh(np.linspace(first, last, count)[1:-1])), upper])
 
 
-def _around(grid: Curve | np.ndarray, value: float) -> tuple[float, float]:
+def _trial_grid(variable: Variable, extent: Extent, count: int) -> np.ndarray:
+    """As for a search, but with an infinite end replaced by one near the data, where nothing overflows."""
+    low, high = np.clip(variable.bounds, *extent)
+    width = np.ptp(variable.bounds) or 1
+    return search_grid(variable, tuple(np.where(np.isinf(extent), [low - width, high + width], extent)), count)
+
+
+def _around(grid: Curve | Surface | np.ndarray, value: float) -> tuple[float, float]:
     """The neighbours of a value in the grid of a searched variable."""
-    assert not isinstance(grid, Curve)
+    assert isinstance(grid, np.ndarray)
     at = int(np.searchsorted(grid, value))
     return float(grid[max(at - 1, 0)]), float(grid[min(at + 1, len(grid) - 1)])

@@ -12,16 +12,30 @@ from jaxordinal.frames.domains.gaps import GapDomain, search_grid
 _ROOT_POINTS = 257
 _ROOT_ZOOMS = 5
 _MAX_CUTS = 200
+_EDGE_DOUBT = 1e-9
 
 
 @dataclass(frozen=True)
 class Finding:
-    """The smallest gap, its pair, and its point as codes and numbers."""
+    """The smallest gap that was found, its pair, and its point as codes and numbers.
+
+    Attributes:
+        bound: no gap in the domain is smaller.
+        searched: the variables that were only searched, so that there is no bound.
+        is_exact: whether no variable needed the prover.
+    """
 
     gap: float
     pair: int
     point: dict[str, Any]
-    proven: bool
+    bound: float
+    searched: tuple[str, ...] = ()
+    is_exact: bool = True
+
+    @property
+    def seems_valid(self) -> bool:
+        """By a proof where one can be had, and else by the search."""
+        return self.bound >= 0 or (bool(self.searched) and self.gap >= 0)
 
 
 @dataclass(frozen=True)
@@ -39,12 +53,13 @@ class Gaps:
         gaps = np.where(worst.unbounded, -np.inf, self.at_zero - (worst.rows * self.differences.T).sum(1))
         pair = int(gaps.argmin())
         point = {name: values[pair] for name, values in worst.point.items()}
-        return Finding(self.unit * float(gaps[pair]), pair, point, not domain.searched)
+        bound = -np.inf if domain.searched else self.unit * float((gaps - worst.doubt).min())
+        return Finding(self.unit * float(gaps[pair]), pair, point, bound, tuple(sorted(domain.searched)), not domain.bracketed)
 
     def safe_levels(self, extents: Extents, name: str) -> np.ndarray:
         """The codes at which the model is valid whatever the other variables are."""
         codes = np.asarray(extents[name])
-        while codes.size and not (worst := self.smallest(extents | {name: codes})).gap >= 0:
+        while codes.size and not (worst := self.smallest(extents | {name: codes})).seems_valid:
             codes = codes[codes != worst.point[name]] if name in worst.point else codes[:0]
         return codes
 
@@ -59,9 +74,9 @@ class Gaps:
                 break
             lower, upper = interval = pending.pop()
             worst = self.smallest(extents | {name: interval})
-            if worst.gap >= 0:
+            if worst.seems_valid:
                 safe.append(interval)
-            elif name in worst.point:
+            elif worst.gap < 0 and name in worst.point:
                 below, above = self.crossing_around(worst, name, interval)
                 if below is not None:
                     pending.append((lower, below))
@@ -79,12 +94,12 @@ class Gaps:
         return self._first_valid(worst, name, below), self._first_valid(worst, name, above)
 
     def _first_valid(self, worst: Finding, name: str, path: np.ndarray) -> float | None:
-        found = None
+        found, doubt = None, 0.0 if worst.is_exact else _EDGE_DOUBT
         for _ in range(_ROOT_ZOOMS):
             values = {other: np.full(len(path), value) for other, value in worst.point.items()} | {name: path}
             terms = varying_design(self.blueprint, values, len(path)) * self.differences[:, worst.pair, None]
-            # This leaves a sliver of margin, so that predict accepts the ends of a safe range.
-            valid = self.at_zero[worst.pair] - terms.sum(0) >= 1e-13 * (1 + np.abs(terms).sum(0))
+            # This leaves a sliver of margin, so that predict accepts the ends of a safe range, and it can be proven.
+            valid = self.at_zero[worst.pair] - terms.sum(0) >= (1e-13 + doubt) * (1 + np.abs(terms).sum(0))
             if not valid.any():
                 break
             at = int(valid.argmax())

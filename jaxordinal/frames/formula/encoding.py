@@ -15,6 +15,7 @@ from jaxordinal.frames.formula.adapter import (
     Encoder,
     Factor,
     Term,
+    Units,
     Values,
     dummy_name,
     factors_of,
@@ -105,8 +106,8 @@ class Encoding:
             return Environment(self.context)
         return Environment(self.context, self.encoder.states, self.encoder.categories)
 
-    def columns(self, values: Values, n_rows: int) -> list[np.ndarray]:
-        encoded = self.encoder.columns(values, n_rows, self.context) if self.encoder else {}
+    def columns(self, values: Values, n_rows: int, units: Units | None = None) -> list[np.ndarray]:
+        encoded = self.encoder.columns(values, n_rows, self.context, units) if self.encoder else {}
         encoded |= {term: _plain_columns(term, values, n_rows) for term in self.names.keys() - encoded.keys()}
         encoded |= {term: list(compress(encoded[term], self.kept[term])) for term in self.kept.keys() & self.names}
         return [column for term in self.names for column in encoded[term]]

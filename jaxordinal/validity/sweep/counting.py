@@ -1,85 +1,158 @@
-"""Counting the invalid points of a grid on which every gap is a sum over the axes.
+"""Exact counts of the invalid points of linear models on a grid, which visit few of the points.
 
-There a gap is outer[a] + inner[b], so the b that make it negative are a prefix of `inner` in
-sorted order. With every prefix stored as a bit set, the invalid points of row a are the union of
-one prefix for each pair: an exact count that handles 32 points in an operation.
+A block on which no gap is negative, or one always is, counts whole. Elsewhere a gap is outer[a] + inner[b], so the b
+that make it negative are a prefix of `inner` in sorted order, whose length is the *rank* of row a. Where only one gap
+crosses a row, that is its count. Where several do, it is the size of the union of their prefixes, which bit sets give.
 """
 
-import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from jax.sharding import PartitionSpec
 
+from jaxordinal.runtime.compilation import compiled
+from jaxordinal.runtime.control import namespace
 from jaxordinal.runtime.devices import AXIS, Devices
-from jaxordinal.validity.sweep.tiles import halves
+from jaxordinal.runtime.threads import across_cores
+from jaxordinal.validity.sweep.sums import Sums, valid_stretches
+from jaxordinal.validity.sweep.tiles import Half
 
-_TABLE_WORDS = 2**25
+_MOST_SHARES = 2**22  # Numbers in the shares of one half.
+_SHARES_AT_ONCE = 2**18  # Of many models, so that they stay in the cache.
+_SHORTEST_CUT = 16  # Halving a shorter axis seldom decides a block.
+_HOST_POINTS = 2**26  # Fewer are counted before a device would have begun.
+_HOST_WIDTH = 2**9
+_TABLE_WORDS = 2**24
+
+Advance = Callable[[int], object]
 
 
-def count_invalid(
-    tables: Sequence[np.ndarray], first: int, advance: Callable[[int], object], devices: Devices
-) -> tuple[int, list[np.ndarray]]:
-    """Of this host's rows: the number of invalid points, and the indices of the `first` of them.
+def count_invalid(sums: Sums, pairs: int, advance: Advance, devices: Devices) -> np.ndarray:
+    """This host's part of each model's count. `sums` holds the models' gaps in turn."""
+    crosses, everywhere = (sums.at(sums.corners(sign)).reshape(-1, pairs) < 0 for sign in (1, -1))
+    counts = np.zeros(len(crosses), np.int64 if sums.size < 2**63 else object)
+    counts[everywhere.any(1)] = sums.size * (devices.host == 0)
+    crosses &= ~everywhere.any(1, keepdims=True)
+    models = np.flatnonzero(crosses.any(1))
+    advance((len(counts) - len(models)) * sums.size // devices.n_hosts)
 
-    Args:
-        tables: for each axis, its finite share (pairs, length) of every gap.
-    """
-    outer, inner = halves([table.shape[1] for table in tables])
-    leading, trailing = tables[: len(outer.shape)], tables[len(outer.shape) :]
+    def undecided(some: np.ndarray) -> Sums:
+        return sums.only((some[:, None] * pairs + np.arange(pairs))[crosses[some]])
+
+    if not _is_small(sums, pairs, devices):
+        for model in models:
+            counts[model] = _count_by_blocks(undecided(np.array([model])), advance, devices)
+        return counts
+    step = max(_SHARES_AT_ONCE // (_longest_shares(sums) * pairs), 1)
+    chunks = [models[start : start + step] for start in range(0, len(models), step)]
+
+    def count_chunks(numbers: Any) -> None:
+        for some in map(chunks.__getitem__, numbers):
+            counts[some] = _count_rows(undecided(some), np.cumsum([0, *crosses[some[:-1]].sum(1)]), devices)
+            advance(len(some) * sums.size // devices.n_hosts)
+
+    across_cores(count_chunks, len(chunks))
+    return counts
+
+
+def _is_line(sums: Sums) -> bool:
+    """Whether the inner half is one axis, which is so long that its shares are better left unmade."""
+    return len(sums.inner) == 1 and sums.size_of(sums.inner) > 2 * sums.size_of(sums.outer)
+
+
+def _longest_shares(sums: Sums) -> int:
+    return max(sums.size_of(sums.outer), 1 if _is_line(sums) else sums.size_of(sums.inner))
+
+
+def _is_small(sums: Sums, pairs: int, devices: Devices) -> bool:
+    """Whether a block that so many gaps cross is best counted without another cut."""
+    if _longest_shares(sums) * pairs > _MOST_SHARES and _longest_shares(sums) > 1:
+        return False
+    is_coarse = max(map(len, sums.axes)) < _SHORTEST_CUT
+    return pairs == 1 or _is_line(sums) or is_coarse or sums.size <= devices.tuning.counting_points
+
+
+def _count_by_blocks(sums: Sums, advance: Advance, devices: Devices) -> int:
+    total, blocks = 0, [sums]
+    while blocks:
+        block = blocks.pop()
+        block = block.only(block.at(block.corners()) < 0)
+        if (block.at(block.corners(-1)) < 0).any():
+            total += block.size * (devices.host == 0)
+        elif (pairs := len(block.at_zero)) and _is_small(block, pairs, devices):
+            total += int(_count_rows(block, np.zeros(1, int), devices)[0])
+        elif pairs:
+            # The halves stay alike in size, and the cut goes where the gaps vary most.
+            half = max(block.outer, block.inner, key=block.size_of)
+            axis = max(half, key=lambda at: (np.ptp(block.axes[at]) * abs(block.tilt[at]).sum(), len(block.axes[at])))
+            blocks += [block.with_axis(axis, values) for values in np.array_split(block.axes[axis], 2)]
+            continue
+        advance(block.size // devices.n_hosts)
+    return total
+
+
+def _count_rows(sums: Sums, starts: np.ndarray, devices: Devices) -> np.ndarray:
+    """For this host's rows, and the models whose gaps begin at `starts`."""
+    outer, width = sums.outer_shares()[:, devices.host :: devices.n_hosts], sums.size_of(sums.inner)
+    if _is_line(sums):
+        first, last = valid_stretches(outer, sums.tilt[sums.inner[0]], sums.axes[sums.inner[0]], starts)
+        return (width - (last - first)).sum(1)
+    inner, ends = sums.inner_shares(), np.append(starts[1:], len(outer))
+    wanted = -outer
+    alone = starts[ends - starts == 1]
+    wanted[alone] = np.sort(wanted[alone], axis=1)  # A search in order is several times as fast.
+    ranks = np.array([*map(np.searchsorted, np.sort(inner, axis=1), wanted)])
+    counts = ranks[starts].sum(1)
+    for model in np.flatnonzero(ends - starts > 1):
+        own = slice(starts[model], ends[model])
+        longest = ranks[own].max(0)
+        is_mixed = (ranks[own].sum(0) > longest) & (longest < width)
+        counts[model] = longest[~is_mixed].sum()
+        if is_mixed.any():
+            counts[model] += _count_unions(outer[own, is_mixed], inner[own], devices)
+    return counts
+
+
+def _count_unions(outer: np.ndarray, inner: np.ndarray, devices: Devices) -> int:
+    inner = inner[:, (inner + outer.min(1, keepdims=True) < 0).any(0)]
+    rows, columns = Half(outer.shape[1:]), Half(inner.shape[1:])
+    if rows.size * columns.size < _HOST_POINTS:
+        return sum(int(_union_size(outer, inner[:, at : at + _HOST_WIDTH])) for at in range(0, columns.size, _HOST_WIDTH))
     height, width = devices.tuning.counting_tile
-    while len(tables[0]) * width**2 // 32 > _TABLE_WORDS:
+    while len(outer) * width**2 // 64 > _TABLE_WORDS:
         width //= 2
-    height, width = outer.tile_length(height, devices), max(inner.tile_length(width), 32)
-
-    total, found = 0, list[np.ndarray]()
-    for rows, n_rows in outer.tiles(height, devices):
-        row_shares = _shares(leading, rows, n_rows)
-        with jax.enable_x64(True):
-            on_device, counts = (
-                devices.put(row_shares, PartitionSpec(None, AXIS)),
-                devices.put(np.zeros(height, np.int64)),
-            )
-            for columns, n_columns in inner.tiles(width):
-                counts = _count_tile(counts, on_device, _shares(trailing, columns, n_columns))
-                advance(n_rows * n_columns)
-            counts = np.asarray(counts)
-        total += int(counts.sum())
-        for row in np.flatnonzero(counts)[: max(first - len(found), 0)]:
-            for columns, n_columns in inner.tiles(inner.tile_length(2**16)):
-                if len(found) >= first:
-                    break
-                invalid = (row_shares[:, row, None] + _shares(trailing, columns, n_columns) < 0).any(0)
-                found += [np.append(rows[:, row], column) for column in columns.T[invalid][: first - len(found)]]
-    return total, found
+    height, width, total = rows.tile_length(height, devices), columns.tile_length(width), 0
+    with jax.enable_x64(True):
+        for top in range(0, rows.size, height):
+            on_device = devices.put(_tile(outer, top, height), PartitionSpec(None, AXIS))
+            sizes = [_device_union_size(on_device, _tile(inner, at, width)) for at in range(0, columns.size, width)]
+            total += int(sum(jax.device_get(sizes)))
+    return total
 
 
-def smallest_gaps(tables: Sequence[np.ndarray]) -> np.ndarray:
-    """Each pair's minimum, summed in the order of the count, so that the two agree on a tie."""
-    split = len(halves([table.shape[1] for table in tables])[0].shape)
-    least = [table.min(1) for table in tables]
-    return functools.reduce(np.add, least[:split]) + functools.reduce(np.add, least[split:])
+def _tile(shares: np.ndarray, start: int, length: int) -> np.ndarray:
+    part = shares[:, start : start + length]
+    return np.pad(part, ((0, 0), (0, length - part.shape[1])), constant_values=np.inf)  # Padding is never invalid.
 
 
-def _shares(tables: Sequence[np.ndarray], indices: np.ndarray, count: int) -> np.ndarray:
-    shares = functools.reduce(np.add, (table.take(at, axis=1) for table, at in zip(tables, indices, strict=True)))
-    shares[:, count:] = np.inf  # Padding is never invalid.
-    return shares
+def _union_size(outer: Any, inner: Any) -> Any:
+    """How many (a, b) have a gap below 0, for shares (pairs, a) and (pairs, b). NumPy or JAX."""
+    xp = namespace(outer)
+    columns = np.arange(inner.shape[1])
+    bits = np.zeros((len(columns) + 1, -(-len(columns) // 64)), np.uint64)
+    bits[columns, columns // 64] = np.uint64(1) << (columns % 64).astype(np.uint64)
+
+    def invalid(rows: Any, shares: Any) -> Any:
+        order = xp.argsort(shares)
+        prefixes = xp.cumsum(xp.take(bits, xp.append(len(columns), order), axis=0), axis=0)
+        return xp.take(prefixes, xp.searchsorted(shares[order], -rows), axis=0, mode="clip")
+
+    # Unrolled over the pairs, XLA fuses the look-ups into the count, and never stores them.
+    return xp.bitwise_count(reduce(operator.or_, map(invalid, outer, inner))).sum(1, dtype=xp.uint32).sum(dtype=int)
 
 
-@jax.jit
-def _count_tile(counts: Array, outer: Array, inner: Array) -> Array:
-    width = inner.shape[1]
-    order = jnp.argsort(inner, axis=1).astype(jnp.uint32)
-    words = jnp.arange(width // 32, dtype=jnp.uint32)[None, None]
-    bits = jnp.where(order[..., None] // 32 == words, jnp.uint32(1) << (order[..., None] % 32), 0)
-    prefixes = jnp.pad(jnp.cumsum(bits, axis=1), ((0, 0), (1, 0), (0, 0)))
-    ranks = jax.vmap(jnp.searchsorted)(jnp.take_along_axis(inner, order, axis=1), -outer)
-    # Unrolled over the pairs, the look-ups fuse into the count and are never stored.
-    chosen = (table.at[rank].get(mode="promise_in_bounds") for table, rank in zip(prefixes, ranks, strict=True))
-    invalid = functools.reduce(operator.or_, chosen)
-    return counts + jax.lax.population_count(invalid).sum(1, dtype=jnp.uint32).astype(counts.dtype)
+_device_union_size = compiled(_union_size, quick=False)

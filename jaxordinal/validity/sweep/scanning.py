@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from itertools import chain
 from typing import Any, NamedTuple
 
 import jax
@@ -14,12 +13,13 @@ from jax.extend.core import jaxprs_in_params
 from jax.tree_util import Partial
 
 from jaxordinal.errors import DataError
-from jaxordinal.kernels.arrays import as_floats, matmul
+from jaxordinal.kernels.arrays import matmul
 from jaxordinal.runtime.compilation import compiled
 from jaxordinal.runtime.devices import Devices, check_memory
 from jaxordinal.runtime.tuning import rounded_up
 from jaxordinal.validity.domains import Grid, Points
-from jaxordinal.validity.sweep.tiles import halves
+from jaxordinal.validity.proofs import gaps_of
+from jaxordinal.validity.sweep.tiles import Half, halves
 
 
 class PointSet:
@@ -35,8 +35,7 @@ class PointSet:
                 raise DataError(f"Points must have shape (n, p) with n > 0, not {self.axes[0].shape}.")
         else:
             raise DataError(f"sweep takes a Grid or Points, not {type(domain).__name__}. A Box is for certify.")
-        self.shape = tuple(len(axis) for axis in self.axes)
-        self.size, self.map_axes = math.prod(self.shape), map_axes
+        self.map_axes = map_axes
         self.dtype = np.result_type(np.float32, *self.axes)
         self.width = sum(axis[0].size for axis in self.axes)
         if map_axes and not (len(map_axes) == 2 and len(set(map_axes) & set(range(len(self.axes)))) == 2):
@@ -44,14 +43,18 @@ class PointSet:
         cells = math.prod(self.shape[axis] for axis in map_axes)
         check_memory(f"A map of {cells:,} cells", 8 * cells, "Use fewer values on its two axes.")
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(len(axis) for axis in self.axes)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
     def coordinates(self, indices: Any, start: int = 0) -> np.ndarray:
         """(n, columns) for the indices (axes, n) on the axes from `start`."""
         parts = [axis[index] for axis, index in zip(self.axes[start:], indices, strict=False)]
         return np.column_stack([np.zeros((indices.shape[1], 0), self.dtype), *parts]).astype(self.dtype)
-
-    def earliest(self, found: Sequence[Sequence[np.ndarray]], count: int) -> np.ndarray:
-        """The first points in row-major order, among those that each host found."""
-        return self.points(sorted(chain(*found), key=tuple)[:count])
 
     def points(self, found: Sequence[np.ndarray]) -> np.ndarray:
         return self.coordinates(np.array(found, int).reshape(len(found), len(self.axes)).T)
@@ -64,16 +67,51 @@ class Kernel(NamedTuple):
     bytes_in_point: int
 
 
-def scan_share(kernel: Kernel, scanned: PointSet, first: int, advance: Callable[[int], object]) -> Any:
-    """Of this host's points: how many are invalid, the `first` of those, the worst, and the map.
+class Scan(NamedTuple):
+    """Of some points: how many are invalid, the indices of the first of those, the worst, and the map.
 
-    Only summaries of a tile leave the device.
+    `worst` holds the gap, the indices and the pair.
     """
-    (outer, inner), devices = halves(scanned.shape), scanned.devices
+
+    n_invalid: int
+    found: list[np.ndarray]
+    worst: tuple[float, np.ndarray, int] | None
+    gap_map: np.ndarray | None
+
+    def joined(self, other: "Scan", first: int) -> "Scan":
+        worsts = filter(None, (self.worst, other.worst))
+        return Scan(
+            self.n_invalid + other.n_invalid,
+            sorted([*self.found, *other.found], key=tuple)[:first],
+            min(worsts, key=lambda worst: (not np.isnan(worst[0]), worst[0], *worst[1]), default=None),
+            None if self.gap_map is None or other.gap_map is None else np.minimum(self.gap_map, other.gap_map),
+        )
+
+    def moved(self, start: np.ndarray) -> "Scan":
+        """From the indices of a block to those of its grid."""
+        worst = self.worst and (self.worst[0], self.worst[1] + start, self.worst[2])
+        return self._replace(found=[place + start for place in self.found], worst=worst)
+
+
+def _tile_shape(kernel: Kernel, shape: tuple[int, ...], devices: Devices) -> tuple[int, int]:
+    outer, inner = halves(shape)
     affordable = 2 ** max(devices.tuning.budget // kernel.bytes_in_point, 1).bit_length() // 2
     budget = min(devices.tuning.sweep_points, affordable)
     width = inner.tile_length(max(budget // outer.tile_length(2**8), 1), devices)
-    height = outer.tile_length(budget * devices.count // width)
+    return outer.tile_length(budget * devices.count // width), width
+
+
+def scan_share(
+    kernel: Kernel, scanned: PointSet, first: int, advance: Callable[[int], object], whole: tuple[int, ...] = ()
+) -> Scan:
+    """Of this host's points. Only summaries of a tile leave the device.
+
+    Args:
+        whole: for a block, the shape of the largest, whose compiled program it then shares.
+    """
+    whole, devices = whole or scanned.shape, scanned.devices
+    split, (height, width) = len(halves(whole)[0].shape), _tile_shape(kernel, whole, devices)
+    outer, inner = Half(scanned.shape[:split]), Half(scanned.shape[split:])
     gap_map = np.full([scanned.shape[axis] for axis in scanned.map_axes], np.inf) if scanned.map_axes else None
     n_invalid, found, worst = 0, list[np.ndarray](), None
 
@@ -96,7 +134,7 @@ def scan_share(kernel: Kernel, scanned: PointSet, first: int, advance: Callable[
                 _lower_map(gap_map, scanned.map_axes, gaps, rows, columns)
             advance(n_rows * n_columns)
         found += candidates
-    return n_invalid, found, worst, gap_map
+    return Scan(n_invalid, found, worst, gap_map)
 
 
 def _lower_map(gap_map: np.ndarray, axes: tuple[int, ...], gaps: Array, rows: np.ndarray, columns: np.ndarray) -> None:
@@ -136,20 +174,19 @@ def function_kernel(function: Callable[[Array], Array], scanned: PointSet) -> Ke
     # A module's plain numbers are its settings, while those of a `Partial` are its arguments.
     traced = jax.Array | np.ndarray | np.generic | (float | int if isinstance(function, Partial) else jax.Array)
     settings = tuple(None if isinstance(leaf, traced) else leaf for leaf in leaves)
-    evaluate: Callable[..., Any]
     if jax.tree_util.treedef_is_leaf(layout) or not all(isinstance(leaf, Hashable) for leaf in settings):
-        evaluate = jax.jit(partial(_tile, partial(_gaps_of, function)))
-    else:
-        arrays = jax.device_put([leaf if isinstance(leaf, traced) else None for leaf in leaves])
-        evaluate = partial(_pytree_tile, layout, settings, arrays)
-    return Kernel(evaluate, _bytes_in_point(partial(_gaps_of, function), scanned))
+        size = _bytes_in_point(lambda point, _: gaps_of(function, point), None, scanned)
+        return Kernel(jax.jit(partial(_tile, partial(gaps_of, function))), size)
+    arrays = jax.device_put([leaf if isinstance(leaf, traced) else None for leaf in leaves])
+    size = _bytes_in_point(lambda point, own: gaps_of(_rebuilt(layout, settings, own), point), arrays, scanned)
+    return Kernel(partial(_pytree_tile, layout, settings, arrays), size)
 
 
 def affine_kernel(at_zero: np.ndarray, tilt: np.ndarray) -> Kernel:
     return Kernel(partial(_affine_tile, at_zero, tilt), 16 * sum(tilt.shape))
 
 
-def _bytes_in_point(gaps_at: Callable[[Array], Array], scanned: PointSet) -> int:
+def _bytes_in_point(gaps_at: Callable[[Array, Any], Array], arrays: Any, scanned: PointSet) -> int:
     """The size of every array that a further point makes a function compute, as if none were ever freed."""
 
     def size(jaxpr: Any) -> int:
@@ -161,7 +198,7 @@ def _bytes_in_point(gaps_at: Callable[[Array], Array], scanned: PointSet) -> int
 
     dtype = jax.dtypes.canonicalize_dtype(scanned.dtype)
     points = (jax.ShapeDtypeStruct((count, scanned.width), dtype) for count in (2, 3))
-    two, three = (size(jax.make_jaxpr(jax.vmap(gaps_at))(some).jaxpr) for some in points)
+    two, three = (size(jax.make_jaxpr(jax.vmap(gaps_at, (0, None)))(some, arrays).jaxpr) for some in points)
     return three - two + 2 * scanned.width * scanned.dtype.itemsize
 
 
@@ -180,19 +217,13 @@ def _tile(
     return gaps, (_is_invalid(gaps, n_rows, n_columns).sum(), gaps[row, column], row, column, pair)
 
 
-def _gaps_of(function: Callable[[Array], Array], point: Array) -> Array:
-    (eta,) = as_floats(function(point))
-    if eta.ndim != 1 or len(eta) < 2:
-        raise DataError(f"The function must give one point's K - 1 >= 2 cumulative logits, not shape {eta.shape}.")
-    return jnp.diff(eta)
+def _rebuilt(layout: Any, settings: Any, arrays: Any) -> Callable[[Array], Array]:
+    return layout.unflatten(setting if array is None else array for setting, array in zip(settings, arrays, strict=True))
 
 
 @partial(compiled, static_argnums=(0, 1))
 def _pytree_tile(layout: Any, settings: Any, arrays: Any, *tile: Array) -> tuple[Array, tuple[Array, ...]]:
-    function = layout.unflatten(
-        setting if array is None else array for setting, array in zip(settings, arrays, strict=True)
-    )
-    return _tile(partial(_gaps_of, function), *tile)
+    return _tile(partial(gaps_of, _rebuilt(layout, settings, arrays)), *tile)
 
 
 @compiled

@@ -51,7 +51,7 @@ from jaxordinal.frames.formula.adapter.built_in import (
     learned_state,
     spline_columns,
 )
-from jaxordinal.frames.formula.adapter.encoder import INTERCEPT_NAME, Encoder, dummy_name
+from jaxordinal.frames.formula.adapter.encoder import INTERCEPT_NAME, Encoder, Units, dummy_name
 from jaxordinal.frames.formula.adapter.evaluation import (
     UnlearnedCall,
     Values,
@@ -79,6 +79,7 @@ __all__ = [
     "FormulaSyntaxError",
     "Term",
     "Token",
+    "Units",
     "UnlearnedCall",
     "Values",
     "dummy_name",

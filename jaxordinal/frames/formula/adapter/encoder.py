@@ -27,6 +27,8 @@ from jaxordinal.frames.tables.labels import distinct, positions
 from jaxordinal.model.coding import MOST_DENSE_DUMMIES, CodedColumn
 
 Columns = dict[Term, list[np.ndarray]]
+Units = Mapping[str, np.ndarray]
+"""Stand-ins (n, c) for some factors: each row is 1 at one of the factor's columns or levels, and else 0."""
 INTERCEPT_NAME = "Intercept"
 
 
@@ -78,18 +80,18 @@ class Encoder:
         """The encoder of some of the terms, each still coded as it was among all of them."""
         return self if len(terms) == len(self.terms) else replace(self, _spec=self._spec.subset(SimpleFormula(terms)))
 
-    def columns(self, values: Values, n_rows: int, context: Mapping[str, Any]) -> Columns:
-        _, columns = self._materialize(values, n_rows, context)
+    def columns(self, values: Values, n_rows: int, context: Mapping[str, Any], units: Units | None = None) -> Columns:
+        _, columns = self._materialize(values, n_rows, context, units)
         return columns
 
-    def _materialize(self, values: Values, n_rows: int, context: Mapping[str, Any]) -> tuple["Encoder", Columns]:
+    def _materialize(self, values: Values, n_rows: int, context: Mapping[str, Any], units: Units | None = None) -> tuple["Encoder", Columns]:
         """The encoder with all that these rows taught it, and each term's columns."""
         used = {name for factor in factors_of(self.terms) for name in names_in(expression(factor))}
         variables = {name: read_only(values[name]) for name in used & values.keys()}
         frame, states = pd.DataFrame(variables, pd.RangeIndex(n_rows), copy=False), dict(self.states)
         try:
             with np.errstate(all="ignore"):  # The caller names the rows that are not finite.
-                materializer = _Materializer(frame, {**BUILT_IN, **context}, self._spec, states)
+                materializer = _Materializer(frame, {**BUILT_IN, **context}, self._spec, states, units or {})
                 matrix: Any = materializer.get_model_matrix(self._spec)
             columns = {name: _as_column(column) for name, column in matrix.__wrapped__.items()}
         except (FormulaicError, ValueError, TypeError, MemoryError) as error:
@@ -107,9 +109,10 @@ class Encoder:
 class _Materializer(PandasMaterializer):
     """It overrides formulaic's private steps that run code, and that evaluate, encode, multiply and join factors."""
 
-    def __init__(self, frame: pd.DataFrame, context: dict[str, Any], spec: ModelSpec, states: States) -> None:
+    def __init__(self, frame: pd.DataFrame, context: dict[str, Any], spec: ModelSpec, states: States, units: Units) -> None:
         super().__init__(frame, context)
         self._spec, self._states, self._width, self._dense_width = spec, states, 0, 0
+        self._units = units
         self.levels_taken: dict[str, pd.Index] = {}
 
     @PandasMaterializer.override
@@ -141,6 +144,11 @@ class _Materializer(PandasMaterializer):
     @PandasMaterializer.override
     def _encode_evaled_factor(self, factor: Any, spec: ModelSpec, drop_rows: Any, reduced_rank: bool = False) -> Named:
         """formulaic encodes one row of each level. If that gives dummies, the real rows get only their codes."""
+        if (units := self._units.get(factor.expr)) is not None:
+            if (known := _known_levels(spec, factor.expr)) is None:
+                names = super()._encode_evaled_factor(factor, spec, drop_rows, reduced_rank)
+                return dict(zip(names, units.T[-len(names) :], strict=False))  # Only the first can have been dropped.
+            factor = replace(factor, values=FactorValues(pd.Series(known)[units.argmax(1)], metadata=factor.metadata))
         if factor.metadata.kind is not Factor.Kind.CATEGORICAL or factor.metadata.encoded or not self.nrows:
             return super()._encode_evaled_factor(factor, spec, drop_rows, reduced_rank)
         levels, distinct_values = pd.factorize(pd.Series(factor.values.__wrapped__), use_na_sentinel=False)

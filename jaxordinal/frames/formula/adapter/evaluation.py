@@ -78,10 +78,10 @@ class Runner:
         return result
 
 
-def evaluate(node: ast.expr, values: Values, context: Mapping[str, Any]) -> Any:
-    """The value of some code on these rows, from which its transforms learn afresh."""
+def evaluate(node: ast.expr, values: Values, context: Mapping[str, Any], states: States | None = None) -> Any:
+    """The value of some code on these rows, from which any transform that has no state learns afresh."""
     with np.errstate(all="ignore"):
-        return Runner(_names(node, values, context), {}).run(node)
+        return Runner(_names(node, values, context), dict(states or {})).run(node)
 
 
 def first_unlearned(node: ast.expr, values: Values, context: Mapping[str, Any], states: States) -> UnlearnedCall | None:

@@ -1,0 +1,1 @@
+"""Sound bounds on a JAX function over a cell, by affine arithmetic."""
