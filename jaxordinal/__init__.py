@@ -18,8 +18,8 @@ from jaxordinal.kernels.probabilities import category_probs, cumulative_logits, 
 from jaxordinal.kernels.sampling import sample
 from jaxordinal.model.penalty import Ridge
 from jaxordinal.validity.certificates import Certificate, certify
-from jaxordinal.validity.proofs import Proof
 from jaxordinal.validity.domains import Box, Grid, Points, Polytope
+from jaxordinal.validity.proofs import Proof
 from jaxordinal.validity.sweep.sweep import Sweep, sweep
 
 if TYPE_CHECKING:

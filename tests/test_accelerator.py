@@ -24,7 +24,7 @@ PROGRAMS = [
     (resident, "_large_step_in_place"),
     (prediction, "_probabilities"),
     (prediction, "_crossed_pairs"),
-    (scanning, "_function_tile"),
+    (scanning, "_pytree_tile"),
     (scanning, "_least_by_codes"),
     (scanning, "_first_invalid"),
 ]
@@ -176,13 +176,13 @@ def wide_network(width):
 
 def test_a_sweep_of_a_wide_network_keeps_to_the_budget(use, calls, monkeypatch):
     use(tuning.ACCELERATOR)
-    evaluate = scanning._function_tile
+    evaluate = scanning._pytree_tile
 
     def first_tile_only(*given):
         evaluate(*given)
         raise StopIteration
 
-    monkeypatch.setattr(scanning, "_function_tile", first_tile_only)
+    monkeypatch.setattr(scanning, "_pytree_tile", first_tile_only)
     with pytest.raises(StopIteration):
         jo.sweep(wide_network(1024), jo.Grid(*[np.linspace(-1, 1, 100, dtype="float32")] * 4))
     calls.assert_within(tuning.ACCELERATOR.budget)
@@ -237,7 +237,7 @@ def test_running_out_of_memory_is_an_error_with_a_remedy(monkeypatch):
     fit = jo.fit("y ~ x", data)
     monkeypatch.setattr(resident, "_small_step", exhausting)
     monkeypatch.setattr(prediction, "_probabilities", exhausting)
-    monkeypatch.setattr(scanning, "_function_tile", exhausting)
+    monkeypatch.setattr(scanning, "_pytree_tile", exhausting)
     for job in (lambda: jo.fit("y ~ x", data), fit.predict, lambda: jo.sweep(wide_network(4), jo.Grid(*[[0.0]] * 4))):
         with pytest.raises(jo.OrdinalError, match=r"ran out of memory.*mesh="):
             job()

@@ -107,7 +107,7 @@ def test_three_crossed_factors_and_a_factor_nested_in_all(data, pair_cost, monke
     data["cell"] = data.groupby(["g", "h", "part"]).ngroup()
     latent = sum(np.cos(2.0 * data[name]) * 1.5 for name in ("cell", "g", "h", "part"))
     data["y"] = np.digitize(latent + rng.logistic(size=len(data)), [-1, 2])
-    fit = jo.fit("y ~ x + z + (1 | part) + (1 | cell) + (1 | h) + (1 | g)", data)
+    fit = jo.fit("y ~ x + z + (1 | part) + (1 | cell) + (1 | h) + (1 | g)", data, quadrature=1)
     dense = Dense(fit, data, {})
     assert fit.loglik == pytest.approx(dense.laplace(dense.params)[0], abs=1e-6)
     assert_allclose(oracle.gradient(lambda params: dense.laplace(params)[0], dense.params, 1e-3), 0, atol=1e-3)

@@ -45,7 +45,7 @@ def test_memory_is_worked_out_before_it_is_allocated(monkeypatch):
     data = simulated(0, n=20_000, groups=200)
     fit = jo.fit("z ~ x", data[:2000])
     monkeypatch.setattr("os.sysconf", lambda name: 4096, raising=False)  # a machine of 17 MB
-    for job in (lambda: jo.fit("y ~ C(g)", data), fit.predict, lambda: fit.cov):
+    for job in (lambda: jo.fit("y ~ C(g, Sum)", data), fit.predict, lambda: fit.cov):
         with pytest.raises(jo.DataError, match="would take"):
             job()
 
@@ -79,7 +79,7 @@ def test_a_containers_limit_counts_as_the_machines(tmp_path, monkeypatch, member
     assert limit == 17_000_000
     monkeypatch.setattr(devices, "container_limit", lambda: limit)
     with pytest.raises(jo.DataError, match="would take"):
-        jo.fit("y ~ C(g + 0)", simulated(0, n=20_000, groups=200))
+        jo.fit("y ~ C(g + 0, Sum)", simulated(0, n=20_000, groups=200))
 
 
 @pytest.fixture

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from jaxordinal.api.regions import compile_domain
-from jaxordinal.fitting.constraints import ValidOn
 from jaxordinal.errors import DataError, listing
 from jaxordinal.fitting.aliasing import Aliases
+from jaxordinal.fitting.constraints import ValidOn
 from jaxordinal.fitting.task import Task, model_of
 from jaxordinal.frames.blueprint import Blueprint
 from jaxordinal.frames.formula.syntax import expand_dot, parse, removed_factors

@@ -16,13 +16,14 @@ from jaxordinal.kernels.slots import look_up
 from jaxordinal.kernels.tails import log1mexp
 
 _FEW_CUTPOINTS = 10  # Up to here, masked sums beat a scatter.
+_MOST_SUMMED = 2**21  # Rows. Over more, XLA's plain sum loses digits in float32.
 _MANY_ROWS = 8192  # From here, a chain of selections beats a gather.
 
 
 def with_shared_location(link: Link, thresholds: Array, location: Array, log_scale: Array | None, y: Array) -> Array:
     """For locations and scales of the shape of `y`. A code that is out of range must be K."""
     y = jnp.where((threshold_gaps(thresholds) >= 0).all(), y, len(thresholds) + 1)
-    if log_scale is None and len(thresholds) <= _FEW_CUTPOINTS:
+    if log_scale is None and len(thresholds) <= _FEW_CUTPOINTS and _can_be_summed(y, location.dtype):
         return _of_few_levels(link, thresholds, location, y)
     below, above, barrier = _barred(*_ends_of_rows(thresholds, y))
     if log_scale is None:
@@ -106,6 +107,10 @@ def _from_levels(thresholds: Array, y: Array) -> list[Array]:
     tables = below, above, barrier, *jax.jvp(log1mexp, (widths,), (jnp.ones_like(widths),))
     tables = jax.lax.optimization_barrier(tables)  # XLA would otherwise work them out again for each row.
     return [look_up(table, y) if _are_few(y) else _selected(table, y) for table in tables]
+
+
+def _can_be_summed(y: Array, dtype: Any) -> bool:
+    return dtype == jnp.float64 or (isinstance(y.size, int) and y.size <= _MOST_SUMMED)
 
 
 def _are_few(y: Array) -> bool:

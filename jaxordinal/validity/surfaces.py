@@ -116,7 +116,9 @@ class Surface:
         """The first point that is far down, or else the lowest."""
         with np.errstate(over="ignore"):
             points = np.vstack([start, np.nan_to_num(start + np.outer(_DISTANCES, outward * self._scale))])
-        values = self._bounds.examine(points, points, *(np.tile(a, (len(points), 1)) for a in (weights, settings))).value
+        values = self._bounds.examine(
+            points, points, *(np.tile(a, (len(points), 1)) for a in (weights, settings))
+        ).value
         return points[np.where(np.isfinite(values), np.maximum(values, values[0] - FAR_DOWN), np.inf).argmin()]
 
 

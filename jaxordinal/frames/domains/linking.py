@@ -40,7 +40,9 @@ def linked(
     encoding, scopes = blueprint.varying, blueprint.scopes(blueprint.varying)
     translator = Translator(list(limits), blueprint.variables, encoding.environment)
     factors = {
-        term: {f.expr: translator.factor(f.expr, expression(f)) for f in term.factors if translator.moves(expression(f))}
+        term: {
+            f.expr: translator.factor(f.expr, expression(f)) for f in term.factors if translator.moves(expression(f))
+        }
         for term in sampled
     }
 

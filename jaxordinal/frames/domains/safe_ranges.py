@@ -54,7 +54,9 @@ class Gaps:
         pair = int(gaps.argmin())
         point = {name: values[pair] for name, values in worst.point.items()}
         bound = -np.inf if domain.searched else self.unit * float((gaps - worst.doubt).min())
-        return Finding(self.unit * float(gaps[pair]), pair, point, bound, tuple(sorted(domain.searched)), not domain.bracketed)
+        return Finding(
+            self.unit * float(gaps[pair]), pair, point, bound, tuple(sorted(domain.searched)), not domain.bracketed
+        )
 
     def safe_levels(self, extents: Extents, name: str) -> np.ndarray:
         """The codes at which the model is valid whatever the other variables are."""

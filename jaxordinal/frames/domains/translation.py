@@ -139,7 +139,9 @@ class Translator:
         owner, _, attribute = name.partition(".")
         if owner not in self._environment.context:
             return attribute if owner == "np" else name
-        found = reduce(lambda found, part: getattr(found, part, None), name.split(".")[1:], self._environment.context[owner])
+        found = reduce(
+            lambda found, part: getattr(found, part, None), name.split(".")[1:], self._environment.context[owner]
+        )
         plain = getattr(found, "__name__", "")
         return plain if isinstance(plain, str) and getattr(np, plain, None) is found else ""
 

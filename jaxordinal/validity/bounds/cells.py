@@ -52,7 +52,7 @@ class CellBounds:
             for start in range(0, count, self.batch):
                 rows = np.minimum(np.arange(start, start + self.batch), count - 1)
                 batch = jax.tree.map(lambda part, rows=rows: part[rows], cells)
-                parts.append(kernel(self._program, self._constants, *batch))
+                parts.append(kernel(self._program, self._constants, np.False_, *batch))
         return [np.concatenate(field)[:count] for field in zip(*parts, strict=True)]
 
 
@@ -61,7 +61,7 @@ def _largest_array(program: Program, shape: tuple[int, ...], given: tuple[jax.Sh
     """Among those that depend on the cell."""
     with jax.enable_x64(True):
         corner = jax.ShapeDtypeStruct(shape, float)
-        body = jax.make_jaxpr(partial(enclose, program))(corner, corner, given).jaxpr
+        body = jax.make_jaxpr(partial(enclose, program))(corner, corner, given, False).jaxpr
     varying = set(body.invars[:2])
     for equation in body.eqns:
         if any(not hasattr(atom, "val") and atom in varying for atom in equation.invars):
@@ -70,10 +70,10 @@ def _largest_array(program: Program, shape: tuple[int, ...], given: tuple[jax.Sh
 
 
 @partial(compiled, static_argnums=0)
-def _examine(program: Program, constants: Sequence[Any], *cells: Any) -> tuple[Array, ...]:
+def _examine(program: Program, constants: Sequence[Any], never: Array, *cells: Any) -> tuple[Array, ...]:
     def of_cell(lower: Array, upper: Array, own: Sequence[Array]) -> tuple[Array, ...]:
         given = [*own, *constants]
-        result, influence = enclose(program, lower, upper, given)
+        result, influence = enclose(program, lower, upper, given, never)
         # The centre finds a minimum inside the cell, and the corner to which the lowest bound falls one on its edge.
         tilt = result.generators[: len(lower), jnp.argmin(result.lower)]
         points = jnp.stack([lower / 2 + upper / 2, jnp.where(tilt < 0, upper, lower)])
@@ -85,9 +85,9 @@ def _examine(program: Program, constants: Sequence[Any], *cells: Any) -> tuple[A
 
 
 @partial(compiled, static_argnums=0)
-def _span(program: Program, constants: Sequence[Any], *cells: Any) -> tuple[Array, ...]:
+def _span(program: Program, constants: Sequence[Any], never: Array, *cells: Any) -> tuple[Array, ...]:
     def of_cell(lower: Array, upper: Array, _: Any) -> tuple[Array, ...]:
-        result = enclose(program, lower, upper, constants, as_computed=True).result
+        result = enclose(program, lower, upper, constants, never, as_computed=True).result
         return least(result.lower), least(result.upper)
 
     return jax.vmap(of_cell)(*cells)

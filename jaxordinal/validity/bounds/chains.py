@@ -17,21 +17,22 @@ _PIECES = 8
 class Chain(NamedTuple):
     """A function of `base`, as an enclosure (pieces, ...) on each piece, whose one symbol is the place in that piece.
 
-    `identity` is the same for `base` itself, and `curved` says whether any step was not linear.
+    `identity` is the same for `base` itself, and `whole` is the function's own enclosure, for as long as every step was linear.
     """
 
     base: Enclosure
     identity: Enclosure
     pieces: Enclosure
-    curved: bool = False
+    whole: Enclosure | None
 
     @classmethod
     def on(cls, base: Enclosure) -> "Chain":
-        inner = (base.lower + share * (base.upper - base.lower) for share in np.arange(1, _PIECES) / _PIECES)
-        edges = jnp.stack([base.lower, *(jnp.minimum(edge, base.upper) for edge in inner), base.upper])
+        shares = np.linspace(0, 1, _PIECES + 1).reshape(-1, *[1] * base.centre.ndim)
+        inner = jnp.minimum(base.lower + shares * (base.upper - base.lower), base.upper)
+        edges = jnp.where(shares == 0, base.lower, jnp.where(shares == 1, base.upper, inner))
         plain = between(edges[:-1], edges[1:])
         identity = plain._replace(generators=plain.radius[None], radius=jnp.zeros_like(plain.radius))
-        return cls(base, identity, identity)
+        return cls(base, identity, identity, base)
 
     def joined(self) -> Enclosure:
         """In terms of the symbols of `base`."""

@@ -36,14 +36,21 @@ def smooth(function: Callable[[Array], Array], turns: Any, value: Enclosure, *, 
     Their extremes then lie at the turns and the ends. Over a width w, a function whose slope varies by s stays
     within w s / 4 of its secant.
     """
-    points = [value.lower, value.upper, *(jnp.clip(turn, value.lower, value.upper) for turn in turns)]
-    heights, slopes = zip(*(jax.jvp(function, (x,), (jnp.ones_like(x),)) for x in points), strict=True)
+    heights, slopes = zip(*(_with_slope(function, x) for x in (value.lower, value.upper)), strict=True)
+    for turn in turns:
+        is_inside, (height, slope) = (value.lower < turn) & (turn < value.upper), _with_slope(function, turn)
+        heights += (jnp.where(is_inside, height, heights[0]),)
+        slopes += (jnp.where(is_inside, slope, slopes[0]),)
     width, unit = value.upper - value.lower, _FUNCTION_UNITS * unit
     lower, upper = least(heights), greatest(heights)
     bend = width * (greatest(slopes) - least(slopes)) / 4 + unit * (abs(lower) + abs(upper))
     secant = jnp.where(width > 0, (heights[1] - heights[0]) / width, 0)
     form = along_line(value, secant, value.lower, (heights[0] - bend, heights[0] + bend), unit)
     return settled(form._replace(lower=lower, upper=upper), unit)
+
+
+def _with_slope(function: Callable[[Array], Array], x: Any) -> tuple[Array, Array]:
+    return jax.jvp(function, (jnp.asarray(x),), (jnp.ones_like(x),))
 
 
 def _periodic(function: Callable[[Array], Array], value: Enclosure, *, unit: float) -> Enclosure:

@@ -69,11 +69,13 @@ def chosen(condition: Array, first: Enclosure, second: Enclosure) -> Enclosure:
 
 def least(values: Sequence[Array] | Array) -> Array:
     """Along the first axis. It keeps NaN, which XLA's own reduction may drop."""
-    return reduce(jnp.minimum, list(values))
+    if isinstance(values, Sequence):
+        return reduce(jnp.minimum, values)
+    return jnp.where(jnp.isnan(values).any(0), jnp.nan, values.min(0))
 
 
 def greatest(values: Sequence[Array] | Array) -> Array:
-    return reduce(jnp.maximum, list(values))
+    return reduce(jnp.maximum, values) if isinstance(values, Sequence) else -least(-values)
 
 
 def settled(value: Enclosure, unit: float) -> Enclosure:

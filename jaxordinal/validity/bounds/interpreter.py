@@ -19,6 +19,7 @@ from jaxordinal.validity.bounds.enclosures import (
     between,
     contracted,
     exactly,
+    negated,
     settled,
     summed,
 )
@@ -52,15 +53,18 @@ class Bounds(NamedTuple):
     influence: Array
 
 
-def enclose(program: Program, lower: Array, upper: Array, given: Sequence[Any], *, as_computed: bool = False) -> Bounds:
+def enclose(
+    program: Program, lower: Array, upper: Array, given: Sequence[Any], never: Any, *, as_computed: bool = False
+) -> Bounds:
     """Bound the program's exact result for every point between two corners. It needs float64.
 
     Args:
+        never: False, as an argument of the compiled program, so that XLA cannot know it.
         as_computed: whether to cover the rounding of float32 steps too. That of narrower ones always is.
     """
     cell = between(lower, upper)
     point = cell._replace(generators=jnp.diag(cell.radius), radius=jnp.zeros_like(lower))
-    run = _Run({0: point, **dict(zip(program.given, given, strict=True))}, len(lower), as_computed)
+    run = _Run({0: point, **dict(zip(program.given, given, strict=True))}, len(lower), never, as_computed)
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
         for step in program.steps:
             run.values.update(zip(step.outputs, run.results(step), strict=True))
@@ -70,9 +74,9 @@ def enclose(program: Program, lower: Array, upper: Array, given: Sequence[Any], 
 class _Run:
     """Its values are arrays where they do not depend on the point, and else enclosures or chains."""
 
-    def __init__(self, values: dict[int, Any], width: int, as_computed: bool) -> None:
+    def __init__(self, values: dict[int, Any], width: int, never: Any, as_computed: bool) -> None:
         self.values, self.symbols, self.influence = values, width, jnp.zeros(width)
-        self._as_computed = as_computed
+        self._as_computed, self._never = as_computed, never
         self._joined: dict[int, Enclosure] = {}
         self._chains: dict[int, Chain] = {}
 
@@ -102,9 +106,19 @@ class _Run:
         value = self.values[slot]
         if not isinstance(value, Chain):
             return value if _varies(value) else exactly(value)
+        if value.whole is not None:
+            return value.whole
         if slot not in self._joined:
-            self._joined[slot] = self._after_curve(value.joined(), [value.base]) if value.curved else value.joined()
+            self._joined[slot] = self._after_curve(self._stored(value.joined()), [value.base])
         return self._joined[slot]
+
+    def _stored(self, value: Enclosure) -> Enclosure:
+        """The same value, after a loop that never runs.
+
+        XLA would otherwise copy all earlier steps into each field's computation, and take minutes to compile them.
+        It removes every plainer barrier first.
+        """
+        return lax.while_loop(lambda now: now[0], lambda now: (~now[0], negated(now[1])), (self._never, value))[1]
 
     def _unit(self, step: Step) -> float:
         if not jnp.issubdtype(step.dtype, jnp.floating) or not (self._as_computed or step.dtype.itemsize < 4):
@@ -121,7 +135,9 @@ class _Run:
 
         def of_data(*arrays: Array, **changes: Any) -> Any:
             rest = iter(arrays)
-            return apply(*(self.values[s] if at in indices else next(rest) for at, s in enumerate(step.inputs)), **changes)
+            return apply(
+                *(self.values[s] if at in indices else next(rest) for at, s in enumerate(step.inputs)), **changes
+            )
 
         return [self.enclosure(slot) for at, slot in enumerate(step.inputs) if at not in indices], of_data
 
@@ -139,12 +155,13 @@ class _Run:
 
         def applied(found: dict[int, Enclosure], shape: tuple[int, ...]) -> Enclosure:
             shaped = {slot: value.moved(partial(jnp.broadcast_to, shape=shape)) for slot, value in found.items()}
-            return rule(*(shaped[slot] for slot in slots), unit=unit)
+            return self._stored(rule(*(shaped[slot] for slot in slots), unit=unit))
 
         if all(chain.base is first.base for chain in chains.values()) and first.base.centre.shape == shape:
             found = {slot: chains[slot].pieces if slot in chains else self.enclosure(slot) for slot in slots}
-            curved |= any(chain.curved for chain in chains.values())
-            return first._replace(pieces=applied(found, first.pieces.centre.shape), curved=curved)
+            is_linear = not curved and all(chain.whole is not None for chain in chains.values())
+            whole = applied({slot: self.enclosure(slot) for slot in slots}, shape) if is_linear else None
+            return first._replace(pieces=applied(found, first.pieces.centre.shape), whole=whole)
         found = {slot: self.enclosure(slot) for slot in slots}
         result = applied(found, shape)
         return self._after_curve(result, [found[slot] for slot in chains]) if curved else result

@@ -121,7 +121,9 @@ def _count_unions(outer: np.ndarray, inner: np.ndarray, devices: Devices) -> int
     inner = inner[:, (inner + outer.min(1, keepdims=True) < 0).any(0)]
     rows, columns = Half(outer.shape[1:]), Half(inner.shape[1:])
     if rows.size * columns.size < _HOST_POINTS:
-        return sum(int(_union_size(outer, inner[:, at : at + _HOST_WIDTH])) for at in range(0, columns.size, _HOST_WIDTH))
+        return sum(
+            int(_union_size(outer, inner[:, at : at + _HOST_WIDTH])) for at in range(0, columns.size, _HOST_WIDTH)
+        )
     height, width = devices.tuning.counting_tile
     while len(outer) * width**2 // 64 > _TABLE_WORDS:
         width //= 2

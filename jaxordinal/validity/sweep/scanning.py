@@ -218,7 +218,9 @@ def _tile(
 
 
 def _rebuilt(layout: Any, settings: Any, arrays: Any) -> Callable[[Array], Array]:
-    return layout.unflatten(setting if array is None else array for setting, array in zip(settings, arrays, strict=True))
+    return layout.unflatten(
+        setting if array is None else array for setting, array in zip(settings, arrays, strict=True)
+    )
 
 
 @partial(compiled, static_argnums=(0, 1))

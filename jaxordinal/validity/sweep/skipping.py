@@ -50,7 +50,10 @@ def scan_blocks(
         return block
 
     def bounded(level: int, starts: np.ndarray) -> list[Any]:
-        blocks = ([axis[at : at + side] for at in column] for axis, column, side in zip(axes, starts.T, levels[level], strict=True))
+        blocks = (
+            [axis[at : at + side] for at in column]
+            for axis, column, side in zip(axes, starts.T, levels[level], strict=True)
+        )
         corners = np.array([[(values.min(), values.max()) for values in axis] for axis in blocks]).T
         lower, upper = bounds.span(*corners)
         return [(level, starts[at], lower[at], upper[at]) for at in np.argsort(-np.nan_to_num(lower, nan=-np.inf))]

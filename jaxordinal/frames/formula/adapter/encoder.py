@@ -84,7 +84,9 @@ class Encoder:
         _, columns = self._materialize(values, n_rows, context, units)
         return columns
 
-    def _materialize(self, values: Values, n_rows: int, context: Mapping[str, Any], units: Units | None = None) -> tuple["Encoder", Columns]:
+    def _materialize(
+        self, values: Values, n_rows: int, context: Mapping[str, Any], units: Units | None = None
+    ) -> tuple["Encoder", Columns]:
         """The encoder with all that these rows taught it, and each term's columns."""
         used = {name for factor in factors_of(self.terms) for name in names_in(expression(factor))}
         variables = {name: read_only(values[name]) for name in used & values.keys()}
@@ -93,7 +95,7 @@ class Encoder:
             with np.errstate(all="ignore"):  # The caller names the rows that are not finite.
                 materializer = _Materializer(frame, {**BUILT_IN, **context}, self._spec, states, units or {})
                 matrix: Any = materializer.get_model_matrix(self._spec)
-            columns = {name: _as_column(column) for name, column in matrix.__wrapped__.items()}
+            columns = {name: _as_column(name, column, n_rows) for name, column in matrix.__wrapped__.items()}
         except (FormulaicError, ValueError, TypeError, MemoryError) as error:
             for refusal in (error, error.__cause__):
                 if isinstance(refusal, DataError):
@@ -109,7 +111,9 @@ class Encoder:
 class _Materializer(PandasMaterializer):
     """It overrides formulaic's private steps that run code, and that evaluate, encode, multiply and join factors."""
 
-    def __init__(self, frame: pd.DataFrame, context: dict[str, Any], spec: ModelSpec, states: States, units: Units) -> None:
+    def __init__(
+        self, frame: pd.DataFrame, context: dict[str, Any], spec: ModelSpec, states: States, units: Units
+    ) -> None:
         super().__init__(frame, context)
         self._spec, self._states, self._width, self._dense_width = spec, states, 0, 0
         self._units = units
@@ -177,8 +181,10 @@ class _Materializer(PandasMaterializer):
         return dict(cols)
 
 
-def _as_column(column: Any) -> Any:
-    return column if isinstance(column, CodedColumn) else np.asarray(column, float)
+def _as_column(name: str, column: Any, n_rows: int) -> Any:
+    if not isinstance(column, CodedColumn) and (column := np.asarray(column, float)).shape != (n_rows,):
+        raise DataError(f"The term {name} does not give one value for each row. The thresholds are the intercept.")
+    return column
 
 
 def _known_levels(spec: ModelSpec, code: str) -> list[Any] | None:
