@@ -236,7 +236,32 @@ def total_loglik(estimates):
 def sweep(workload, data):
     import jaxordinal as jo
 
-    return lambda: jo.sweep(data["thresholds"], data["slopes"], jo.Grid(*data["axes"]), progress=False).n_invalid
+    given = data["thresholds"], data["slopes"], jo.Grid(*data["axes"])
+    return lambda: int(np.sum(jo.sweep(*given, progress=False).n_invalid))
+
+
+def proof(workload, data):
+    from proofs import network_with_gap
+
+    import jaxordinal as jo
+
+    function, box = network_with_gap(workload.columns, workload.rows, 1.0)
+    return lambda: float(jo.certify(function, box).valid)
+
+
+def numpy_draws(workload, data):
+    """One matrix product for each draw and each 20,000 points, which stay in the cache. They are built once."""
+    at_zero, tilt = np.diff(data["thresholds"]), np.diff(data["slopes"]).swapaxes(1, 2).copy()
+
+    def call():
+        points, invalid = np.reshape(np.meshgrid(*data["axes"], indexing="ij"), (len(data["axes"]), -1)), 0
+        for start in range(0, points.shape[1], 20_000):
+            some = points[:, start : start + 20_000].copy()
+            for own, tilts in zip(at_zero, tilt, strict=True):
+                invalid += int(np.count_nonzero((tilts @ some > own[:, None]).any(0)))
+        return invalid
+
+    return call
 
 
 def numpy_sweep(workload, data):

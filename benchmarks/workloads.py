@@ -70,6 +70,7 @@ _HUGE = replace(_HUGE, skew=None, deviations=(1.0, 0.7))
 _ABSORBED = replace(_HUGE, peers=("fixest",), options={"absorb": ["g", "h"]}, random="", groups=(5000, 200))
 _BOX = {"nonparallel": True, "valid_on": {f"x{i + 1}": (-4, 4) for i in range(50)}}
 _SWEEP = Workload(10, 8, ("numpy_sweep",), job="sweep", levels=6)
+_DRAWS = replace(_SWEEP, rows=100, columns=3, peers=("numpy_draws",), options={"draws": 4000, "reach": 1})
 _STREAM = Workload(5_000_000, 20, job="stream")
 
 WORKLOADS = {
@@ -136,6 +137,10 @@ WORKLOADS = {
     "bootstrap": Workload(1000, 5, ("clm_loop",), job="bootstrap"),
     "sweep": _SWEEP,
     "sweep_1e10": replace(_SWEEP, columns=10, peers=(), baseline="sweep"),
+    "sweep_fine": replace(_SWEEP, rows=1000, columns=4, peers=(), options={"reach": 3}),
+    "sweep_draws": _DRAWS,
+    "sweep_draws_crossing": replace(_DRAWS, rows=32, columns=4, options={"draws": 4000, "reach": 4}),
+    "proof": Workload(64, 4, job="proof"),
     "sweep_1e12": replace(_SWEEP, columns=12, peers=(), baseline="sweep", optional=True),
     "log_prob": Workload(100_000, 1, ("numpyro",), job="log_prob"),
     "log_prob_minibatch": Workload(256, 1, ("numpyro",), job="log_prob"),
@@ -162,16 +167,16 @@ def simulate(workload, seed=0, part=None):
     """Columns by name: correlated normal predictors, logistic noise, equally common levels, uneven groups."""
     rng = np.random.default_rng(seed)
     n, p = workload.rows, workload.columns
-    if workload.job in ("resident", "stream", "score_files"):
+    if workload.job in ("resident", "stream", "score_files", "proof"):
         return {}
     if workload.job == "sweep":
         cuts = workload.levels - 1
         slopes = rng.normal(size=(p, 1)) + 0.5 / np.sqrt(p) * rng.normal(size=(p, cuts))
-        return {
-            "thresholds": np.linspace(-2, 2, cuts),
-            "slopes": slopes,
-            "axes": np.tile(np.linspace(-1, 1, n), (p, 1)),
-        }
+        thresholds, reach = np.linspace(-2, 2, cuts), workload.options.get("reach", 1)
+        if draws := workload.options.get("draws"):
+            thresholds = thresholds + 0.1 * rng.normal(size=(draws, cuts))
+            slopes = slopes + 0.1 * rng.normal(size=(draws, p, cuts))
+        return {"thresholds": thresholds, "slopes": slopes, "axes": np.tile(np.linspace(-reach, reach, n), (p, 1))}
     if workload.entries:
         return _sparse(workload, rng)
     if part is not None:

@@ -69,20 +69,20 @@ def test_a_crossing_narrower_than_any_grid_is_found():
 
 
 @pytest.mark.parametrize(
-    ("terms", "proven"),
+    "terms",
     [
-        ("arm + x + z", True),
-        ("arm * x * z", True),
-        ("arm * poly(x, 3) + z", True),
-        ("bs(x, df=6, extrapolation='extend') + arm * cr(z, df=3, constraints='center')", True),
-        ("z * bs(x, df=4, degree=2, extrapolation='clip') + arm", True),
-        ("arm + center(x) + I((x - 1) ** 2 / 3) + I(x * z)", True),
-        ("arm + np.sin(2 * x) + log(z)", False),
-        ("arm + poly(x, 2) * poly(z, 2)", False),
-        ("arm + z + bs(x, df=3, degree=0, extrapolation='clip')", False),
+        "arm + x + z",
+        "arm * x * z",
+        "arm * poly(x, 3) + z",
+        "bs(x, df=6, extrapolation='extend') + arm * cr(z, df=3, constraints='center')",
+        "z * bs(x, df=4, degree=2, extrapolation='clip') + arm",
+        "arm + center(x) + I((x - 1) ** 2 / 3) + I(x * z)",
+        "arm + np.sin(2 * x) + log(z)",
+        "arm + poly(x, 2) * poly(z, 2)",
+        "arm + z + bs(x, df=3, degree=0, extrapolation='clip')",
     ],
 )
-def test_agrees_with_a_fine_grid(terms, proven):
+def test_agrees_with_a_fine_grid(terms):
     data = simulated(1, n=1500)
     fit = jo.fit(f"y ~ {terms}", data, nonparallel=True, penalty=jo.Ridge(1.0))
     domain = {"x": (-4.5, 3.0), "z": (0.5, 3.5), "arm": ["a", "c"]}
@@ -93,7 +93,7 @@ def test_agrees_with_a_fine_grid(terms, proven):
     expected = gaps_by_formulaic(fit, terms, data, grid)
 
     report = jo.check_validity(fit, domain)
-    assert report.proven == proven
+    assert report.proven
     assert expected.min() - 5e-3 <= report.min_gap <= expected.min() + 1e-10
     worst = report.worst_point
     assert worst["arm"] in domain["arm"]

@@ -147,9 +147,12 @@ def test_polynomials_on_the_whole_line_are_the_limit_of_wide_intervals(terms):
         )
 
 
-def test_a_domain_that_rounding_would_decide_is_refused():
-    with pytest.raises(jo.DataError, match="rounding would decide"):
-        jo.fit("y ~ poly(x, 3)", simulated(0), nonparallel=True, valid_on={"x": (-1e9, 1e9)})
+def test_a_domain_that_rounding_would_decide_is_taken_as_infinite():
+    model = {"formula": "y ~ poly(x, 3)", "data": simulated(0), "nonparallel": True}
+    wide, everywhere = (jo.fit(**model, valid_on={"x": (-end, end)}) for end in (1e9, np.inf))
+    assert_allclose(wide.params, everywhere.params)
+    assert "valid out to infinity" in " ".join(str(wide.summary()).split())
+    assert (wide.predict({"x": [-1e9, -1e4, 1e4, 1e9]}) >= 0).all(axis=None)
 
 
 @pytest.mark.parametrize("terms", ["poly(x, 2)", "bs(x, df=4, extrapolation='extend')"])

@@ -110,3 +110,42 @@ def test_nan_is_invalid_in_a_tile_of_any_size(length):
     assert np.isnan(found.min_gap)
     assert (np.isnan(found.gap_map) == undefined[:, None]).all()
     assert not jo.certify([0.0, 1], [[0.0, 0]], jo.Points(np.append(np.zeros(41 * length), np.nan)[:, None])).valid
+
+
+@pytest.mark.parametrize("shape", [(400,), (3, 300), (40, 50), (150, 2, 5), (12, 13, 14), (3,) * 7])
+def test_draws_are_swept_as_brute_force_would(shape):
+    """Eighths make every sum exact, and put many points on a tie."""
+    rng = np.random.default_rng(len(shape))
+    axes = [rng.integers(-24, 24, size) / 8 for size in shape]
+    thresholds = np.arange(4.0) * 4 + rng.integers(-16, 16, (60, 4)) / 8
+    slopes = rng.integers(-4, 5, (60, len(shape), 4)) / 8 * rng.integers(0, 4, (60, 1, 1))
+    thresholds[3, -1] = np.inf
+    points = np.stack(np.meshgrid(*axes, indexing="ij"), -1).reshape(-1, len(shape))
+    gaps = (np.diff(thresholds)[:, None] - points @ np.diff(slopes)).min(2)
+    map_axes = (len(shape) - 1, 0) if len(shape) > 1 else ()
+    found = jo.sweep(thresholds, slopes, jo.Grid(*axes), map_axes=map_axes)
+    for each in (found, jo.sweep(thresholds, slopes, jo.Points(points))):
+        assert each.n_invalid.tolist() == (gaps < 0).sum(1).tolist()
+        assert each.min_gap.tolist() == gaps.min(1).tolist()
+        at_worst = np.diff(thresholds) - np.einsum("dp,dpk->dk", each.worst_point, np.diff(slopes))
+        assert at_worst[np.arange(60), each.pair].tolist() == gaps.min(1).tolist()
+    assert 0 < found.valid.sum() < 60
+    if map_axes:
+        cells = gaps.reshape(60, shape[0], -1, shape[-1]).min(2).swapaxes(1, 2)
+        assert found.gap_map.tolist() == cells.min(0).tolist()
+        assert found.crossing_share.tolist() == (cells < 0).mean(0).tolist()
+
+
+def test_a_draw_of_nan_is_invalid_everywhere_and_spoils_no_other():
+    found = jo.sweep([[0, 1], [np.nan, 1]], np.zeros((2, 2, 2)), jo.Grid([0, 1], [0, 1, 2]), map_axes=(0, 1))
+    assert (found.n_invalid.tolist(), found.min_gap[0], found.crossing_share.max()) == ([0, 6], 1, 0.5)
+    with pytest.raises(jo.DataError, match="same number"):
+        jo.sweep(np.zeros((2, 2)), np.zeros((3, 1, 2)), jo.Grid([0]))
+
+
+def test_a_fine_grid_is_counted_by_blocks():
+    """With whole numbers below n, a + b + c + d > 3 (n - 1) or d < a - (n - 2) holds at so many points."""
+    n = 300
+    slopes = np.cumsum([[0, 1, 1], [0, 1, 0], [0, 1, 0], [0, 1, -1]], axis=1)
+    found = jo.sweep(np.cumsum([0, 3 * (n - 1), n - 2]), slopes, jo.Grid(*[np.arange(n)] * 4))
+    assert found.n_invalid == (n + 2) * (n + 1) * n * (n - 1) // 24 + n * n

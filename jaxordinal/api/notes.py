@@ -1,14 +1,17 @@
 """What a reader of a summary must know beyond its tables."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import compress, islice
+from typing import Any
 
 import numpy as np
 
 from jaxordinal.api.record import Record
+from jaxordinal.api.validity_report import why_unproven
 from jaxordinal.errors import listing
 from jaxordinal.frames.aliasing import empty_cells
-from jaxordinal.frames.domains.extents import describe_point
+from jaxordinal.frames.domains.extents import describe_point, read_extents
+from jaxordinal.frames.domains.safe_ranges import Gaps
 from jaxordinal.inference.freedom import Even
 from jaxordinal.kernels.families import FAMILIES
 from jaxordinal.kernels.links import LINKS
@@ -174,8 +177,20 @@ def _validity(record: Record) -> Iterator[str]:
     schema, optimum = record.schema, record.optimum
     if not schema.can_cross:
         return
-    scope = "" if schema.options.valid_on is None else " and on the domain of valid_on"
+    doubt, endless = "", list[str]()
+    if isinstance(schema.options.valid_on, Mapping) and schema.region is not None:
+        domain: Any = schema.region.region
+        extents = read_extents(schema.blueprint, schema.options.valid_on)
+        endless = [name for name, extent in extents.items() if not np.array_equal(extent, domain.extents[name])]
+        if domain.searched or domain.bracketed:
+            finding = Gaps.of(schema.blueprint, optimum.parameters, optimum.log_unit).smallest(domain.extents)
+            doubt = "" if finding.bound >= 0 else why_unproven(finding)
+    scope = "" if schema.options.valid_on is None or doubt else " and on the domain of valid_on"
     yield f"The probabilities are valid at every observed row{scope}. jo.check_validity answers for any other domain."
+    if doubt:
+        yield f"They are not proven valid on the domain of valid_on: it was {doubt}."
+    if endless:
+        yield f"valid_on reaches so far in {listing(endless)} that the fit was made valid out to infinity."
     places = "at an observed row", "on the domain of valid_on"
     for region, pair in sorted(optimum.active):
         yield (

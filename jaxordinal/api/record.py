@@ -142,7 +142,7 @@ class Schema:
         return {f"sd{name.removeprefix('var')}": at for at, name in names if name.startswith("var(")}
 
     @cached_property
-    def _region(self) -> ValidOn | None:
+    def region(self) -> ValidOn | None:
         return compile_domain(self.options.valid_on, self.blueprint, FAMILIES[self.options.family])
 
     def task(self, data: Data, quadrature: Quadrature, devices: Devices) -> Task:
@@ -166,7 +166,7 @@ class Schema:
             penalty,
             self.options.max_steps,
             refines=refines,
-            valid_on=self._region,
+            valid_on=self.region,
             devices=devices,
         )
 

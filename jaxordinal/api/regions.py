@@ -38,13 +38,13 @@ def compile_domain(domain: Any, blueprint: Blueprint, family: Family) -> ValidOn
     if not blueprint.varying.names:
         return None
     region = GapDomain(blueprint, extents)
-    if endless := endless_extents(region):
+    if endless := _endless_extents(region):
         with suppress(DataError):  # A spline that ends with its domain is not stretched at all.
             region = GapDomain(blueprint, extents | endless)
     return ValidOn(region, region.gap.rays(), region.doubt if region.bracketed else None)
 
 
-def endless_extents(region: GapDomain) -> Extents:
+def _endless_extents(region: GapDomain) -> Extents:
     """The intervals with a finite end so far out that a fit takes it as infinite."""
     too_far = {name: ends > _LONGEST_STRETCH for name, ends in region.stretch.items()}
     return {n: tuple(np.where(ends, [-np.inf, np.inf], region.extents[n])) for n, ends in too_far.items() if ends.any()}

@@ -10,7 +10,8 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
-from jaxordinal.api.record import Record
+from jaxordinal.api.record import Record, Schema
+from jaxordinal.api.resampling import Bootstrap
 from jaxordinal.api.result import Fit, record_of
 from jaxordinal.api.validity_report import ValidityReport
 from jaxordinal.errors import DataError, check_count, listing
@@ -19,7 +20,7 @@ from jaxordinal.frames.domains.gaps import GapDomain, tabulate
 from jaxordinal.frames.domains.safe_ranges import Finding, Gaps
 from jaxordinal.frames.tables.table import Table
 from jaxordinal.inference.freedom import check_level
-from jaxordinal.inference.gap_draws import smallest_gap_draws
+from jaxordinal.inference.gap_draws import drawn_cuts, smallest_gaps
 from jaxordinal.kernels.families import FAMILIES
 from jaxordinal.runtime.compilation import in_float64
 from jaxordinal.runtime.devices import check_memory
@@ -27,6 +28,7 @@ from jaxordinal.validity.additive import MAX_CELLS
 from jaxordinal.validity.domains import Grid, Points
 from jaxordinal.validity.sweep.sweep import Sweep, sweep
 
+_TOUCHING = 1e-8  # A replicate whose constraint binds has a gap of 0, to within this.
 _DRAWS_TOLERANCE = 1e-4  # Far below the noise of a quantile of draws.
 
 
@@ -37,7 +39,7 @@ def check_validity(
     grid: int | None = None,
     first: int = 0,
     map_axes: Sequence[str] = (),
-    draws: int = 0,
+    draws: Any = 0,
     level: float = 0.95,
     seed: int = 0,
     mesh: Mesh | None = None,
@@ -55,7 +57,8 @@ def check_validity(
         first: how many invalid points of a grid or a table to return.
         map_axes: two variables of a grid, over which to map the smallest gap.
         draws: how many parameter vectors to draw from the fit's normal approximation, for
-            `gap_interval` (at `level`) and `crossing_share`.
+            `gap_interval` (at `level`) and `crossing_share`. Or a `Bootstrap`, or a table of your own draws with
+            columns named as `params` are.
         mesh: devices to shard a grid or a table over.
 
     >>> import jaxordinal as jo
@@ -66,13 +69,9 @@ def check_validity(
     """
     record, domain, map_axes = record_of(fit), {} if domain is None else domain, list(map_axes)
     schema = record.schema
-    # Tolerances assume gaps of about 1, which a distant origin of a scale term upsets. A power of two rounds nothing.
-    unit = 2.0 ** round(record.optimum.log_unit / np.log(2))
-    parameters = record.optimum.parameters.in_units_of(unit)
-    gaps = Gaps(schema.blueprint, np.diff(parameters.thresholds), np.diff(parameters.varying), unit)
+    gaps = Gaps.of(schema.blueprint, record.optimum.parameters, record.optimum.log_unit)
     check_level(level)
-    check_count("draws", draws)
-    check_memory(f"{draws:,} draws", 3 * draws, "Ask for fewer.")
+    given = _given_cuts(schema, draws)
     if grid is not None and not (isinstance(domain, Mapping) and isinstance(grid, int | np.integer) and grid > 1):
         raise DataError(f"grid={grid!r} must be a number of values above 1, with a mapping as the domain.")
     if grid is None and (map_axes or (first and isinstance(domain, Mapping))):
@@ -89,7 +88,7 @@ def check_validity(
         report = ValidityReport(schema, gaps, extents, gaps.smallest(extents))
     else:
         report = _on_grid(record, gaps, extents, [*domain, *map_axes], grid, first, map_axes, mesh)
-    if not draws:
+    if given is None and not draws:
         return report
 
     compiled = None if extents is None else GapDomain(schema.blueprint, extents)
@@ -101,13 +100,40 @@ def check_validity(
         return np.where(worst.unbounded, -np.inf, -(worst.rows * differences.T).sum(1))
 
     size = len(rows) if compiled is None else max(compiled.gap.cells, len(gaps.differences) ** 2)
-    centred = record.optimum.at_mean_scale()
-    drawn = smallest_gap_draws(centred.parameters, centred.covariance, lowest, draws, seed, MAX_CELLS // size)
-    drawn *= np.exp(record.optimum.log_unit)
+    step = max(MAX_CELLS // (size * len(schema.cutpoints)), 1)
+    if given is None:
+        centred, unit = record.optimum.at_mean_scale(), np.exp(record.optimum.log_unit)
+        batches = drawn_cuts(centred.parameters, centred.covariance, draws, seed, step)
+    else:
+        batches, unit = iter(np.split(given / gaps.unit, range(step, len(given), step))), gaps.unit
+    drawn = np.concatenate([smallest_gaps(cuts, lowest) for cuts in batches])
+    if isinstance(draws, Bootstrap):
+        drawn[abs(drawn) < _TOUCHING] = 0
+    drawn *= unit
     lower, upper = np.quantile(drawn, [(1 - level) / 2, (1 + level) / 2], method="inverted_cdf")
     return replace(
         report, gap_interval=(float(lower), float(upper)), crossing_share=float((drawn < 0).mean()), level=level
     )
+
+
+def _given_cuts(schema: Schema, draws: Any) -> np.ndarray | None:
+    """The thresholds and cutpoint-specific slopes (draws, 1 + q, K - 1) of a table, or None for a number of draws."""
+    if not hasattr(draws, "__len__") and not isinstance(draws, Bootstrap):
+        check_count("draws", draws)
+        check_memory(f"{draws:,} draws", 3 * draws, "Ask for fewer.")
+        return None
+    table = Table(draws.draws.drop(draws.failures.index) if isinstance(draws, Bootstrap) else draws)
+    names = schema.flat_names[: len(schema.cutpoints) * (1 + len(schema.blueprint.varying.column_names))]
+    if absent := [name for name in names if name not in table]:
+        raise DataError(f"The draws lack {listing(absent)}. They need a row for each draw, and the names of params.")
+    if not table.n_rows:
+        raise DataError("The draws have no rows.")
+    columns = [table[name].array for name in names]
+    for at, (name, column) in enumerate(zip(names, columns, strict=True)):
+        is_threshold = at < len(schema.cutpoints)
+        if column.dtype.kind not in "iuf" or not (~np.isnan(column) if is_threshold else np.isfinite(column)).all():
+            raise DataError(f"The draws of {name!r} are not all finite numbers, so their gaps are unknown.")
+    return np.array(columns, float).T.reshape(table.n_rows, -1, len(schema.cutpoints))
 
 
 def _on_patterns(

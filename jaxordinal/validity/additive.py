@@ -25,7 +25,7 @@ class Term:
     """Some design columns, tabulated over their variables.
 
     `table` has an axis for each of `variables`, then one for `columns`. A curved variable comes
-    first, and takes two axes: its pieces and its polynomials' coefficients, or for a `Surface` one piece and its functions.
+    first, and takes two axes: its pieces and its polynomials' coefficients. A `Surface` has one piece.
     """
 
     variables: tuple[int, ...]

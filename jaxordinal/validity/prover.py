@@ -4,7 +4,7 @@ Cells that may hold a lower value are cut in two, and their halves are bounded, 
 spent. The halves share no point, so a cell at a jump of the function ends as single floats.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -48,6 +48,7 @@ class Prover(NamedTuple):
         batch: how many cells `examine` takes in the time of one.
         is_settled: from cells' bounds and their problems' lowest values, to whether they need no further cut.
         max_cells: after this many, a problem is left as it is.
+        jumps: a variable and a value where the functions may jump. Cells are cut there first, on both sides of it.
     """
 
     examine: Callable[[Cells], Examined]
@@ -57,6 +58,7 @@ class Prover(NamedTuple):
     batch: int
     is_settled: Callable[[np.ndarray, np.ndarray], np.ndarray]
     max_cells: int
+    jumps: Sequence[tuple[int, float]] = ()
 
     def bracket(self, problems: int) -> Brackets:
         corners = (np.tile(corner, (problems, 1)) for corner in (self.lower, self.upper))
@@ -91,6 +93,10 @@ class Prover(NamedTuple):
             rows = np.flatnonzero(wanted)
             sides = self._sides(cells.lower[rows], cells.upper[rows], influence[rows])
             cuts = _cuts(cells.lower[rows, sides], cells.upper[rows, sides], self.scale[sides])
+            for side, jump in self.jumps:
+                for cut in (jump, np.nextafter(jump, -np.inf) if jump else -np.finfo(float).tiny):
+                    holds = (cells.lower[rows, side] <= cut) & (cut < cells.upper[rows, side])
+                    sides[holds], cuts[holds] = side, cut
             count, copies = len(bound), np.concatenate([np.arange(len(bound)), rows])
             cells, bound, influence = Cells(*(part[copies] for part in cells)), bound[copies], influence[copies]
             later = np.arange(count, len(bound))

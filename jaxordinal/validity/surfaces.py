@@ -1,6 +1,6 @@
 """Weighted sums of any functions of a few variables, whose minima the prover brackets."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import reduce
 from itertools import product
 from typing import Any
@@ -20,7 +20,7 @@ Basis = Callable[[Any, Any, Any], Any]
 
 TOLERANCE = 1e-10
 _MAX_CELLS = 20_000
-_DISTANCES = 10.0 ** np.concatenate([np.arange(20), np.arange(20, 281, 10)])  # In scales, along an infinite side.
+_DISTANCES = 10.0 ** np.concatenate([np.arange(20), np.arange(20, 81, 10)])  # In scales, along an infinite side.
 
 
 class Surface:
@@ -31,16 +31,22 @@ class Surface:
     """
 
     def __init__(
-        self, basis: Basis, settings: np.ndarray, limits: np.ndarray, scale: np.ndarray, sizes: np.ndarray
+        self,
+        basis: Basis,
+        settings: np.ndarray,
+        limits: np.ndarray,
+        scale: np.ndarray,
+        sizes: np.ndarray,
+        jumps: Sequence[tuple[int, float]],
     ) -> None:
         """
         Args:
             settings: (..., s), for each combination.
             limits: (2, d), the box's corners, which may be infinite.
-            scale: (d,), the lengths of the observed ranges.
+            scale, jumps: as for a `Prover`.
             sizes: (k,), how large the functions are near the data.
         """
-        self._basis, self._settings, self._scale, self._sizes = basis, settings, scale, sizes
+        self._basis, self._settings, self._scale, self._sizes, self._jumps = basis, settings, scale, sizes, jumps
         self.limits, (self._lower, self._upper), self.size = limits, limits, len(sizes)
         self._growths: dict[bytes, Any] = {}
         shapes = (jax.ShapeDtypeStruct((count,), float) for count in (len(scale), self.size, settings.shape[-1]))
@@ -65,13 +71,13 @@ class Surface:
         def is_settled(bound: np.ndarray, lowest: np.ndarray) -> np.ndarray:
             return bound >= lowest - tolerance * (1 + abs(lowest) / 100)
 
-        search = self._lower, self._upper, self._scale, self._bounds.batch, is_settled, _MAX_CELLS
+        search = self._lower, self._upper, self._scale, self._bounds.batch, is_settled, _MAX_CELLS, self._jumps
         found = Prover(examine, *search).bracket(len(weights))
         value = np.where(np.isnan(found.value), -np.inf, found.value)  # The formula will say that it is undefined.
         return tuple(part.reshape(shape) for part in (value, found.bound, *found.point.T))
 
     def rays(self, columns: np.ndarray) -> np.ndarray:
-        """The leading terms of columns (1, k, combinations, q) along each infinite side, from the box's other corners."""
+        """The leading terms of columns (1, k, combinations, q) along each infinite side, from each corner."""
         columns, rays = columns[0], list[np.ndarray]()
         far = np.maximum(1e30 * self._scale, abs(np.clip(0, self._lower, self._upper)))
         sides = [

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
@@ -50,7 +51,7 @@ class GapDomain:
     Attributes:
         searched: the variables for which the minimum is only searched for, not proven.
         bracketed: those of the surfaces.
-        stretch: by how many times each finite end of a polynomial's variable magnifies its terms, beyond the observed range.
+        stretch: by how many times each finite end of a polynomial's variable magnifies its terms, beyond the data.
     """
 
     def __init__(self, blueprint: Blueprint, extents: Extents, searched: frozenset[str] = frozenset()) -> None:
@@ -74,7 +75,7 @@ class GapDomain:
     def worst(self, differences: np.ndarray, *, zooms: int = _ZOOMS, tolerance: float = TOLERANCE) -> Worst:
         """Where each gap is smallest, for slope differences (q, m)."""
         lowest = self.gap.minimize(differences, tolerance)
-        found = {}
+        found: dict[str, np.ndarray] = {}
         for (names, axis), place in zip(self._axes.items(), lowest.places, strict=True):
             values = axis[place] if isinstance(axis, np.ndarray) else place
             found |= dict(zip(names, np.atleast_2d(values), strict=True))
@@ -113,7 +114,7 @@ class GapDomain:
                     return None
                 tables[term] = table
         for names in linked_sets:
-            limits: dict = {name: self.extents[name] for name in names}
+            limits: Any = {name: self.extents[name] for name in names}
             try:
                 surface, own = linked(self._blueprint, limits, nodes, {t: tables[t] for t in self._terms_with(names)})
             except Opaque:
@@ -181,7 +182,7 @@ class GapDomain:
             return None
         return max(degree, 1), any(knots for _, knots in known)
 
-    def _terms_with(self, names: Sequence[str]) -> list:
+    def _terms_with(self, names: Sequence[str]) -> list[Any]:
         return [term for term, scope in self._scopes.items() if any(name in scope for name in names)]
 
 

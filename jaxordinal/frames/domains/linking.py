@@ -78,6 +78,7 @@ def linked(
         np.array([*limits.values()], float).T,
         np.array(scale, float),
         np.concatenate(sizes),
+        sorted(translator.jumps),
     )
     ends = np.cumsum([0, *map(len, sizes)])
     for (term, table), start, end in zip(tables.items(), ends, ends[1:], strict=False):

@@ -8,6 +8,7 @@ import numpy as np
 from jaxordinal.frames.blueprint import Blueprint
 from jaxordinal.frames.domains.extents import Extents, varying_design
 from jaxordinal.frames.domains.gaps import GapDomain, search_grid
+from jaxordinal.model.scaling import Parameters
 
 _ROOT_POINTS = 257
 _ROOT_ZOOMS = 5
@@ -46,6 +47,13 @@ class Gaps:
     at_zero: np.ndarray
     differences: np.ndarray
     unit: float
+
+    @classmethod
+    def of(cls, blueprint: Blueprint, parameters: Parameters, log_unit: float) -> "Gaps":
+        """Tolerances assume gaps near 1, which a scale term's distant origin upsets. A power of two rounds nothing."""
+        unit = 2.0 ** round(log_unit / np.log(2))
+        parameters = parameters.in_units_of(unit)
+        return cls(blueprint, np.diff(parameters.thresholds), np.diff(parameters.varying), unit)
 
     def smallest(self, extents: Extents) -> Finding:
         domain = GapDomain(self.blueprint, extents)

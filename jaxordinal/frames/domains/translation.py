@@ -6,7 +6,7 @@ Every value is a vector with an entry for each of its columns, and a truth value
 import ast
 from collections.abc import Callable, Collection, Sequence
 from functools import partial, reduce
-from itertools import pairwise
+from itertools import pairwise, permutations
 from typing import Any
 
 import numpy as np
@@ -47,7 +47,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "add": lambda xp, a, b: a + b,
     "subtract": lambda xp, a, b: a - b,
     "negative": lambda xp, x: -x,
-    "logical_not": lambda xp, x: 1 - x,
+    "logical_not": lambda xp, x: 1.0 * xp.greater(0.5, xp.abs(x)),
     "square": lambda xp, x: xp.power(x, 2),
     "reciprocal": lambda xp, x: xp.power(x, -1),
     "cbrt": lambda xp, x: xp.power(xp.maximum(x, 0), 1 / 3) - xp.power(xp.maximum(-x, 0), 1 / 3),
@@ -70,7 +70,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "less": lambda xp, a, b: 1.0 * xp.greater(b, a),
     "less_equal": lambda xp, a, b: 1.0 * xp.greater_equal(b, a),
     "equal": _equal,
-    "not_equal": lambda xp, a, b: 1 - _equal(xp, a, b),
+    "not_equal": lambda xp, a, b: 1.0 * xp.greater(a, b) + xp.greater(b, a),
     "between": lambda xp, x, low, high: 1.0 * xp.greater_equal(x, low) * xp.greater_equal(high, x),
     "where": lambda xp, condition, a, b: xp.where(xp.greater(xp.abs(condition), 0), a, b),
 }
@@ -81,6 +81,7 @@ _OPERATORS: dict[type, str] = {
     **{ast.Gt: "greater", ast.GtE: "greater_equal", ast.Lt: "less", ast.LtE: "less_equal"},
     **{ast.Eq: "equal", ast.NotEq: "not_equal"},
 }
+_COMPARISONS = {"greater", "greater_equal", "less", "less_equal", "equal", "not_equal", "between"}
 _CLIP_WORDS = {"lower": 0, "a_min": 0, "min": 0, "upper": 1, "a_max": 1, "max": 1}
 
 
@@ -93,11 +94,13 @@ class Translator:
 
     Attributes:
         settings: the pieces of code that read only other variables. Their values are a `Basis`'s settings.
+        jumps: the position of each variable that is compared with a number, and that number.
     """
 
     def __init__(self, moving: Sequence[str], variables: Collection[str], environment: Environment) -> None:
         self._moving, self._variables, self._environment = list(moving), variables, environment
         self.settings: list[ast.expr] = []
+        self.jumps: set[tuple[int, float]] = set()
 
     def moves(self, node: ast.expr) -> bool:
         return any(name in self._moving for name in names_in(node))
@@ -109,14 +112,18 @@ class Translator:
             return self._value(node)
         if not (isinstance(node, ast.Call) and self._name(node.func) == "C" and node.args):
             raise Opaque
-        return _applied(_equal, self._value(node.args[0]), _constant(_numbers(levels)))
+        # A bound is never quite one number, so each value is taken for its nearest level.
+        values = _numbers(levels)
+        reach = np.diff(np.sort(values)).min(initial=np.inf) / 2
+        return _applied(lambda xp, x: 1.0 * xp.greater(reach, xp.abs(x - values)), self._value(node.args[0]))
 
     def _value(self, node: ast.expr) -> Basis:
         if not self.moves(node):
             return self._fixed(node)
         match node:
             case ast.Name(name):
-                return lambda xp, point, settings, at=self._moving.index(name): point[at : at + 1]
+                at = self._moving.index(name)
+                return lambda xp, point, settings: point[at : at + 1]
             case ast.UnaryOp(sign, operand):
                 return self._call(_OPERATORS.get(type(sign), ""), [operand], [])
             case ast.BinOp(left, sign, right) | ast.Compare(left, [sign], [right]):
@@ -149,30 +156,41 @@ class Translator:
         if name == "clip" and all(word.arg in _CLIP_WORDS for word in words):
             value, limits = self._value(arguments[0]), dict(enumerate(arguments[1:3]))
             for side, limit in sorted((limits | {_CLIP_WORDS[str(word.arg)]: word.value for word in words}).items()):
-                if any(map(self._variables.__contains__, names_in(limit))) or self._is_limit(limit):
+                if not self._is_constant(limit) or self._is_limit(limit):
                     value = _applied(_FUNCTIONS[("maximum", "minimum")[side]], value, self._value(limit))
             return value
         if words or name not in _FUNCTIONS:
             raise Opaque
+        if name in _COMPARISONS:
+            for bare, other in permutations(arguments, 2):
+                if isinstance(bare, ast.Name) and self.moves(bare) and self._is_constant(other):
+                    self.jumps |= {(self._moving.index(bare.id), value) for value in self._numbers_of(other).tolist()}
         if name == "power" and not self.moves(arguments[1]):
             return self._power(self._value(arguments[0]), arguments[1])
         return _applied(_FUNCTIONS[name], *map(self._value, arguments))
+
+    def _is_constant(self, node: ast.expr) -> bool:
+        return not any(name in self._variables for name in names_in(node))
+
+    def _numbers_of(self, constant: ast.expr) -> np.ndarray:
+        return _numbers(evaluate(constant, {}, self._environment.context))
 
     def _is_limit(self, node: ast.expr) -> bool:
         value = evaluate(node, {}, self._environment.context)
         return value is not None and bool(np.isfinite(value).all())
 
     def _power(self, base: Basis, exponent: ast.expr) -> Basis:
-        if any(name in self._variables for name in names_in(exponent)):
+        if not self._is_constant(exponent):
             return _applied(lambda xp, x, y: xp.power(x, y), base, self._fixed(exponent))
-        number = _numbers(evaluate(exponent, {}, self._environment.context)).item()
+        number = self._numbers_of(exponent).item()
         return _applied(lambda xp, x: xp.power(x, int(number) if number.is_integer() else number), base)
 
     def _fixed(self, node: ast.expr) -> Basis:
-        if not any(name in self._variables for name in names_in(node)):
-            return _constant(_numbers(evaluate(node, {}, self._environment.context)))
+        if self._is_constant(node):
+            return _constant(self._numbers_of(node))
+        at = len(self.settings)
         self.settings.append(node)
-        return lambda xp, point, settings, at=len(self.settings) - 1: settings[at : at + 1]
+        return lambda xp, point, settings: settings[at : at + 1]
 
     def _transform(self, call: ast.Call) -> Callable[[Any, Any], Any] | None:
         """A built-in transform, as a function of its first argument."""

@@ -77,7 +77,7 @@ def _examine(program: Program, constants: Sequence[Any], never: Array, *cells: A
         # The centre finds a minimum inside the cell, and the corner to which the lowest bound falls one on its edge.
         tilt = result.generators[: len(lower), jnp.argmin(result.lower)]
         points = jnp.stack([lower / 2 + upper / 2, jnp.where(tilt < 0, upper, lower)])
-        values = least(jax.vmap(program, (0, None))(points, given).astype(float).T)
+        values = least(jax.vmap(program.run, (0, None))(points, given).astype(float).T)
         better = jnp.argmin(values)  # A NaN counts as the smallest.
         return least(result.lower), values[better], points[better], influence
 

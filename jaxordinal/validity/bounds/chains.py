@@ -17,7 +17,7 @@ _PIECES = 8
 class Chain(NamedTuple):
     """A function of `base`, as an enclosure (pieces, ...) on each piece, whose one symbol is the place in that piece.
 
-    `identity` is the same for `base` itself, and `whole` is the function's own enclosure, for as long as every step was linear.
+    `identity` is the same for `base` itself, and `whole` is the function's own enclosure while every step is linear.
     """
 
     base: Enclosure

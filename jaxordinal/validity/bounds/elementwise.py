@@ -26,7 +26,7 @@ from jaxordinal.validity.bounds.enclosures import (
 Rule = Callable[..., Enclosure]
 """From the operands' enclosures, all of one shape, and `unit=`, to that of the result."""
 
-_FUNCTION_UNITS = 64  # XLA's exponentials and the like are not correctly rounded. The tests hold them to this.
+_FUNCTION_UNITS = 128  # XLA's exponentials and the like are not correctly rounded. The tests hold them to this.
 _LARGEST_ANGLE = 2.0**20  # Beyond it, the peaks of a sine cannot be placed well enough.
 
 

@@ -11,7 +11,7 @@ difference. The first ones are the point's coordinates. Each entry has a u of it
 """
 
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import jax
@@ -64,7 +64,7 @@ def aligned(*values: Enclosure) -> list[Enclosure]:
 
 
 def chosen(condition: Array, first: Enclosure, second: Enclosure) -> Enclosure:
-    return Enclosure(*(jnp.where(condition, *pair) for pair in zip(*aligned(first, second), strict=True)))
+    return jax.tree.map(partial(jnp.where, condition), *aligned(first, second))
 
 
 def least(values: Sequence[Array] | Array) -> Array:

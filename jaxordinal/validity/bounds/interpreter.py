@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxordinal.errors import DataError
@@ -33,6 +34,7 @@ _LINEAR = {"neg", "add", "add_any", "sub"}
 _SUMS = {"reduce_sum", "cumsum", "scatter-add"}
 _PRODUCTS = {"dot_general", "conv_general_dilated"}
 _EXTREMES = {"reduce_max": maximum, "reduce_or": maximum, "reduce_min": minimum, "reduce_and": minimum}
+_RUNNING_EXTREMES = {"cummax": maximum, "cummin": minimum}
 _COPIES = {
     *("reshape", "transpose", "broadcast_in_dim", "squeeze", "rev", "tile", "concatenate", "stack", "pad", "slice"),
     *("split", "unstack", "dynamic_slice", "dynamic_update_slice", "gather", "scatter"),
@@ -100,6 +102,8 @@ class _Run:
             product = partial(apply, precision=(lax.Precision.HIGHEST,) * 2, preferred_element_type=None)
             result = contracted(product, data[0], data[1], _terms(step, data[1].centre.shape), unit)
             return [self._after_curve(result, data) if all(map(_varies, operands)) else result]
+        if step.name in _RUNNING_EXTREMES:
+            return [self._after_curve(_running(_RUNNING_EXTREMES[step.name], data[0], unit, **dict(step.params)), data)]
         return [self._after_curve(_extreme(_EXTREMES[step.name], data[0], dict(step.params)["axes"], unit), data)]
 
     def enclosure(self, slot: int) -> Enclosure:
@@ -200,7 +204,16 @@ def _shape(value: Any) -> tuple[int, ...]:
 
 def _obstacle(step: Step, operands: Sequence[Any]) -> str:
     """What keeps a step from being bounded, or nothing."""
-    if step.name not in {*RULES, "integer_pow", *_UNCHANGED, *_SUMS, *_PRODUCTS, *_EXTREMES, *_COPIES}:
+    if step.name not in {
+        *RULES,
+        "integer_pow",
+        *_UNCHANGED,
+        *_SUMS,
+        *_PRODUCTS,
+        *_EXTREMES,
+        *_RUNNING_EXTREMES,
+        *_COPIES,
+    }:
         return f"the operation {step.name!r}"
     if any(map(_varies, operands[_INDICES.get(step.name, slice(0))])):
         return f"{step.name!r} at a position that depends on the point"
@@ -229,6 +242,16 @@ def _terms(step: Step, shape: tuple[int, ...]) -> int:
         return math.prod(shape)
     (_, contracting), _ = dict(step.params)["dimension_numbers"]
     return math.prod(shape[axis] for axis in contracting)
+
+
+def _running(of_two: Rule, value: Enclosure, unit: float, *, axis: int, reverse: bool) -> Enclosure:
+    """By comparing each entry with the one 1, 2, 4, ... places before it, or else with the first."""
+    places = np.arange(count := value.centre.shape[axis])
+    for distance in 2 ** np.arange((count - 1).bit_length()):
+        earlier = places + (distance if reverse else -distance)
+        others = value.moved(partial(jnp.take, indices=earlier.clip(0, count - 1), axis=axis))
+        value = of_two(value, others, unit=unit)
+    return value
 
 
 def _extreme(of_two: Rule, value: Enclosure, axes: Sequence[int], unit: float) -> Enclosure:

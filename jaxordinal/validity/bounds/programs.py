@@ -45,7 +45,7 @@ class Program(NamedTuple):
     result: int
     dtype: Any
 
-    def __call__(self, point: Any, given: Sequence[Any]) -> Any:
+    def run(self, point: Any, given: Sequence[Any]) -> Any:
         """The function itself, in its own precision."""
         values = {0: point.astype(self.dtype), **dict(zip(self.given, given, strict=True))}
         for step in self.steps:
@@ -75,7 +75,8 @@ def program_of(function: Callable[..., Any], point: jax.ShapeDtypeStruct, *other
         slots.update(zip(body.constvars, map(constant, getattr(jaxpr, "consts", ())), strict=True))
 
         def slot_of(atom: Any) -> int:
-            return constant(np.asarray(atom.val, atom.aval.dtype)) if isinstance(atom, Literal) else slots[atom]
+            is_literal: bool = isinstance(atom, Literal)
+            return constant(np.asarray(atom.val, atom.aval.dtype)) if is_literal else slots[atom]
 
         for equation in body.eqns:
             operands, outputs = tuple(map(slot_of, equation.invars)), tuple(new_slots(len(equation.outvars)))

@@ -17,7 +17,6 @@ from jax.sharding import PartitionSpec
 from jaxordinal.runtime.compilation import compiled
 from jaxordinal.runtime.control import namespace
 from jaxordinal.runtime.devices import AXIS, Devices
-from jaxordinal.runtime.threads import across_cores
 from jaxordinal.validity.sweep.sums import Sums, valid_stretches
 from jaxordinal.validity.sweep.tiles import Half
 
@@ -25,7 +24,7 @@ _MOST_SHARES = 2**22  # Numbers in the shares of one half.
 _SHARES_AT_ONCE = 2**18  # Of many models, so that they stay in the cache.
 _SHORTEST_CUT = 16  # Halving a shorter axis seldom decides a block.
 _HOST_POINTS = 2**26  # Fewer are counted before a device would have begun.
-_HOST_WIDTH = 2**9
+_HOST_WIDTH = 2**10
 _TABLE_WORDS = 2**24
 
 Advance = Callable[[int], object]
@@ -48,14 +47,9 @@ def count_invalid(sums: Sums, pairs: int, advance: Advance, devices: Devices) ->
             counts[model] = _count_by_blocks(undecided(np.array([model])), advance, devices)
         return counts
     step = max(_SHARES_AT_ONCE // (_longest_shares(sums) * pairs), 1)
-    chunks = [models[start : start + step] for start in range(0, len(models), step)]
-
-    def count_chunks(numbers: Any) -> None:
-        for some in map(chunks.__getitem__, numbers):
-            counts[some] = _count_rows(undecided(some), np.cumsum([0, *crosses[some[:-1]].sum(1)]), devices)
-            advance(len(some) * sums.size // devices.n_hosts)
-
-    across_cores(count_chunks, len(chunks))
+    for some in (models[start : start + step] for start in range(0, len(models), step)):
+        counts[some] = _count_rows(undecided(some), np.cumsum([0, *crosses[some[:-1]].sum(1)]), devices)
+        advance(len(some) * sums.size // devices.n_hosts)
     return counts
 
 
@@ -105,7 +99,7 @@ def _count_rows(sums: Sums, starts: np.ndarray, devices: Devices) -> np.ndarray:
     wanted = -outer
     alone = starts[ends - starts == 1]
     wanted[alone] = np.sort(wanted[alone], axis=1)  # A search in order is several times as fast.
-    ranks = np.array([*map(np.searchsorted, np.sort(inner, axis=1), wanted)])
+    ranks = np.array([*map(np.ndarray.searchsorted, np.sort(inner, axis=1), wanted)])
     counts = ranks[starts].sum(1)
     for model in np.flatnonzero(ends - starts > 1):
         own = slice(starts[model], ends[model])
@@ -118,16 +112,16 @@ def _count_rows(sums: Sums, starts: np.ndarray, devices: Devices) -> np.ndarray:
 
 
 def _count_unions(outer: np.ndarray, inner: np.ndarray, devices: Devices) -> int:
-    inner = inner[:, (inner + outer.min(1, keepdims=True) < 0).any(0)]
+    always, sometimes = ((inner + end(outer, axis=1, keepdims=True) < 0).any(0) for end in (np.max, np.min))
+    total, inner = outer.shape[1] * int(always.sum()), inner[:, sometimes & ~always]
     rows, columns = Half(outer.shape[1:]), Half(inner.shape[1:])
     if rows.size * columns.size < _HOST_POINTS:
-        return sum(
-            int(_union_size(outer, inner[:, at : at + _HOST_WIDTH])) for at in range(0, columns.size, _HOST_WIDTH)
-        )
+        tiles = (inner[:, at : at + _HOST_WIDTH] for at in range(0, columns.size, _HOST_WIDTH))
+        return total + sum(int(_union_size(outer, tile)) for tile in tiles)
     height, width = devices.tuning.counting_tile
     while len(outer) * width**2 // 64 > _TABLE_WORDS:
         width //= 2
-    height, width, total = rows.tile_length(height, devices), columns.tile_length(width), 0
+    height, width = rows.tile_length(height, devices), columns.tile_length(width)
     with jax.enable_x64(True):
         for top in range(0, rows.size, height):
             on_device = devices.put(_tile(outer, top, height), PartitionSpec(None, AXIS))

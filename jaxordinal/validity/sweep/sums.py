@@ -55,7 +55,7 @@ class Sums:
 
     def corners(self, sign: int = 1) -> np.ndarray:
         """(p, m): where each gap is smallest, or with a sign of -1 largest."""
-        lower, upper = np.array([axis[[0, -1]] for axis in self.axes]).T[..., None]
+        lower, upper = (np.array([[axis[end]] for axis in self.axes]) for end in (0, -1))
         return np.where(sign * self.tilt > 0, upper, lower)
 
     def at(self, point: Sequence[np.ndarray] | np.ndarray) -> np.ndarray:

@@ -128,7 +128,8 @@ def _sweep_linear(
             found = _count(at_zero, tilt, scanned, first, advance, has_draws)
         else:
             each = [_scan(kernel, scanned, first, advance) for kernel in map(affine_kernel, at_zero, tilt)]
-            found = replace(each[0], **{name: np.array([vars(one)[name] for one in each]) for name in _BY_DRAW})
+            stacked: Any = {name: np.array([vars(one)[name] for one in each]) for name in _BY_DRAW}
+            found = replace(each[0], **stacked)
     found = replace(found, pair=found.pair - (given[0].shape[-1] == 1))
     if has_draws:
         return found
