@@ -2,6 +2,7 @@
 
 import os
 from functools import partial
+from itertools import pairwise
 
 import equinox as eqx
 import jax
@@ -81,9 +82,7 @@ def network(activation, weights, x):
 
 
 def random_weights(rng, sizes):
-    return [
-        (1.5 * rng.normal(size=(a, b)) / a**0.5, rng.normal(size=b) / 2) for a, b in zip(sizes, sizes[1:], strict=False)
-    ]
+    return [(1.5 * rng.normal(size=(a, b)) / a**0.5, rng.normal(size=b) / 2) for a, b in pairwise(sizes)]
 
 
 @pytest.mark.parametrize("activation", [jnp.tanh, jax.nn.relu, jax.nn.sigmoid, jax.nn.softplus, jax.nn.gelu])
