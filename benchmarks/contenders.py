@@ -151,6 +151,11 @@ def effects(workload, data):
     return lambda: float(jo.marginal_effects(result).eval("abs(estimate / se)").mean())
 
 
+def means(workload, data):
+    jo, result = fitted(workload, data)
+    return lambda: float(jo.means(result, "f", compare="pairwise").eval("abs(estimate / se)").mean())
+
+
 def bootstrap(workload, data):
     jo, result = fitted(workload, data)
     return lambda: float(jo.bootstrap(result, BATCH, progress=False).se.mean())

@@ -60,6 +60,10 @@ peers <- list(
     fit <- ordinal::clm(model, data = d)
     function() mean(abs(marginaleffects::avg_slopes(fit, newdata = d)$statistic))
   },
+  avg_comparisons = function() {
+    fit <- ordinal::clm(model, data = d)
+    function() mean(abs(marginaleffects::avg_comparisons(fit, variables = list(f = "pairwise"), newdata = d)$statistic))
+  },
   clmm = function() function() ordinal::clmm(model, data = d)$logLik,
   orm = function() {
     x <- as.matrix(d[predictors])
@@ -109,7 +113,7 @@ peers <- list(
 package <- c(clm = "ordinal", clm_loop = "ordinal", clm_screen = "ordinal", clm_predict = "ordinal",
              orm_formula = "rms", marginaleffects = "marginaleffects", clmm = "ordinal", orm = "rms",
              orm_censored = "rms", svyolr = "survey", vglm = "VGAM", glmmTMB = "glmmTMB",
-             fixest = "fixest")[[arguments$peer]]
+             fixest = "fixest", avg_comparisons = "marginaleffects")[[arguments$peer]]
 if (!suppressMessages(requireNamespace(package, quietly = TRUE))) stop("No module named ", package)
 call <- peers[[arguments$peer]]()
 times <- c()

@@ -17,7 +17,7 @@ from workloads import CANDIDATES, CHECKED_CANDIDATES, WORKLOADS, simulate, write
 
 HERE = Path(__file__).resolve().parent
 R_PEERS = {"clm", "clm_loop", "clm_predict", "orm_formula", "marginaleffects", "clmm", "orm", "vglm", "glmmTMB"}
-R_PEERS |= {"svyolr", "orm_censored", "fixest", "clm_screen"}
+R_PEERS |= {"svyolr", "orm_censored", "fixest", "clm_screen", "avg_comparisons"}
 OTHER_MODELS = {
     "glmmTMB": "binary glmmTMB",
     "gpboost": "binary GPBoost",
@@ -31,6 +31,7 @@ CLOSENESS = {
     "predict": 1e-5,
     "log_prob": 1e-4,
     "effects": 1e-3,
+    "means": 1e-3,
     "screen": 1e-4,
     "survey": 1e-3,
     "bootstrap": 0.1,

@@ -135,6 +135,7 @@ WORKLOADS = {
     "intercept_test": replace(_INTERCEPT, peers=(), job="score_test", baseline="intercept"),
     "effects": Workload(100_000, 5, ("marginaleffects",), job="effects"),
     "bootstrap": Workload(1000, 5, ("clm_loop",), job="bootstrap"),
+    "means": Workload(100_000, 3, ("avg_comparisons",), job="means", terms="f", factor=3),
     "sweep": _SWEEP,
     "sweep_1e10": replace(_SWEEP, columns=10, peers=(), baseline="sweep"),
     "sweep_fine": replace(_SWEEP, rows=1000, columns=4, peers=(), options={"reach": 3}),

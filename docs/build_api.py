@@ -12,7 +12,8 @@ from jaxordinal.sklearn import OrdinalRegression
 SECTIONS = {
     "Fitting tables": "fit load Fit Ridge Survey simulate",
     "Validity of a fit": "check_validity ValidityReport",
-    "Inference": "proportional_odds_test term_tests contrast_test compare marginal_effects bootstrap Bootstrap",
+    "Inference": "proportional_odds_test term_tests contrast_test compare bootstrap Bootstrap",
+    "Reporting": "means marginal_effects delta pool table",
     "Diagnostics": "calibration residuals goodness_of_fit scores",
     "Arrays": "cumulative_logits category_probs log_prob log_likelihood sample",
     "Certificates and sweeps": "certify Certificate Proof Box Points Polytope sweep Sweep Grid",

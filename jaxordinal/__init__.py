@@ -28,10 +28,13 @@ if TYPE_CHECKING:
     from jaxordinal.api.diagnostics import calibration, goodness_of_fit, residuals, scores
     from jaxordinal.api.effects import marginal_effects
     from jaxordinal.api.fit import fit, load
+    from jaxordinal.api.functions import delta
     from jaxordinal.api.hypotheses import contrast_test, term_tests
+    from jaxordinal.api.means import means
     from jaxordinal.api.parallelism import proportional_odds_test
     from jaxordinal.api.resampling import Bootstrap, bootstrap
     from jaxordinal.api.result import Fit
+    from jaxordinal.api.several_fits import pool, table
     from jaxordinal.api.simulation import simulate
     from jaxordinal.api.validity import check_validity
     from jaxordinal.api.validity_report import ValidityReport
@@ -80,6 +83,7 @@ __all__ = [
     "cumulative_logits",
     "datasets",
     "deal_groups",
+    "delta",
     "estimate",
     "fit",
     "goodness_of_fit",
@@ -88,13 +92,16 @@ __all__ = [
     "log_prob",
     "marginal_effects",
     "marginal_log_likelihood",
+    "means",
     "plot",
+    "pool",
     "proportional_odds_test",
     "residuals",
     "sample",
     "scores",
     "simulate",
     "sweep",
+    "table",
     "term_tests",
 ]
 
@@ -103,6 +110,9 @@ _LAZY_MODULES = {
     "api.diagnostics": ["calibration", "goodness_of_fit", "residuals", "scores"],
     "api.effects": ["marginal_effects"],
     "api.fit": ["fit", "load"],
+    "api.functions": ["delta"],
+    "api.means": ["means"],
+    "api.several_fits": ["pool", "table"],
     "api.hypotheses": ["contrast_test", "term_tests"],
     "api.parallelism": ["proportional_odds_test"],
     "api.resampling": ["Bootstrap", "bootstrap"],

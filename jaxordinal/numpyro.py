@@ -12,7 +12,7 @@ from numpyro.distributions.transforms import Transform, biject_to
 from numpyro.distributions.util import validate_sample
 
 from jaxordinal.errors import DataError
-from jaxordinal.kernels.arrays import as_floats, check_shape, running_sums
+from jaxordinal.kernels.arrays import as_array, as_floats, check_shape, running_sums
 from jaxordinal.kernels.families import resolve
 from jaxordinal.kernels.probabilities import category_probs, log_prob
 from jaxordinal.kernels.sampling import sample
@@ -58,8 +58,11 @@ class Ordinal(Distribution):
             raise DataError("thresholds is empty, but a model of K >= 2 categories has K - 1 of them.")
         if not resolve(family, link)[0].ordered and self.location.ndim:
             raise DataError(f"The {family} family shares no slope: pass thresholds - x @ slopes, and no location.")
-        shape = jnp.broadcast_shapes(self.thresholds.shape[:-1], self.location.shape)
-        super().__init__(shape, validate_args=validate_args)
+        super().__init__(self.batch_shape, validate_args=validate_args)
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        return jnp.broadcast_shapes(self.thresholds.shape[:-1], self.location.shape)
 
     @constraints.dependent_property(is_discrete=True, event_dim=0)
     def support(self) -> constraints.Constraint:
@@ -83,7 +86,8 @@ class Ordinal(Distribution):
 
     @validate_sample
     def log_prob(self, value: ArrayLike) -> Array:
-        shape = jnp.broadcast_shapes(jnp.shape(value), self.batch_shape)
+        value = as_array(value)
+        shape = jnp.broadcast_shapes(value.shape, self.batch_shape)
         if self.thresholds.ndim == 1 and resolve(self.family, self.link)[0].ordered:
             thresholds, location = self.thresholds, jnp.broadcast_to(self.location, shape)
         else:

@@ -99,6 +99,18 @@ def test_infinite_ends_are_decided_by_limits(terms, cases):
         assert least - 1e-4 <= found.bound <= least
 
 
+@pytest.mark.parametrize("term", ["np.exp(year - 2020)", "I(2 ** (year - 2020))", "I(1 / (1 + np.exp(2022 - year)))"])
+def test_a_term_that_underflows_where_the_domain_begins(term):
+    data = table(0, 600).assign(year=lambda d: 2017 + d.z)
+    blueprint = record_of(jo.fit(f"y ~ {term}", data, nonparallel=True)).schema.blueprint
+    gaps, extents = Gaps(blueprint, np.ones(1), np.full((1, 1), 2.0), 1), {"year": (0.0, INFINITY)}
+    found = gaps.smallest(extents)
+    assert found.bound <= found.gap < -0.99
+    assert found.point["year"] > 2020
+    ((_, edge),) = gaps.safe_intervals(extents, "year")
+    assert model_matrix(term, pd.DataFrame({"year": [edge]})).iloc[0, 1] == pytest.approx(0.5)
+
+
 def test_a_logarithm_that_would_cross_far_out_is_constrained():
     seed = next(s for s in range(20) if not jo.check_validity(free_log(s), {"w": (1, INFINITY)}))
     report = jo.check_validity(free_log(seed), {"w": (1, INFINITY)})

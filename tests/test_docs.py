@@ -30,6 +30,7 @@ def test_the_manual(page, tmp_path, monkeypatch):
         ("crossing", ["Not valid on this domain", "valid: False", "valid: True"]),
         ("analysis", ["more bitter rating by 21 (95% interval 7 to 69)"]),
         ("ratings", ["iterative solver", "items absorbed", "Correlation with true quality"]),
+        ("trial", ["sd(Intercept | id)", "drug over control", "Power of the last visit alone"]),
         ("network", ["Crossings among 1,000,000 points: 0"]),
         ("posterior", ["Divergences: 0. Certified: 1000 of 1000 draws"]),
         ("tuning", ["Validation loss fell"]),

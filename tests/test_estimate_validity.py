@@ -116,3 +116,17 @@ def test_small_minibatches_all_fit_and_stay_valid():
     assert lacks.mean() > 0.3
     assert fits.status.tolist() == np.where(lacks, jo.Status.LACKS_LEVELS, jo.Status.CONVERGED).tolist()
     assert jax.vmap(jo.certify, (0, 0, None))(fits.thresholds, fits.slopes, box).valid.all()
+
+
+@pytest.mark.usefixtures("x64")
+def test_the_errors_of_a_constrained_scale_model_follow_the_scale_columns_mean():
+    rng = np.random.default_rng(2)
+    x, scale = rng.uniform(-1, 1, (120, 2)), rng.normal(size=(120, 1)) / 2
+    y = np.digitize(x @ [1, -0.5] + rng.logistic(size=120), [-1, -0.2, 0.2, 1])
+
+    def errors(c):
+        options = {"nonparallel": [1], "scale": scale + c, "valid_on": jo.Box(-6.0, 6.0), "errors": True}
+        return jnp.diagonal(jo.estimate(x, y, 5, 1 + c * scale[:, 0], **options).cov)
+
+    with_slope = jax.jit(lambda c: jax.jvp(errors, (c,), (1.0,)))
+    assert_allclose(with_slope(0.0)[1], (with_slope(1e-5)[0] - with_slope(-1e-5)[0]) / 2e-5, atol=1e-6)

@@ -132,6 +132,12 @@ def test_the_distribution_draws_what_it_scores(family, link):
     assert ordinal.support(jnp.array([-1, 0, 3, 4])).tolist() == [False, True, True, False]
 
 
+def test_a_batch_of_distributions_may_lack_an_end_level():
+    batch = jax.vmap(Ordinal)(jnp.array([[-jnp.inf, 0, 1], [0, jnp.inf, jnp.inf], [-jnp.inf, -jnp.inf, jnp.inf]]))
+    assert_allclose(np.exp(batch.log_prob(batch.enumerate_support())).T, batch.probs, atol=1e-6)
+    assert (batch.log_prob(batch.sample(jax.random.key(0))) > -np.inf).all()
+
+
 def test_predictive_and_pointwise_likelihoods():
     x, box = jnp.linspace(-1, 1, 14).reshape(7, 2), jo.Box(-1.0, 1.0)
 

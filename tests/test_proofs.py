@@ -24,12 +24,12 @@ MATRIX = np.array([[0.3, -1.2, 0.8], [1.1, 0.4, -0.6], [-0.5, 0.9, 0.2]])
 pytestmark = pytest.mark.usefixtures("x64")
 
 FUNCTIONS = {
-    "products": lambda x: x * x[::-1] - x @ MATRIX + jnp.outer(x, x) @ x / (2 + x**2),
+    "products": lambda x: x * x[::-1] * x.prod() - x @ MATRIX + jnp.outer(x, x) @ x / (2 + x**2),
     "powers": lambda x: x**3 + abs(x) ** 1.5 - jnp.sqrt(1 + x**2) + (4 + x) ** x[0] + jax.lax.rsqrt(4 + x),
     "exponentials": lambda x: jnp.exp(x) - jnp.log(3.5 + x) + jnp.log1p(x**2) * jnp.expm1(-x) + jnp.sin(3 * x),
     "activations": lambda x: jax.nn.gelu(x, False) - jax.nn.silu(2 * x) + jax.nn.elu(x) - jax.nn.leaky_relu(x),
     "extremes": lambda x: jnp.maximum(x, x[1]) - jnp.clip(x, -1, 0.5) + x.max() * jax.lax.cummin(x) + jax.nn.softmax(x),
-    "choices": lambda x: jnp.where((x > 0.2) & ~(x[0] >= 1), jnp.log(x), -x) + (x < 0) * x + jnp.floor(x),
+    "choices": lambda x: jnp.where((x > 0.2) & ~(x[0] >= 1), jnp.log(x), -x) + (1 - 2 * (x < 0)) * x + jnp.floor(x),
     "copies": lambda x: (
         jnp.cumsum(jnp.pad(x, 1)[np.array([3, 1, 2])]).at[1].add(x[0]).at[np.array([0])].set(x[2])
         + jnp.stack(jnp.split(jnp.tile(x, 2), 2)).T.sum(1)
@@ -154,7 +154,9 @@ def test_modules_in_float32():
     ("function", "box", "message"),
     [
         (jnp.sort, jo.Box(np.zeros(3), 1), "'sort'"),
-        (lambda x: x[(x[0] > 0).astype(int) + np.arange(2)], jo.Box(np.zeros(3), 1), "to give int64"),
+        (lambda x: x[(x[0] > 0).astype(int) + np.arange(2)], jo.Box(np.zeros(3), 1), "position that depends"),
+        (lambda x: x.astype(int), jo.Box(np.zeros(3), 1), "to give int64"),
+        (lambda x: x.at[0].apply(jnp.exp), jo.Box(np.zeros(3), 1), "a function to apply"),
         (jnp.tanh, jo.Box(0, 1), r"shape \(p,\)"),
         (jnp.tanh, jo.Box(np.zeros(3), np.inf), "finite Box"),
         (jnp.tanh, jo.Points(np.zeros((1, 3))), "on a Box"),

@@ -231,7 +231,7 @@ def test_subtracting_a_column_that_has_another_role_and_options_as_people_write_
         ("y ~ I(as.Date(x))", "as.Date is R's"),
         ("y ~ np.log(h + 1, 10)", r"np\.log10"),
         ("y ~ log(z, base=2)", r"np\.log2"),
-        ("y ~ rcs(x, 4)", r"cr\(x, df=k - 1, constraints='center'\)"),
+        ("y ~ rcs(x, 2)", "3 or more distinct knots"),
         ("y ~ relevel(arm, ref='b')", r"C\(x, Treatment\("),
         ("y ~ relevel(factor(arm), ref=b)", r"C\(x, Treatment\("),
         ("y ~ I(2 * ifelse(x > 0, 1, 0))", "np.where"),

@@ -107,6 +107,15 @@ def test_an_average_is_the_integral_and_its_log_holds_in_the_tail(mixed, deviati
     assert_allclose(model.probs(rows)[:, 0], np.exp(expected), atol=1e-10)
 
 
+def test_a_blank_row_spoils_no_gradient(mixed):
+    data = simulated(5, n=20)
+    model, y = mixed.to_jax(), data.y.to_numpy()
+    holed, rest = mixed.design(data.assign(x=data.x.mask(data.index == 0))), mixed.design(data[1:])
+    assert np.isnan(model.probs(holed)[0]).all()
+    found = jax.grad(lambda model: model.log_prob(holed, y)[1:].sum())(model)
+    assert_allclose(found.slopes, jax.grad(lambda model: model.log_prob(rest, y[1:]).sum())(model).slopes, atol=1e-4)
+
+
 def test_an_export_serves_any_number_of_rows(mixed):
     model, data, (batch,) = mixed.to_jax(), simulated(5, n=2000, groups=15), jax.export.symbolic_shape("n")
 

@@ -25,8 +25,9 @@ def compare(*fits: Fit) -> pd.DataFrame:
 
     Each fit is tested `against` the nearest earlier one that is a special case of it, if there is
     one. `boundary` says that it adds a variance, for which the p-value is corrected. Mixed fits
-    that used different quadrature are refitted with the same. If the iterative solver made some fit, a
-    column `loglik_error` gives its standard error, and the p-values allow for that.
+    that used different quadrature are refitted with the same. A column `options` shows any that differ.
+    If the iterative solver made some fit, a column `loglik_error` gives its standard error, and the p-values allow
+    for that.
 
     >>> import jaxordinal as jo
     >>> small = jo.fit("rating ~ temp", jo.datasets.wine())
@@ -62,7 +63,26 @@ def compare(*fits: Fit) -> pd.DataFrame:
     if any(record.optimum.probes for record in records):
         columns.insert(3, "loglik_error")
     table = pd.DataFrame(rows, pd.Index(order, name="fit"), columns)
+    if any(differences := _differences(records)):
+        table.insert(1, "options", pd.Series(differences))
     return table.astype({"against": "Int64", "df": "Int64", "boundary": "boolean"})
+
+
+def _differences(records: list[Record]) -> list[str]:
+    """For each fit, the options in which the fits are not all alike."""
+
+    def stated(record: Record) -> dict[str, str]:
+        options, blueprint = record.schema.options, record.schema.blueprint.complete
+        terms = {"nonparallel": blueprint.varying.names, "scale": blueprint.scale.names}
+        terms["absorb"] = blueprint.absorbed.levels if blueprint.absorbed else {}
+        shown = {name: getattr(options, name) for name in ("family", "link", "thresholds", "offset")}
+        shown["valid_on"] = options.valid_on if isinstance(options.valid_on, dict | None) else "a table"
+        shown |= {name: " + ".join(map(str, listed)) for name, listed in terms.items()}
+        return {name: f"{name}={value or None}" for name, value in shown.items()}
+
+    every = [*map(stated, records)]
+    differing = [name for name in every[0] if len({own[name] for own in every}) > 1]
+    return [", ".join(own[name] for name in differing) for own in every]
 
 
 def _error_between(first: Record, second: Record) -> float:

@@ -1,6 +1,6 @@
 """Tests of terms and of linear contrasts."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import compress
 from typing import Any
 
@@ -8,45 +8,95 @@ import numpy as np
 import pandas as pd
 
 from jaxordinal.api.likelihood import joint_tests, positions_of
+from jaxordinal.api.record import Schema
 from jaxordinal.api.result import Fit, record_of
-from jaxordinal.errors import DataError, listing
+from jaxordinal.errors import DataError, check_choice, listing
+from jaxordinal.frames.formula.adapter import Term
+from jaxordinal.frames.formula.contrasts import averaged_term, bends
+from jaxordinal.frames.formula.encoding import Encoding
 from jaxordinal.inference.hypotheses import Hypothesis
 from jaxordinal.inference.intervals import wald_estimates
 
 
-def term_tests(fit: Fit, method: str = "wald") -> pd.DataFrame:
-    """For each term, the type II test that all its slopes are 0.
+def term_tests(fit: Fit, method: str = "wald", type: int = 2, *, of: str = "terms") -> pd.DataFrame:
+    """For each term, the test that all its slopes are 0. No test depends on how the factors are coded.
 
-    The other terms stay, except the interactions that contain it, so no test depends on a reference
-    level. `df` counts only what the data can estimate.
+    `df` counts only what the data can estimate.
 
     Args:
         method: "wald", which uses the fit's own covariance, or "lr".
+        type: 2 tests a term without the interactions that contain it. 3 tests its mean over the levels of the factors
+            that it interacts with, where any numbers that it interacts with are 0.
+        of: "terms"; "variables", for each one together with all its terms; or "nonlinear", for each curved
+            number's departure from a straight line, in its interactions too.
 
     >>> import jaxordinal as jo
     >>> jo.term_tests(jo.fit("rating ~ temp + contact", jo.datasets.wine()), "lr").statistic.round(2).to_dict()
     {'temp': 26.93, 'contact': 11.04}
     """
     record = record_of(fit)
-    schema, whole = record.schema, record.schema.complete
-    places, size = whole.term_positions, len(whole.flat_names)
-    blocks = {"": whole.blueprint.terms, "scale:": whole.blueprint.scale.names}
-    parts = {
-        f"{prefix}{term}": {(prefix, f) for f in term.factors}
-        for prefix, block_terms in blocks.items()
-        for term in block_terms
+    if type not in (2, 3):
+        raise DataError(f"type={type!r} must be 2 or 3.")
+    check_choice("of", of, ("terms", "variables", "nonlinear"))
+    hypotheses = dict(_of_terms(record.schema, type) if of == "terms" else _of_variables(record.schema, of))
+    tests = joint_tests(record, list(hypotheses.values()), method)
+    return pd.DataFrame(tests, pd.Index(hypotheses, name="term"), ["statistic", "df", "p_value"])
+
+
+def _blocks(schema: Schema) -> dict[str, Encoding]:
+    """The location's terms in the formula's order, and the scale's, under the prefixes of their names."""
+    whole = schema.blueprint.complete
+    return {"": whole.location.only(list(whole.terms)), "scale:": whole.scale}
+
+
+def _rows(schema: Schema, prefix: str, combinations: Mapping[Term, np.ndarray]) -> np.ndarray:
+    """Combinations of terms' columns as rows over all parameters: one for each cutpoint, if some slopes vary."""
+    whole = schema.complete
+    places = {
+        term: np.reshape(whole.term_positions[f"{prefix}{term}"], (c.shape[1], -1)) for term, c in combinations.items()
     }
+    copies, count = (
+        max((at.shape[1] for at in places.values()), default=0),
+        max(map(len, combinations.values()), default=0),
+    )
+    rows = np.zeros((copies, count, len(whole.flat_names)))
+    for term, combination in combinations.items():
+        for copy, block in enumerate(rows):
+            block[:, places[term][:, copy % places[term].shape[1]]] = combination
+    return rows.reshape(-1, len(whole.flat_names))
 
-    def zeros(terms: list[str]) -> np.ndarray:
-        positions = np.array([at for term in terms for at in places[term]], int)
-        return schema.aliases.testable_part(1.0 * (positions[:, None] == np.arange(size)))
 
-    hypotheses = []
-    for term in places:
-        containing = [other for other in places if parts[term] < parts[other]]
-        hypotheses.append(Hypothesis(zeros([term, *containing]), granted=zeros(containing)))
-    tests = joint_tests(record, hypotheses, method)
-    return pd.DataFrame(tests, pd.Index(places, name="term"), ["statistic", "df", "p_value"])
+def _zeros(schema: Schema, prefix: str, terms: Sequence[Term]) -> np.ndarray:
+    whole = schema.complete
+    positions = np.array([at for term in terms for at in whole.term_positions[f"{prefix}{term}"]], int)
+    return 1.0 * (positions[:, None] == np.arange(len(whole.flat_names)))
+
+
+def _of_terms(schema: Schema, type: int) -> Iterator[tuple[str, Hypothesis]]:
+    testable = schema.aliases.testable_part
+    for prefix, encoding in _blocks(schema).items():
+        for term in encoding.names:
+            containing = [other for other in encoding.names if set(term.factors) < set(other.factors)]
+            if type == 3 and containing:
+                rows = _rows(schema, prefix, averaged_term(encoding, schema.blueprint.variables, term))
+                yield f"{prefix}{term}", Hypothesis(testable(rows))
+            else:
+                rows, granted = (testable(_zeros(schema, prefix, t)) for t in ([term, *containing], containing))
+                yield f"{prefix}{term}", Hypothesis(rows, granted=granted)
+
+
+def _of_variables(schema: Schema, of: str) -> Iterator[tuple[str, Hypothesis]]:
+    blueprint = schema.blueprint.complete
+    for variable in blueprint.variables_of(*blueprint.fixed):
+        parts = [np.zeros((0, len(schema.complete.flat_names)))]
+        for prefix, encoding in _blocks(schema).items():
+            if of == "variables":
+                scopes = blueprint.scopes(encoding)
+                parts.append(_zeros(schema, prefix, [term for term in scopes if variable.name in scopes[term]]))
+            elif not len(variable.all_values()):
+                parts.append(_rows(schema, prefix, bends(encoding, blueprint.variables, variable.name)))
+        if len(rows := np.concatenate(parts)):
+            yield variable.name, Hypothesis(schema.aliases.testable_part(rows))
 
 
 def contrast_test(

@@ -155,7 +155,7 @@ def predicted_lines(summaries: Summaries, response: Response, request: Request) 
     if kind == "class":
         return summaries.classes()
     if kind == "mean":
-        return summaries.means(_scores(response))
+        return summaries.means(level_scores(response))
     if kind == "quantile":
         if not (isinstance(q, float | np.floating) and 0 < q < 1):
             raise DataError(f"q={q!r} must be one probability between 0 and 1.")
@@ -178,7 +178,8 @@ def predicted_lines(summaries: Summaries, response: Response, request: Request) 
     return full
 
 
-def _scores(response: Response) -> np.ndarray:
+def level_scores(response: Response, *, ranks: bool = False) -> np.ndarray:
+    """The seen levels as numbers. With `ranks`, levels that are text count 1, 2, ... among the declared ones."""
     levels = response.levels[response.seen]
     scores = as_numbers(levels)
     if np.isnan(scores).any() and response.censoring and response.censoring.bounds is not None:
@@ -186,9 +187,11 @@ def _scores(response: Response) -> np.ndarray:
             f"The response has no mean: the data do not say where the mass of {listing(levels[np.isnan(scores)])} "
             "lies. Ask for a quantile, or for kind='exceedance'."
         )
+    if np.isnan(scores).any() and ranks:
+        return 1.0 + np.flatnonzero(response.seen)
     if np.isnan(scores).any():
         raise DataError(
-            f"The levels {listing(response.levels)} are not numbers, so they have no mean. "
-            "Multiply the predicted probabilities by scores of your own, or ask for a quantile."
+            f"The levels {listing(response.levels)} are not numbers, so they have no mean, and nothing lies between "
+            "them. Multiply the predicted probabilities by scores of your own, or ask predict for a quantile."
         )
     return scores

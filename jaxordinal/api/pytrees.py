@@ -21,8 +21,12 @@ _LARGEST_OFFSET = 1e18  # An infinite absorbed effect becomes this, whose square
 
 
 def fitted_model(record: Record) -> FittedModel:
+    return model_at(record, record.optimum.parameters if jnp.result_type(float) == np.float64 else _for_float32(record))
+
+
+def model_at(record: Record, parameters: Parameters) -> FittedModel:
+    """The fit's model with any parameters, which may be traced."""
     blueprint, options, dtype = record.schema.blueprint, record.schema.options, jnp.result_type(float)
-    parameters = record.optimum.parameters if dtype == np.float64 else _for_float32(record)
     order, names = _formula_order(blueprint), [*blueprint.varying.column_names, *blueprint.shared.column_names]
     model = FittedModel(
         parameters.thresholds,

@@ -1,5 +1,6 @@
 """`bootstrap`: refits of resampled or simulated data."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import compress
@@ -8,11 +9,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from jaxordinal.api.functions import Statistic
 from jaxordinal.api.record import Record
 from jaxordinal.api.result import Fit, record_of
 from jaxordinal.errors import DataError, check_choice, check_count, listing, seeded, warn
 from jaxordinal.inference import resampling
 from jaxordinal.inference.freedom import check_level
+from jaxordinal.pipelines.fitted import FittedModel
+from jaxordinal.runtime.compilation import in_float64
 from jaxordinal.runtime.progress import progress_bar
 from jaxordinal.sources.problem import Problem, outermost_groups
 
@@ -24,7 +28,8 @@ class Bootstrap:
     """The replicates of a fit.
 
     Attributes:
-        draws: a row for each replicate, NaN if it failed, with `params` and the random effects' deviations.
+        draws: a row for each replicate, NaN if it failed, with `params` and the random effects' deviations,
+            or with the results of a `statistic`.
             Where a replicate lacks a level, the thresholds beside it are equal, or at an end infinite.
         failures: why each failed replicate did.
     """
@@ -57,11 +62,18 @@ class Bootstrap:
 
 
 def bootstrap(
-    fit: Fit, replicates: int = 1000, *, method: str | None = None, seed: Any = 0, progress: bool = True
+    fit: Fit,
+    replicates: int = 1000,
+    *,
+    statistic: Callable[[FittedModel], Any] | None = None,
+    method: str | None = None,
+    seed: Any = 0,
+    progress: bool = True,
 ) -> Bootstrap:
     """Refit a model to resampled data. Replicates that fail are counted, kept as NaN, and warned of.
 
     Args:
+        statistic: a function as for `delta`, which may use NumPy too. Its results are then the draws.
         method: "rows", "clusters" (those of `cluster=`, or the outermost groups), "parametric" or "survey".
             The default is the first of these that respects the fit's groups, clusters and sampling weights.
         seed: an integer, a NumPy generator or a JAX key.
@@ -73,6 +85,8 @@ def bootstrap(
     record = record_of(fit)
     check_count("replicates", replicates, 2)
     method, problem, draw = _resampler(record, method)
+    with in_float64():
+        measure = None if statistic is None else Statistic(record, statistic)
     holders = np.bincount(problem.y) if record.optimum.weighted else problem.counts()
     if method == "clusters":
         holders = np.bincount(np.unique(_clusters(record) * problem.n_categories + problem.y) % problem.n_categories)
@@ -87,18 +101,22 @@ def bootstrap(
     flat = np.array(
         [np.full(len(schema.flat_names), np.nan) if isinstance(outcome, str) else outcome for outcome in outcomes]
     )
-    columns = dict(zip(schema.parameter_names, schema.as_reported(flat).T, strict=True))
-    columns |= {name: np.sqrt(flat[:, at]) for name, at in schema.deviation_positions.items()}
-    unsupported = np.isnan(record.optimum.covariance.variances()) & ~np.isnan(
-        record.optimum.model_covariance.variances()
-    )
+    unsupported = np.isnan(record.optimum.covariance.variances())
+    unsupported &= ~np.isnan(record.optimum.model_covariance.variances())
     if blank := list(compress(schema.flat_names, unsupported)):
-        columns |= {name: np.full(replicates, np.nan) for name in blank if name in columns}
+        flat[:, unsupported] = np.nan
         warn(f"The draws of {listing(blank)} are NaN: each rests on a single cluster, which resampling cannot vary.")
+    if measure is None:
+        columns = dict(zip(schema.parameter_names, schema.as_reported(flat).T, strict=True))
+        draws = pd.DataFrame(columns | {name: np.sqrt(flat[:, at]) for name, at in schema.deviation_positions.items()})
+    else:
+        with in_float64():
+            found = [np.nan * measure.values if np.isnan(row).all() else np.asarray(measure(row)) for row in flat]
+        draws = pd.DataFrame(np.array(found), columns=measure.labels)
     failures = pd.Series(
         {number: outcome for number, outcome in enumerate(outcomes) if isinstance(outcome, str)}, dtype=object
     )
-    result = Bootstrap(method, pd.DataFrame(columns), failures)
+    result = Bootstrap(method, draws, failures)
     if result.n_failed:
         warn(f"Of {_tally(result)} Errors and intervals use the others.")
     return result

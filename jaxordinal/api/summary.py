@@ -9,15 +9,19 @@ import numpy as np
 import pandas as pd
 
 from jaxordinal.api import tables
+from jaxordinal.api.labels import short_names
 from jaxordinal.api.notes import notes
 from jaxordinal.api.record import Record, Schema
+from jaxordinal.errors import DataError
 from jaxordinal.frames.ranges import KINDS
 from jaxordinal.frames.survey import Survey
 from jaxordinal.frames.tables.labels import label
+from jaxordinal.inference.hypotheses import Hypothesis, wald_test
 from jaxordinal.kernels.families import FAMILIES
 
 _WIDTH = 88
 _LONGEST_LIST = 20
+_MOST_TESTED = 500  # Slopes. The overall test costs their cube.
 
 
 @dataclass(frozen=True, repr=False)
@@ -65,7 +69,7 @@ def summarize(record: Record, criteria: Mapping[str, float], level: float) -> Su
             tables.variance_components(record, level).set_index(["group", "term"]).rename_axis([None, None])
         )
     if len(coefficients) > n_cuts:
-        sections["Slopes"] = coefficients.iloc[n_cuts:]
+        sections["Slopes"] = coefficients.iloc[n_cuts:].set_axis(short_names(coefficients.index[n_cuts:], schema))
     if n_cuts <= _LONGEST_LIST:
         sections["Thresholds"] = thresholds
     else:
@@ -115,9 +119,36 @@ def _facts(record: Record, criteria: Mapping[str, float]) -> dict[str, str]:
         "Errors": _errors(record),
         "Integration": method if schema.blueprint.factors else "",
         "Fit": ", ".join([*measures, *(f"{name} {value:.2f}" for name, value in criteria.items())]),
+        "Overall": _overall_test(record),
+        "Pseudo-R2": _pseudo_r2(record),
         "Converged": f"in {optimum.passes} passes over the data, to a Newton decrement of {abs(optimum.decrement):.0e}",
     }
     return {name: value for name, value in facts.items() if value}
+
+
+def _overall_test(record: Record) -> str:
+    """Nothing, where the fit's errors cannot support it."""
+    schema, optimum = record.schema, record.optimum
+    slopes = schema.reported[len(schema.cutpoints) :]
+    if not 0 < len(slopes) <= _MOST_TESTED or schema.penalised or np.isnan(optimum.model_covariance.root[slopes]).any():
+        return ""
+    try:
+        test = wald_test(optimum, Hypothesis(1.0 * (slopes[:, None] == np.arange(len(schema.flat_names)))))
+    except DataError:
+        return ""
+    p_value = "p < 0.0001" if test.p_value < 1e-4 else f"p = {test.p_value:.4f}"
+    return "" if np.isnan(test.p_value) else f"Wald test of all slopes {test.statistic:.2f} on {test.df} df, {p_value}"
+
+
+def _pseudo_r2(record: Record) -> str:
+    """Against the model that gives every row the levels' shares."""
+    response, loglik = record.schema.blueprint.response, record.optimum.loglik
+    if response.censoring or len(record.schema.flat_names) == len(record.schema.cutpoints):
+        return ""
+    counts = response.counts[response.seen]
+    null, total = counts @ np.log(counts / counts.sum()), counts.sum()
+    nagelkerke = np.expm1(2 * (null - loglik) / total) / np.expm1(2 * null / total)
+    return f"McFadden {1 - loglik / null:z.3f}, Nagelkerke {nagelkerke:z.3f}"
 
 
 def _absorbed(record: Record) -> str:

@@ -53,7 +53,7 @@ def choose_scaling(rows: Rows, sample: Rows, penalty: StatedPenalty, total_weigh
 
     scale, in_scale = _basis(rows, sample, SCALE, dtype, needs_rank=np.True_)
     if len(design.scale):
-        scale = scale._replace(centre=_weighted_moments(rows, SCALE).mean)
+        scale = scale._replace(centre=scale_means(rows))
 
     random, masks = [], [in_location, in_scale]
     for factor, grouping in enumerate(design.groupings):
@@ -155,6 +155,10 @@ def _random_block(factor: int, block: int, part: Problem) -> Columns:
 def _moments(rows: Rows, select: Select) -> Moments:
     """In which each row that is there counts once."""
     return rows.reduce(lambda part: Moments.of(select(part), part.presence), Moments.joined)
+
+
+def scale_means(rows: Rows) -> Any:
+    return _weighted_moments(rows, SCALE).mean
 
 
 def _weighted_moments(rows: Rows, select: Select) -> Moments:

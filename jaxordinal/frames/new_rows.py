@@ -14,6 +14,7 @@ from jaxordinal.frames.tables.columns import read_numbers
 from jaxordinal.frames.tables.table import Table
 from jaxordinal.sources.problem import Design
 
+Changes = Mapping[str, np.ndarray]
 Reads = Literal["none", "effects", "groups"]
 """What is read of the random terms: nothing, the variables of their effects, or their groups as well.
 
@@ -62,16 +63,20 @@ class NewRows:
             for factor in self._factors
         ]
 
-    def design(self, changes: Mapping[str, np.ndarray] | None = None, base: Design | None = None) -> Design:
-        """`base` is a design without these changes, whose columns are kept where the changes cannot reach."""
-        blueprint, changes = self._blueprint, changes or {}
+    def design(
+        self, changes: Changes | None = None, base: Design | None = None, earlier: Changes | None = None
+    ) -> Design:
+        """`base` is the design under the `earlier` changes, whose columns are kept where these cannot reach."""
+        blueprint, moved, changes = self._blueprint, set(changes or ()), {**(earlier or {}), **(changes or {})}
         offset = changes.get(blueprint.offset or "", self._offset)  # The offset may also be a variable.
         if base is None or blueprint.dependence is not None:
             design = blueprint.design({**self.values, **changes}, offset, self._groups, self.table)
             return replace(design, absorbed=self._absorbed)
 
         def reached(encoding: Encoding) -> Encoding:
-            return encoding.only([term for term, scope in blueprint.scopes(encoding).items() if changes.keys() & scope])
+            return encoding.only(
+                [term for term, scope in blueprint.scopes(encoding).items() if moved.intersection(scope)]
+            )
 
         partial = replace(
             blueprint,

@@ -66,6 +66,17 @@ def weighted_sum(latent: Latent, weights: np.ndarray, directions: np.ndarray) ->
     return np.column_stack([total[:, 0], total[:, 1:] @ directions])
 
 
+def latent_sum(latent: Latent, weights: np.ndarray, directions: np.ndarray) -> np.ndarray:
+    """As `weighted_sum`, with one row, for the location less the mean threshold."""
+
+    def work(rows: slice, slab: Slab) -> np.ndarray:
+        padded = np.pad(weights[rows], (0, slab.height - len(weights[rows])))
+        return np.asarray(_latent_sum(latent.parameters, slab, padded))
+
+    total = np.sum(latent.by_slab(work, 1, summed=True), axis=0)
+    return np.append(total[0], total[1:] @ directions + 0 * total[0])[None]
+
+
 def probability_changes(
     latent: Latent,
     directions: np.ndarray,
@@ -113,6 +124,14 @@ def _difference(parameters: Parameters, slab: Slab, cuts: Array) -> tuple[Array,
         return (eta[1] - eta[0])[cuts]
 
     return difference(flat), jax.jacrev(difference)(flat)
+
+
+@compiled
+def _latent_sum(parameters: Parameters, slab: Slab, weights: Array) -> Array:
+    def total(parameters: Parameters) -> Array:
+        return weights @ (slab.latent(parameters)[0].location - parameters.thresholds.mean())
+
+    return ravel_pytree(jax.value_and_grad(total)(parameters))[0]
 
 
 @compiled_by_model

@@ -35,15 +35,17 @@ def with_shared_location(link: Link, thresholds: Array, location: Array, log_sca
 
 def with_own_locations(link: Link, thresholds: Array, locations: Array, y: Array) -> Array:
     """For a location at each cutpoint, along the last axis. A code that is out of range must be K."""
-    ordered = jax.lax.broadcast_to_rank(threshold_gaps(thresholds), locations.ndim) >= jnp.diff(locations)
+    rises = jnp.where(locations[..., 1:] == locations[..., :-1], 0, jnp.diff(locations))  # Equal infinities too.
+    ordered = jax.lax.broadcast_to_rank(threshold_gaps(thresholds), locations.ndim) >= rises
     y = jnp.where(ordered.all(-1), y, len(thresholds) + 1)
     below, above = _ends_of_rows(thresholds, y)
     low, high = (
         jnp.take_along_axis(locations, at[..., None], -1, mode="clip")[..., 0] for at in (jnp.maximum(y - 1, 0), y)
     )
     # Only the departures from one of the row's locations meet the thresholds, which keeps the gap exact.
-    origin = jax.lax.stop_gradient(low)
-    below, above, barrier = _barred(below - (low - origin), above - (high - origin))
+    origin = jax.lax.stop_gradient(jnp.where(jnp.isinf(low), jnp.where(jnp.isinf(high), 0, high), low))
+    ends = (jnp.where(jnp.isinf(end), end, end - (own - origin)) for end, own in ((below, low), (above, high)))
+    below, above, barrier = _barred(*ends)
     return _between(link, below, above, origin) + barrier
 
 

@@ -72,7 +72,8 @@ class FittedModel:
 
     def replace(self, **changes: Any) -> "FittedModel":
         """The model with other values for some fields."""
-        return replace(self, **changes)
+        arrays: Any = {name: as_array(changes[name]) for name in ("thresholds", "slopes", "scale") if name in changes}
+        return replace(self, **changes | arrays)
 
     def probs(self, rows: DesignRows | ArrayLike) -> Array:
         """(n, K), with a column for each of `Fit.levels`. Where curves cross, one of them is negative."""
@@ -88,7 +89,7 @@ class FittedModel:
     def _as_rows(self, rows: Any) -> DesignRows:
         if isinstance(rows, DesignRows):
             return rows
-        if hasattr(rows, "columns") or self.has_offset or self.scale.size or self.random_cov:
+        if hasattr(rows, "keys") or hasattr(rows, "columns") or self.has_offset or self.scale.size or self.random_cov:
             raise DataError(f"Pass the rows that fit.design(data) makes, not a {type(rows).__name__}.")
         x = as_array(rows, "x")
         return DesignRows(x, x[..., :0], jnp.zeros(x.shape[:-1], x.dtype))
@@ -100,19 +101,19 @@ class FittedModel:
 
 @jax.jit
 def _probs(model: FittedModel, rows: DesignRows) -> Array:
-    parameters, slab = _as_slab(model, rows)
+    parameters, slab, blank = _as_slab(model, rows)
     rule = traced_rule(*slab.predictors(parameters), model.family, model.link) if slab.unknown else None
     probs = probabilities(parameters, slab, rule, family=model.family, link=model.link)
     if model.unseen:
         # A level that was never seen has no probability, which is NaN only if the row's others are.
         probs = jnp.where(model._seen[None], probs[:, np.maximum(np.cumsum(model._seen) - 1, 0)], 0 * abs(probs[:, :1]))
-    return probs.reshape(*rows.x.shape[:-1], probs.shape[1])
+    return jnp.where(blank[:, None], jnp.nan, probs).reshape(*rows.x.shape[:-1], probs.shape[1])
 
 
 @jax.jit
 def _log_prob(model: FittedModel, rows: DesignRows, y: Array) -> Array:
     check_shape(y, rows.x.shape[:-1], "y must have one entry for each row")
-    (parameters, slab), names = _as_slab(model, rows), {"family": model.family, "link": model.link}
+    (parameters, slab, blank), names = _as_slab(model, rows), {"family": model.family, "link": model.link}
     codes, defined = as_codes(y.ravel(), len(model._seen))
     seen = jnp.asarray(model._seen)[codes]
     codes = jnp.asarray(np.maximum(np.cumsum(model._seen) - 1, 0), jnp.int32)[codes] if model.unseen else codes
@@ -126,19 +127,24 @@ def _log_prob(model: FittedModel, rows: DesignRows, y: Array) -> Array:
 
     rule = traced_rule(*slab.predictors(parameters), model.family, model.link) if slab.unknown else None
     values = at_shift(0) if rule is None else log_averaged(at_shift, rule)
-    return jnp.where(defined, values + jnp.where(seen, 0, -jnp.inf), jnp.nan).reshape(y.shape)
+    return jnp.where(defined & ~blank, values + jnp.where(seen, 0, -jnp.inf), jnp.nan).reshape(y.shape)
 
 
-def _as_slab(model: FittedModel, rows: DesignRows) -> tuple[Parameters, Slab]:
-    """The form in which `predict` holds them. The rows' leading axes become one."""
+def _as_slab(model: FittedModel, rows: DesignRows) -> tuple[Parameters, Slab, Array]:
+    """The form in which `predict` holds them, with the rows' leading axes as one, and which rows are blank.
+
+    Those become zeros, so that their NaN stays out of the gradient of the others.
+    """
     leading, unwidened = rows.x.shape[:-1], (model, rows._replace(groups=()))
     model, floats = jax.tree.unflatten(jax.tree.structure(unwidened), widened(*jax.tree.leaves(unwidened)))
     _check_shapes(model, rows)
 
-    def as_columns(matrix: Array) -> Array:
-        return matrix.reshape(math.prod(leading), matrix.shape[-1]).T
+    blank = (jnp.isnan(floats.offset) | jnp.isnan(floats.x).any(-1)).ravel()
 
-    x, offset, unknown = as_columns(floats.x), floats.offset.ravel(), []
+    def as_columns(matrix: Array) -> Array:
+        return jnp.where(blank[None], 0, matrix.reshape(math.prod(leading), matrix.shape[-1]).T)
+
+    x, offset, unknown = as_columns(floats.x), jnp.where(blank, 0, floats.offset.ravel()), []
     for z, groups, modes in zip(map(as_columns, floats.z), rows.groups, model.modes, strict=False):
         places, known = as_codes(groups.ravel(), len(modes))
         offset += jnp.where(known, (z * modes[places].T).sum(0), jnp.where(groups.ravel() == -1, 0, jnp.nan))
@@ -148,7 +154,11 @@ def _as_slab(model: FittedModel, rows: DesignRows) -> tuple[Parameters, Slab]:
     else:  # With the first cutpoint's slopes as the location, a shared column adds exactly 0 to every cut.
         varying, shared = model.slopes - model.slopes[:, :1], model.slopes[:, 0]
     batch = Batch(x[: len(varying)], Dense(x), Dense(as_columns(floats.scale)), offset)
-    return Parameters(model.thresholds, varying, shared, model.scale, model.random_cov), Slab(batch, tuple(unknown))
+    return (
+        Parameters(model.thresholds, varying, shared, model.scale, model.random_cov),
+        Slab(batch, tuple(unknown)),
+        blank,
+    )
 
 
 def _check_shapes(model: FittedModel, rows: DesignRows) -> None:

@@ -45,10 +45,13 @@ def deal_groups(key: Array, groups: ArrayLike, size: int) -> list[GroupBatch]:
     check_count("size", size, 1)
     if is_traced(key) or is_traced(groups):
         raise DataError("deal_groups runs on the host. Call it outside jit, and pass each batch to the compiled step.")
-    labels = np.asarray(groups)
-    if labels.ndim != 1 or not labels.size or (labels != labels).any():
-        raise DataError("groups must hold one label for each row, and none may be missing.")
-    _, codes, counts = np.unique(labels, return_inverse=True, return_counts=True)
+    labels, refusal = np.asarray(groups), DataError("groups must hold one label for each row, and none may be missing.")
+    try:
+        distinct, codes, counts = np.unique(labels, return_inverse=True, return_counts=True)
+    except TypeError:  # A missing label cannot be sorted among text.
+        raise refusal from None
+    if labels.ndim != 1 or not labels.size or (distinct != distinct).any():
+        raise refusal
     if counts.max() > size:
         raise DataError(f"A group has {counts.max():,} rows, which a batch of {size:,} cannot hold. Raise the size.")
     most_groups = int(np.searchsorted(np.cumsum(np.sort(counts)), size, side="right"))

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxordinal.fitting.standardizing import internal_penalty
+from jaxordinal.fitting.standardizing import internal_penalty, scale_means
 from jaxordinal.fitting.traced_domain import TracedDomain
 from jaxordinal.kernels.arrays import matmul
 from jaxordinal.likelihood.derivatives import losses
@@ -157,7 +157,24 @@ class AtOptimum:
 
     def inverse_information(self, params: Array) -> Array | None:
         inverse = self.found.inverse
-        return None if inverse is None else known_inverse(self.information(params).matrix(), inverse)
+        return (
+            None if inverse is None else known_inverse(self.information(params).matrix() + self._drift(params), inverse)
+        )
+
+    def _drift(self, params: Array) -> Any:
+        """How the information follows the scale columns' means, which the scaling holds still. Its value is 0.
+
+        Moving those means by m multiplies the cuts by exp(m'gamma). That adds g m' + m g' to the Hessian, where the
+        gradient g is not 0 if a constraint binds.
+        """
+        model = self.estimator.model
+        if self.binding is None or not model.scale:
+            return 0
+        rows = replace(self.estimator.rows(moving_if(self.found.converged, self.given)), keep_absent=True)
+        means = self.found.scaling.scale.slopes(jnp.eye(model.scale, dtype=params.dtype)) @ scale_means(rows)
+        moves = jnp.zeros_like(params).at[model.positions.scale].set(means - jax.lax.stop_gradient(means))
+        tilt = jnp.outer(self.gradient(params), moves)
+        return tilt + tilt.T
 
     def _read(self, given: Observations) -> tuple[Batch, Any]:
         """An absent row keeps its values, for the derivative in its weight, unless it has no finite probability."""

@@ -2,6 +2,19 @@
 
 from jaxordinal.plot.checks import calibration, residuals
 from jaxordinal.plot.crossings import cumulative, validity
-from jaxordinal.plot.estimates import modes, odds_ratios, probabilities, slopes
+from jaxordinal.plot.estimates import modes, odds_ratios, slopes
+from jaxordinal.plot.reports import curves, forest, levels, probabilities
 
-__all__ = ["calibration", "cumulative", "modes", "odds_ratios", "probabilities", "residuals", "slopes", "validity"]
+__all__ = [
+    "calibration",
+    "cumulative",
+    "curves",
+    "forest",
+    "levels",
+    "modes",
+    "odds_ratios",
+    "probabilities",
+    "residuals",
+    "slopes",
+    "validity",
+]

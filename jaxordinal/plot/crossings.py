@@ -14,7 +14,7 @@ from jaxordinal.errors import DataError
 from jaxordinal.frames.domains.extents import check_names, describe_point
 from jaxordinal.frames.tables.labels import label
 from jaxordinal.frames.tables.table import Table
-from jaxordinal.plot.style import axes, few, shades, text
+from jaxordinal.plot.style import axes, few, places, shades, text
 from jaxordinal.validity.sweep.sweep import Sweep
 
 if TYPE_CHECKING:
@@ -81,7 +81,7 @@ def cumulative(fit: Fit, variable: str, domain: Mapping[str, Any] | None = None,
             scalex=False,
         )
     else:
-        ax.set_xticks(x, [text(label(known_variable.display(code))) for code in values])
+        places(ax, [label(known_variable.display(code)) for code in values])
     ax.set(xlabel=text(variable), ylabel="cumulative probability", ylim=(-0.05, 1.02))
     ax.set_title(text(f"at {describe_point(held)}") if held else "", fontsize="medium", wrap=True)
     ax.legend(frameon=False)
@@ -99,20 +99,19 @@ def validity(result: ValidityReport | Sweep, *, ax: "Axes | None" = None) -> "Ax
     scan = result._sweep if isinstance(result, ValidityReport) else result
     if not isinstance(scan, Sweep) or scan.gap_map is None:
         raise DataError("There is no map to draw. It needs map_axes=, and a model whose curves can cross.")
-    ax, gaps, places = axes(ax), scan.gap_map, []
-    for axis, (ticks, values) in enumerate(zip((ax.set_xticks, ax.set_yticks), scan.map_values, strict=True)):
+    ax, gaps, centres = axes(ax), scan.gap_map, []
+    for axis, values in enumerate(scan.map_values):
         if values.dtype.kind in "iuf":
             gaps = gaps.take(values.argsort(), axis)
-            places.append(np.sort(values))
+            centres.append(np.sort(values))
         else:
-            places.append(np.arange(len(values)))
-            ticks(places[-1], [text(label(value)) for value in values])
-    mesh = ax.pcolormesh(*places, gaps.T, cmap="RdBu", norm=CenteredNorm(), shading="nearest")
+            centres.append(places(ax, [*map(label, values)], upright=bool(axis)))
+    mesh = ax.pcolormesh(*centres, gaps.T, cmap="RdBu", norm=CenteredNorm(), shading="nearest")
     if (
         all(values.dtype.kind in "iuf" and len(values) > 2 for values in scan.map_values)
         and gaps.min() < 0 < gaps.max()
     ):
-        ax.contour(*places, gaps.T, levels=[0], colors="black", linewidths=1)
+        ax.contour(*centres, gaps.T, levels=[0], colors="black", linewidths=1)
     ax.figure.colorbar(mesh, ax=ax, label="smallest gap (below 0, curves cross)")
     ax.set(xlabel=text(scan.map_names[0]), ylabel=text(scan.map_names[1]))
     return ax

@@ -72,6 +72,8 @@ def certify(
     """
     if callable(thresholds):
         return prove(thresholds, slopes if domain is None else domain, link, max_cells, tolerance)
+    if domain is None and isinstance(slopes, Box):
+        raise DataError(f"A {type(thresholds).__name__} is not a function. For a jo.Head, certify its logits method.")
     if not isinstance(domain, Box | Points | Polytope):
         raise DataError(f"certify takes a Box, Points or Polytope, not {type(domain).__name__}. A Grid is for sweep.")
     kernel: Any = {Box: _certify_box, Points: _certify_points, Polytope: _certify_polytope}[type(domain)]

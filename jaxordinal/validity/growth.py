@@ -23,6 +23,7 @@ Monomial = tuple[tuple[float, float, float], ...]
 
 LEAST_START = 3.0  # Its logarithm is above 1.
 _ROUNDING = 2.0**-50
+_TINY, _HUGE = 1e-300, 1e300  # Beyond these, a result may have underflowed or overflowed.
 _MOST_EXPANDED_POWER = 12
 _SHARP = 1e-13  # A coefficient that is this narrow is one number, which rounding has widened.
 _FLAT = (0.0, 0.0, 0.0)
@@ -105,7 +106,9 @@ class Growth:
         lead, (low, high) = self._factored()
         if exponent < 0 and not (low > 0 or high < 0):
             return self.constant(_UNKNOWN)
-        heights = _image(lambda x: np.power(x, exponent), (low, high, min(max(0, low), high)))
+        heights = _image(
+            lambda x: np.power(x, exponent), (low, high, min(max(0, low), high)), may_underflow=bool(self.terms)
+        )
         return self._of([(_combined(self._one, lead, exponent), heights)])
 
     def log(self) -> "Growth":
@@ -136,7 +139,7 @@ class Growth:
             faster = remainder + (self._of([(self._single(place, (0, 1, 0)), (1, 1))]) - 1) * start
             if faster.falls_for_ever() and faster.range()[1] < np.inf:
                 remainder, monomial[place] = faster, (monomial[place][0] - 1, *monomial[place][1:])
-        return self._of([(tuple(monomial), _image(np.exp, remainder.range()))])
+        return self._of([(tuple(monomial), _image(np.exp, remainder.range(), may_underflow=True))])
 
     def through(self, rising: Callable[[Any], Any]) -> "Growth":
         return self.constant(_image(rising, self.range()))
@@ -172,19 +175,29 @@ class Growth:
 
 
 def _below(value: float) -> float:
-    return value * (1 - math.copysign(_ROUNDING, value))
+    return min(value, _HUGE) * (1 - math.copysign(_ROUNDING, value))
+
+
+def _holding(results: Iterable[float]) -> Interval:
+    """Around some results that are not 0 in exact arithmetic, so that none is lost by underflow."""
+    ends = [end for x in results for end in ((x,) if not abs(x) < _TINY else (0.0, math.copysign(_TINY, x)))]
+    return _below(min(ends)), -_below(-max(ends))
 
 
 def _product(first: Interval, second: Interval) -> Interval:
     if any(map(math.isnan, first + second)):
         return _UNKNOWN
-    corners = [a * b if a and b else 0.0 for a in first for b in second]  # An infinite end is never reached.
-    return _below(min(corners)), -_below(-max(corners))
+    if not (corners := [a * b for a in first for b in second if a and b]):
+        return 0.0, 0.0
+    low, high = _holding(corners)
+    return (low, high) if len(corners) == 4 else (min(low, 0.0), max(high, 0.0))  # An infinite end is never reached.
 
 
-def _image(function: Callable[[Any], Any], points: Sequence[float]) -> Interval:
+def _image(function: Callable[[Any], Any], points: Sequence[float], *, may_underflow: bool = False) -> Interval:
     with np.errstate(all="ignore"):
         heights = function(np.array(points, float))
+    if may_underflow and not np.isnan(heights).any():
+        return _holding(heights.tolist())
     return _below(float(heights.min())), -_below(-float(heights.max()))
 
 

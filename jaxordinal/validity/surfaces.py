@@ -20,7 +20,7 @@ Basis = Callable[[Any, Any, Any], Any]
 
 TOLERANCE = 1e-10
 _MAX_CELLS = 20_000
-_DISTANCES = 10.0 ** np.concatenate([np.arange(20), np.arange(20, 81, 10)])  # In scales, along an infinite side.
+_DISTANCES = 10.0 ** np.append(np.arange(-1, 13, 1 / 8), np.arange(14, 81, 6))  # In scales, along an infinite side.
 
 
 class Surface:
@@ -35,7 +35,7 @@ class Surface:
         basis: Basis,
         settings: np.ndarray,
         limits: np.ndarray,
-        scale: np.ndarray,
+        observed: np.ndarray,
         sizes: np.ndarray,
         jumps: Sequence[tuple[int, float]],
     ) -> None:
@@ -43,9 +43,12 @@ class Surface:
         Args:
             settings: (..., s), for each combination.
             limits: (2, d), the box's corners, which may be infinite.
-            scale, jumps: as for a `Prover`.
+            observed: (2, d), those of the data.
+            jumps: as for a `Prover`.
             sizes: (k,), how large the functions are near the data.
         """
+        scale = np.where(observed[1] > observed[0], observed[1] - observed[0], 1)
+        self._centre = np.clip(observed.mean(0), *limits)
         self._basis, self._settings, self._scale, self._sizes, self._jumps = basis, settings, scale, sizes, jumps
         self.limits, (self._lower, self._upper), self.size = limits, limits, len(sizes)
         self._growths: dict[bytes, Any] = {}
@@ -96,7 +99,7 @@ class Surface:
         corners = (np.where(is_endless, near, corner) for corner in (cells.lower, cells.upper))
         bound, value, point, influence = self._bounds.examine(*corners, weights, settings)
         # Far out on an infinite side, a value that is not finite has only overflowed.
-        may_overflow = np.isinf(self.limits).any(0) & (abs(point) > 100 * self._scale)
+        may_overflow = np.isinf(self.limits).any(0) & (abs(point - self._centre) > 3 * self._scale)
         value[~np.isfinite(value)] = np.where(may_overflow.any(1), np.inf, np.nan)[~np.isfinite(value)]
         for row in np.flatnonzero(is_endless.any(1)):
             bound[row], influence[row] = -np.inf, 1
@@ -119,7 +122,8 @@ class Surface:
         return self._growths[key]
 
     def _witness(self, start: np.ndarray, outward: np.ndarray, weights: np.ndarray, settings: np.ndarray) -> np.ndarray:
-        """The first point that is far down, or else the lowest."""
+        """On a path out from the data, the first point that is far down, or else the lowest."""
+        start = np.where(outward == 0, start, self._centre)
         with np.errstate(over="ignore"):
             points = np.vstack([start, np.nan_to_num(start + np.outer(_DISTANCES, outward * self._scale))])
         values = self._bounds.examine(

@@ -55,7 +55,9 @@ def read_patterns(blueprint: Blueprint, table: Table) -> np.ndarray:
     return varying_design(blueprint, values, table.n_rows)
 
 
-def varying_design(blueprint: Blueprint, values: Mapping[str, np.ndarray], n_rows: int) -> np.ndarray:
+def varying_design(
+    blueprint: Blueprint, values: Mapping[str, np.ndarray], n_rows: int, *, must_be_finite: bool = True
+) -> np.ndarray:
     """The cutpoint-specific columns (q, n) at these codes and numbers."""
     decoded = {name: blueprint.variables[name].decode(column) for name, column in values.items()}
     design = stacked(blueprint.complete.varying.columns(decoded, n_rows), n_rows)
@@ -63,7 +65,7 @@ def varying_design(blueprint: Blueprint, values: Mapping[str, np.ndarray], n_row
     def point(row: int) -> str:
         return describe_point({name: blueprint.variables[name].display(at[row]) for name, at in values.items()})
 
-    if not np.isfinite(design).all():
+    if must_be_finite and not np.isfinite(design).all():
         column, row = np.argwhere(~np.isfinite(design))[0]
         raise DataError(
             f"The term {blueprint.complete.varying.column_names[column]} is {design[column, row]} at {point(row)}, "

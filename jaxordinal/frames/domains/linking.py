@@ -71,12 +71,11 @@ def linked(
 
     others = [name for name in nodes if name not in limits and any(name in scopes[term] for term in sampled)]
     settings = settings_at(*_combinations(nodes, others))
-    scale = [np.ptp(blueprint.variables[name].bounds) or 1 for name in limits]
     surface = Surface(
         side_by_side([products([*parts.values()]) for parts in factors.values()]),
         settings.reshape(*(len(nodes[name]) for name in others), settings.shape[1]),
         np.array([*limits.values()], float).T,
-        np.array(scale, float),
+        np.array([blueprint.variables[name].bounds for name in limits], float).T,
         np.concatenate(sizes),
         sorted(translator.jumps),
     )

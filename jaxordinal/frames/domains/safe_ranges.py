@@ -107,9 +107,11 @@ class Gaps:
         found, doubt = None, 0.0 if worst.is_exact else _EDGE_DOUBT
         for _ in range(_ROOT_ZOOMS):
             values = {other: np.full(len(path), value) for other, value in worst.point.items()} | {name: path}
-            terms = varying_design(self.blueprint, values, len(path)) * self.differences[:, worst.pair, None]
-            # This leaves a sliver of margin, so that predict accepts the ends of a safe range, and it can be proven.
-            valid = self.at_zero[worst.pair] - terms.sum(0) >= (1e-13 + doubt) * (1 + np.abs(terms).sum(0))
+            with np.errstate(all="ignore"):  # Far along an infinite interval, a term may overflow.
+                design = varying_design(self.blueprint, values, len(path), must_be_finite=False)
+                terms = design * self.differences[:, worst.pair, None]
+                # This leaves a sliver of margin, so that predict accepts the ends of a safe range.
+                valid = self.at_zero[worst.pair] - terms.sum(0) > (1e-13 + doubt) * (1 + np.abs(terms).sum(0))
             if not valid.any():
                 break
             at = int(valid.argmax())

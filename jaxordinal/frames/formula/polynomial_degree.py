@@ -57,7 +57,7 @@ def _degree(node: ast.expr, variable: str, splines: list[ast.Call]) -> int:
                 return of(first)
             if function == "poly":
                 return of(first) * _degree_argument(node, 1, default=1)
-            if function in ("bs", "cr", "cs") and isinstance(first, ast.Name):
+            if function in ("bs", "cr", "cs", "rcs") and isinstance(first, ast.Name):
                 splines.append(node)
                 return _degree_argument(node, _SPLINE_DEGREE_POSITION, default=3) if function == "bs" else 3
     raise _NotPolynomial

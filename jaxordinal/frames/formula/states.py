@@ -69,6 +69,6 @@ STATE_TYPES: dict[str, type[State]] = {
     **dict.fromkeys(("center", "scale", "standardize"), Standardization),
     "poly": Recurrence,
     "bs": BSpline,
-    **dict.fromkeys(("cr", "cs", "cc"), CubicSpline),
+    **dict.fromkeys(("cr", "cs", "cc", "rcs"), CubicSpline),
 }
 """The built-in transforms that learn from the rows, and what each learns."""

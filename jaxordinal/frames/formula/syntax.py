@@ -20,7 +20,6 @@ _R_HABITS = {
     "as.ordered": "write C(x)",
     "relevel": "write C(x, Treatment('reference'))",
     "ns": "write cr(x, df=3, constraints='center')",
-    "rcs": "for rcs(x, k), write cr(x, df=k - 1, constraints='center'), which places its knots differently",
     "pol": "write poly(x, 2)",
     "ifelse": "write np.where(condition, yes, no)",
     "pmax": "write np.maximum(x, z)",

@@ -22,6 +22,7 @@ from jaxordinal.frames.formula.adapter import (
     stateful_functions,
 )
 from jaxordinal.frames.formula.expressions import names_in
+from jaxordinal.frames.formula.restricted_spline import chosen_knots
 from jaxordinal.frames.formula.states import (
     STATE_TYPES,
     BSpline,
@@ -55,7 +56,7 @@ def settle_transforms(
             raise DataError(f"{odd[0]}() depends on all the rows, and cannot stream. Compute that column beforehand.")
         reduce = partial(_over, partial(reduce_values, names_in(node)), partial(_column, factor, context, states))
         while stateful and (call := _next_call(factor, context, states, some)):
-            rule = _RULES[STATE_TYPES[call.name]]
+            rule = _restricted_spline if call.name == "rcs" else _RULES[STATE_TYPES[call.name]]
             try:
                 with np.errstate(all="ignore"):
                     states[call.text] = rule(call.name, call.arguments, reduce)
@@ -156,6 +157,18 @@ def _cubic_spline(name: str, options: Arguments, reduce: Reduce) -> State:
 
     count, *totals = reduce(sums, add)
     return replace(spline, constraints=np.array([totals]) / count)
+
+
+def _restricted_spline(name: str, options: Arguments, reduce: Reduce) -> State:
+    def joined(*parts: tuple[np.ndarray, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+        values, codes = np.unique(np.concatenate([values for values, _ in parts]), return_inverse=True)
+        if len(values) > MAX_DISTINCT_VALUES:
+            raise DataError(f"rcs() cannot place knots among over {MAX_DISTINCT_VALUES:,} streamed values. List them.")
+        return values, np.bincount(codes, np.concatenate([counts for _, counts in parts])).astype(int)
+
+    are_listed = np.ndim(options["knots"]) > 0
+    tally = (np.zeros(0),) * 2 if are_listed else reduce(partial(np.unique, return_counts=True), joined)
+    return CubicSpline(chosen_knots(options["knots"], *tally), None)
 
 
 def _inside(options: Arguments, reduce: Reduce) -> Reduce:

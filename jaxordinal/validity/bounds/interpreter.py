@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, reduce
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import jax
@@ -20,6 +21,7 @@ from jaxordinal.validity.bounds.enclosures import (
     between,
     contracted,
     exactly,
+    multiplied,
     negated,
     settled,
     summed,
@@ -31,10 +33,12 @@ _UNITS = 4  # A rule may round a few times.
 
 _UNCHANGED = {"copy", "stop_gradient", "name", "sharding_constraint", "convert_element_type"}
 _LINEAR = {"neg", "add", "add_any", "sub"}
-_SUMS = {"reduce_sum", "cumsum", "scatter-add"}
+_SUMS = {"reduce_sum", "cumsum", "scatter-add", "reduce_window_sum"}
 _PRODUCTS = {"dot_general", "conv_general_dilated"}
-_EXTREMES = {"reduce_max": maximum, "reduce_or": maximum, "reduce_min": minimum, "reduce_and": minimum}
-_RUNNING_EXTREMES = {"cummax": maximum, "cummin": minimum}
+_FOLDS: dict[str, Rule] = {"reduce_max": maximum, "reduce_or": maximum, "reduce_min": minimum, "reduce_and": minimum}
+_FOLDS["reduce_prod"] = multiplied
+_ON_WHOLE_NUMBERS = {*_LINEAR, *_SUMS, *_UNCHANGED, "mul", "select_n", "max", "min"}
+_RUNNING = {"cummax": maximum, "cummin": minimum}
 _COPIES = {
     *("reshape", "transpose", "broadcast_in_dim", "squeeze", "rev", "tile", "concatenate", "stack", "pad", "slice"),
     *("split", "unstack", "dynamic_slice", "dynamic_update_slice", "gather", "scatter"),
@@ -80,14 +84,17 @@ class _Run:
         self.values, self.symbols, self.influence = values, width, jnp.zeros(width)
         self._as_computed, self._never = as_computed, never
         self._joined: dict[int, Enclosure] = {}
+        self._whole: set[int] = set()  # The values that are truths or integers.
         self._chains: dict[int, Chain] = {}
 
     def results(self, step: Step) -> Sequence[Any]:
         operands = [self.values[slot] for slot in step.inputs]
         if not any(map(_varies, operands)):
             return step.listed(step.apply(*operands))
-        if reason := _obstacle(step, operands):
+        if reason := _obstacle(step, operands, step.inputs[0] in self._whole):
             raise UnboundedOperation(f"The function uses {reason}, which cannot be bounded. jo.sweep can scan it.")
+        if not jnp.issubdtype(step.dtype, jnp.floating):
+            self._whole.update(step.outputs)
         unit = self._unit(step)
         if step.name in _UNCHANGED:
             return operands if unit == _UNITS * EPSILON else [settled(self.enclosure(step.inputs[0]), unit)]
@@ -102,9 +109,9 @@ class _Run:
             product = partial(apply, precision=(lax.Precision.HIGHEST,) * 2, preferred_element_type=None)
             result = contracted(product, data[0], data[1], _terms(step, data[1].centre.shape), unit)
             return [self._after_curve(result, data) if all(map(_varies, operands)) else result]
-        if step.name in _RUNNING_EXTREMES:
-            return [self._after_curve(_running(_RUNNING_EXTREMES[step.name], data[0], unit, **dict(step.params)), data)]
-        return [self._after_curve(_extreme(_EXTREMES[step.name], data[0], dict(step.params)["axes"], unit), data)]
+        if step.name in _RUNNING:
+            return [self._after_curve(_running(_RUNNING[step.name], data[0], unit, **dict(step.params)), data)]
+        return [self._after_curve(_folded(_FOLDS[step.name], data[0], dict(step.params)["axes"], unit), data)]
 
     def enclosure(self, slot: int) -> Enclosure:
         value = self.values[slot]
@@ -202,27 +209,33 @@ def _shape(value: Any) -> tuple[int, ...]:
     return jnp.shape(value.centre if isinstance(value, Enclosure) else value)
 
 
-def _obstacle(step: Step, operands: Sequence[Any]) -> str:
-    """What keeps a step from being bounded, or nothing."""
+def _obstacle(step: Step, operands: Sequence[Any], from_whole: bool) -> str:
+    """What keeps a step from being bounded, or nothing. `from_whole` says that its first operand is no float."""
     if step.name not in {
         *RULES,
         "integer_pow",
         *_UNCHANGED,
         *_SUMS,
         *_PRODUCTS,
-        *_EXTREMES,
-        *_RUNNING_EXTREMES,
+        *_FOLDS,
+        *_RUNNING,
         *_COPIES,
     }:
         return f"the operation {step.name!r}"
     if any(map(_varies, operands[_INDICES.get(step.name, slice(0))])):
         return f"{step.name!r} at a position that depends on the point"
+    if step.name == "scatter" and dict(step.params)["update_jaxpr"] is not None:
+        return "'scatter' with a function to apply"
     if step.name == "select_n" and len(operands) != 3:
         return "'select_n' among more than two values"
     if jnp.issubdtype(step.dtype, jnp.floating):
         return ""
-    is_logic = step.name in _COPIES or step.name not in {*_UNCHANGED, *_SUMS, *_PRODUCTS}
-    return "" if step.dtype == bool and is_logic else f"{step.name!r} to give {step.dtype} values"
+    if step.dtype == bool:
+        is_known = step.name not in {*_UNCHANGED, *_SUMS, *_PRODUCTS}
+    else:  # These act on integers as on any numbers, if there is room.
+        is_known = step.name in _ON_WHOLE_NUMBERS | _COPIES and step.dtype in (np.int32, np.int64)
+        is_known &= from_whole or step.name not in _UNCHANGED
+    return "" if is_known else f"{step.name!r} to give {step.dtype} values"
 
 
 def _copied(apply: Callable[..., Sequence[Array]], data: Sequence[Enclosure]) -> list[Enclosure]:
@@ -254,11 +267,12 @@ def _running(of_two: Rule, value: Enclosure, unit: float, *, axis: int, reverse:
     return value
 
 
-def _extreme(of_two: Rule, value: Enclosure, axes: Sequence[int], unit: float) -> Enclosure:
-    """By comparing the first half with the last, again and again."""
+def _folded(of_two: Rule, value: Enclosure, axes: Sequence[int], unit: float) -> Enclosure:
+    """By combining the first half with the second, again and again."""
     kept = [size for axis, size in enumerate(value.centre.shape) if axis not in axes]
     value = value.moved(lambda array: jnp.moveaxis(array, axes, range(len(axes))).reshape(-1, *kept))
-    while (count := len(value.centre)) > 1:
-        halves = slice(-(-count // 2)), slice(count // 2, None)
-        value = of_two(*(value.moved(lambda array, half=half: array[half]) for half in halves), unit=unit)  # type: ignore[misc]
-    return value.moved(lambda array: array[0])
+    left_over = []
+    while half := len(value.centre) // 2:
+        left_over += [value.moved(itemgetter(-1))] * (len(value.centre) % 2)
+        value = of_two(value.moved(itemgetter(slice(half))), value.moved(itemgetter(slice(half, 2 * half))), unit=unit)
+    return reduce(partial(of_two, unit=unit), left_over, value.moved(itemgetter(0)))

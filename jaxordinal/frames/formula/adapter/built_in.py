@@ -9,6 +9,7 @@ import numpy as np
 from formulaic import FactorValues
 from formulaic.transforms import TRANSFORMS
 
+from jaxordinal.frames.formula.restricted_spline import chosen_knots, spline_basis
 from jaxordinal.frames.formula.states import (
     STATE_TYPES,
     BSpline,
@@ -91,7 +92,7 @@ def checked_arguments(name: str, column: Any, positional: Sequence[Any], words: 
 
 @cache
 def _signature(name: str) -> inspect.Signature:
-    return inspect.signature(TRANSFORMS[name])
+    return inspect.signature(_restricted_spline if name == "rcs" else TRANSFORMS[name])
 
 
 def _limited(name: str) -> Callable[..., Any]:
@@ -125,6 +126,21 @@ def _b_spline(column: Any, *positional: Any, _state: Stored, **words: Any) -> An
     return basis if mended == chosen else make_basis()
 
 
+def _restricted_spline(
+    x: Any, knots: Any = 5, *, _state: Any = None, _metadata: Any = None, _spec: Any = None, _context: Any = None
+) -> Any:
+    column = np.asarray(x, float)
+    if not _state:
+        check_arguments("rcs", {"df": knots, "knots": knots}, column.size)
+        found = chosen_knots(knots, *np.unique(column[np.isfinite(column)], return_counts=True))
+        _state.update(to_stored(CubicSpline(found, None)), cyclic=False)
+    columns = dict(enumerate(spline_basis(column, _state["knots"]), 1))
+    return FactorValues(columns, kind="numerical", spans_intercept=False, encoded=False)
+
+
+_restricted_spline.__is_stateful_transform__ = True  # type: ignore[attr-defined]
+
+
 def _hashed(column: Any, *positional: Any, **words: Any) -> Any:
     """formulaic's hashed fails on no rows, which are all that a fit has while it is loaded."""
     checked_arguments("hashed", column, positional, words)
@@ -139,6 +155,7 @@ BUILT_IN: dict[str, Any] = {
     **{name: _limited(name) for name in ("C", "cr", "cs", "cc", "poly")},
     "hashed": _hashed,
     "bs": _b_spline,
+    "rcs": _restricted_spline,
     "exp10": partial(np.power, 10.0),  # formulaic's exp10 is the tenth power.
 }
 BUILT_IN_NAMES = frozenset(BUILT_IN)
