@@ -27,6 +27,7 @@ def simulated_trial(patients, seed):
     return visits.drop(columns="health").assign(state=pd.Categorical.from_codes(codes, STATES, ordered=True))
 
 
+pd.set_option("display.precision", 3, "display.width", 120, "display.max_columns", 12)
 trial = simulated_trial(240, seed=1)
 plain = jo.fit("state ~ arm * week + (1 | id)", trial)
 fit = jo.fit("state ~ arm * week + rcs(age, 4) + (1 | id)", trial)

@@ -63,7 +63,7 @@ def test_marginaleffects(fit):
     assert_agrees(jo.means(fit, "arm"), R["effects"]["predictions"], tolerance=1e-5)
     assert_agrees(jo.means(fit, "arm", compare="reference"), R["effects"]["comparisons"], tolerance=1e-5)
     assert_agrees(jo.marginal_effects(fit, "arm"), R["effects"]["comparisons"], tolerance=1e-5)
-    assert_agrees(jo.marginal_effects(fit, "arm", by="site"), R["effects"]["by_site"], ["contrast", "level"], 1e-5)
+    assert_agrees(jo.marginal_effects(fit, "arm", by="site"), R["effects"]["by_site"], ["site", "level"], 1e-5)
     assert_agrees(jo.marginal_effects(fit, "x"), R["effects"]["slopes"], tolerance=1e-3)
 
 
@@ -130,7 +130,7 @@ def test_quantiles_interpolate_as_in_rms():
 
 
 VARIANTS = [
-    *({"family": family, "link": link} for family, link in MODELS[::3]),
+    *({"family": family, "link": link} for family, link in MODELS if family == "cumulative" or link == "logit"),
     {"formula": "value ~ arm + x"},
     {"formula": "value ~ arm + x", "cluster": "g"},
     {"formula": "y ~ arm + x + (1 + x | g)", "quadrature": 1},
@@ -271,3 +271,13 @@ def test_the_plots_show_the_means(fit):
     assert_allclose(y, fit.predict({"x": x, "site": "q", "arm": "c"}, kind="exceedance", y=3).iloc[:, 0])
     assert len(jo.plot.probabilities(fit, "x", by="site").collections) == 8
     plt.close("all")
+
+
+def test_a_continuous_quantile_has_a_steady_error():
+    """The median of n logistic draws has the error 2 / sqrt(n). The gap between two neighbours says nothing of it."""
+    for seed in range(8):
+        fit = jo.fit("y ~ 1", {"y": np.random.default_rng(seed).logistic(size=2500)})
+        assert jo.means(fit, kind="quantile").se[0] == pytest.approx(0.04, rel=0.3)
+    data = pd.DataFrame(np.random.default_rng(0).normal(size=(200, 2)), columns=["x", "y"])
+    with pytest.raises(jo.DataError, match="Compare two values"):
+        jo.marginal_effects(jo.fit("y ~ x", data), kind="quantile")

@@ -102,10 +102,13 @@ def _compared(lines: Sequence[Line], across: Sequence[str], compare: str) -> lis
 
 
 def _contrasts(report: Report, grid: ReferenceGrid, name: str, held: Changes, base: Design) -> Effects:
-    cells, sums = [], []
+    blueprint, cells = grid.record.schema.blueprint, []
+    sums: list[np.ndarray] = []
+    moves_gaps = [variable.name for variable in blueprint.variables_of(blueprint.varying)]
     for cell, changes in grid.settings([name], {}):
         design = grid.rows.design(changes, base, held)
-        report.check_sound(grid, design)
+        if name in moves_gaps or not sums:
+            report.check_sound(grid, design)
         cells.append(cell)
         sums.append(report.sums(grid, design))
     joint = " over " if report.kind.name == "win" else " - "

@@ -69,7 +69,7 @@ class Report:
             raise DataError(f"q={q!r} must be one probability between 0 and 1.")
         if kind == "quantile" and not (np.diff(scores) > 0).all():
             raise DataError("A quantile interpolates between the levels, so they must be increasing numbers.")
-        self.kind = Kind(kind, record.optimum.covariance.band is not None, below, scores, float(q))
+        self.kind = Kind(kind, record.optimum.covariance, below, scores, float(q))
 
     def check_sound(self, grid: ReferenceGrid, design: Design) -> None:
         sound_rows(self._record.schema, self._record.latent(design), grid.rows.table, "raise")

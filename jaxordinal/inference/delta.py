@@ -17,6 +17,7 @@ from jax.flatten_util import ravel_pytree
 from jaxordinal.inference.averaging import Rule, averaged
 from jaxordinal.inference.covariance import Covariance, Errors
 from jaxordinal.inference.prediction import Latent, Slab, compiled_by_model, in_row_order
+from jaxordinal.kernels.links import LINKS
 from jaxordinal.model.scaling import Parameters
 from jaxordinal.runtime.compilation import compiled, in_float64
 
@@ -51,19 +52,24 @@ def threshold_slopes(changes: np.ndarray) -> np.ndarray:
 
 def weighted_sum(latent: Latent, weights: np.ndarray, directions: np.ndarray) -> np.ndarray:
     """(K, 1 + k): the weighted sum of the rows' probabilities, then its changes along the directions."""
-    n_levels = len(latent.parameters.thresholds) + 1
+    n_levels, by_curves = len(latent.parameters.thresholds) + 1, latent.family == "cumulative"
+    add_up = _curve_sums if by_curves else _weighted_sum
 
     def work(rows: slice, slab: Slab) -> np.ndarray:
         total: Any = 0
         for positions, part, rule in latent.by_cost(rows, slab):
             padded = np.pad(weights[rows][positions], (0, part.height - len(positions)))
-            total += np.asarray(
-                _weighted_sum(latent.parameters, part, padded, rule, family=latent.family, link=latent.link)
-            )
+            total += np.asarray(add_up(latent.parameters, part, padded, rule, family=latent.family, link=latent.link))
         return total
 
-    total = np.sum(latent.by_slab(work, n_levels**2, summed=True), axis=0)
-    return np.column_stack([total[:, 0], total[:, 1:] @ directions])
+    total = np.sum(latent.by_slab(work, n_levels ** (2 - by_curves), summed=True), axis=0)
+    if not by_curves:
+        return np.column_stack([total[:, 0], total[:, 1:] @ directions])
+    below, above, whole = total[:, 0], total[:, 1], total[0, :2].sum()
+    # Each level is a difference of its smaller tails, which keeps a rare one's digits.
+    is_low = np.append(below, whole) < np.append(whole, above)
+    probs = np.where(is_low, np.diff(below, prepend=0, append=whole), -np.diff(above, prepend=whole, append=0))
+    return np.column_stack([probs, np.diff(total[:, 2:] @ directions, axis=0, prepend=0, append=0)])
 
 
 def latent_sum(latent: Latent, weights: np.ndarray, directions: np.ndarray) -> np.ndarray:
@@ -139,6 +145,39 @@ def _changes(parameters: Parameters, slab: Slab, root: Array, rule: Rule | None,
     flat, split = ravel_pytree(parameters)
     probs, change = jax.linearize(lambda flat: averaged(*slab.predictors(split(flat)), rule, **model), flat)
     return probs, jax.vmap(change)(root.T)
+
+
+@compiled_by_model
+def _curve_sums(parameters: Parameters, slab: Slab, weights: Array, rule: Rule | None, **model: Any) -> Array:
+    """(K - 1, 2 + parameters): the sums of the probabilities below and above each cutpoint, and the former's gradient.
+
+    A cumulative curve depends on no other cutpoint, so each costs what a binary model does.
+    """
+    link = LINKS[model["link"]]
+
+    def of_cutpoint(unit: Array) -> Array:
+        def predictors(parameters: Parameters) -> tuple[Array, Array]:
+            alone = parameters._replace(thresholds=parameters.thresholds @ unit, varying=parameters.varying @ unit)
+            eta, spread = slab.predictors(alone)
+            return eta[:, 0], spread
+
+        (eta, spread), pull_back = jax.vjp(predictors, parameters)
+        is_low = eta < 0
+
+        def smaller_tail(eta: Array) -> Array:
+            if link.mirror == link.name:
+                return link.cdf(jnp.where(is_low, eta, -eta))
+            return jnp.where(is_low, link.cdf(eta), LINKS[link.mirror].cdf(-eta))
+
+        def at_shift(t: Any) -> Array:
+            tail, slope = jax.jvp(smaller_tail, (eta - t * spread,), (jnp.where(is_low, 1.0, -1.0),))
+            return jnp.stack([tail, slope, -t * slope]).T
+
+        tail, by_eta, by_spread = weights[None] * (at_shift(0) if rule is None else rule.mean(at_shift, eta.dtype)).T
+        sums = jnp.where(is_low, tail, weights - tail).sum(), jnp.where(is_low, weights - tail, tail).sum()
+        return ravel_pytree((sums, pull_back((by_eta, by_spread))))[0]
+
+    return jax.vmap(of_cutpoint)(jnp.eye(len(parameters.thresholds))[..., None])
 
 
 @compiled_by_model

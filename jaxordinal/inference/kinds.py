@@ -15,9 +15,13 @@ import numpy as np
 from jax import Array
 from scipy import sparse
 
+from jaxordinal.errors import DataError
+from jaxordinal.inference.covariance import Covariance
 from jaxordinal.inference.delta import threshold_slopes
 from jaxordinal.inference.quantities import Quantities
 from jaxordinal.runtime.compilation import compiled, in_float64
+
+_SECANT_ERRORS = 1.96
 
 
 @dataclass(frozen=True)
@@ -25,13 +29,12 @@ class Kind:
     """One kind of report.
 
     Attributes:
-        banded: whether the covariance has a band.
         below: for "cumulative" and "exceedance", how many levels lie below each boundary.
         scores, share: the levels' values for "mean" and "quantile", and the latter's probability.
     """
 
     name: str
-    banded: bool
+    covariance: Covariance
     below: Any = None
     scores: Any = None
     share: float = 0.5
@@ -55,7 +58,7 @@ class Kind:
         levels = self._levels(sums)
         if self.name == "mean":
             return levels.through(self.scores @ levels.values, self.scores - np.median(self.scores))
-        return self._through(_quantile, sums) if self.name == "quantile" else levels
+        return self._quantile(sums) if self.name == "quantile" else levels
 
     def between(self, sums: np.ndarray, reference: np.ndarray) -> Quantities:
         """The difference from a reference, or for "win" the chance of being above it."""
@@ -65,10 +68,29 @@ class Kind:
         """Its rate of change, as the distribution moves from `sums()` along a derivative."""
         if self.is_linear:
             return self.of(derivative)
+        if self.name == "quantile" and self.covariance.band is not None:
+            raise DataError(
+                "With so many levels, a quantile's derivative rests on two neighbouring responses and is mostly "
+                "noise. Compare two values: means(fit, 'x', kind='quantile', at={'x': [0, 1]}, compare='reference')."
+            )
         return self._through(_win_slope if self.name == "win" else _quantile_slope, sums(), derivative)
 
+    def _quantile(self, sums: np.ndarray) -> Quantities:
+        """Its error is that of its cumulative probability, times the slope of the quantile function.
+
+        Between close levels that slope is noise, so it is taken across the probability's interval (Woodruff, 1952).
+        """
+        found = self._through(_quantile, sums)
+        with in_float64(), np.errstate(invalid="ignore", divide="ignore"):
+            at_share = partial(_with_gradient, _quantile, sums[None, :, 0], self.scores)
+            slope = at_share(self.share)[2].item()
+            reach = _SECANT_ERRORS * found.errors(self.covariance).se[0] / slope
+            low, high = np.clip(self.share + np.array([-reach, reach]), 0, 1)
+            ratio = (at_share(high)[0].item() - at_share(low)[0].item()) / (high - low) / slope
+        return found.through(found.values[0], np.array([ratio if reach > 1e-6 else 1]))
+
     def _band(self, make: Callable[[], Any]) -> Any:
-        return sparse.csr_array(make()) if self.banded else None
+        return None if self.covariance.band is None else sparse.csr_array(make())
 
     def _levels(self, sums: np.ndarray) -> Quantities:
         slopes, shape = threshold_slopes(sums), (len(sums), len(sums) - 1)
@@ -88,13 +110,17 @@ class Kind:
     def _through(self, function: Callable[..., Array], *given: np.ndarray) -> Quantities:
         levels = Quantities.joined([*map(self._levels, given)])
         with in_float64():
-            value, gradient = _with_gradient(function, levels.values.reshape(len(given), -1), self.scores, self.share)
+            value, gradient, _ = _with_gradient(
+                function, levels.values.reshape(len(given), -1), self.scores, self.share
+            )
         return levels.through(float(value) + 0 * levels.values.sum(), np.ravel(gradient))
 
 
 @partial(compiled, static_argnums=0)
-def _with_gradient(function: Callable[..., Array], probs: Array, scores: Any, share: Any) -> tuple[Array, Array]:
-    return jax.value_and_grad(lambda probs: function(*probs, scores, share))(probs)
+def _with_gradient(function: Callable[..., Array], probs: Array, scores: Any, share: Any) -> tuple[Array, ...]:
+    """The value, and its derivatives in the probabilities and in the share."""
+    value, gradients = jax.value_and_grad(lambda probs, share: function(*probs, scores, share), (0, 1))(probs, share)
+    return value, *gradients
 
 
 def _quantile(probs: Array, scores: Array, share: Array) -> Array:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.scipy.special import logit, ndtri
+from jax.scipy.special import expit, logit, ndtr, ndtri
 
 from jaxordinal.kernels.tails import (
     log1mexp,
@@ -60,7 +60,7 @@ class Link:
 
     Attributes:
         log_mass: log(F(high) - F(low)).
-        quantile: the inverse of F.
+        cdf, quantile: F, which is quicker where one lower tail is all that is wanted, and its inverse.
         variance: of F, infinite if it has none.
         mirror: the link whose distribution is that of -t.
         log_concave: whether its density is, which rules out a second maximum.
@@ -68,6 +68,7 @@ class Link:
 
     name: str
     log_mass: Callable[[Interval], Array] = field(repr=False)
+    cdf: Callable[[Array], Array] = field(repr=False)
     quantile: Callable[[Array], Array] = field(repr=False)
     variance: float
     mirror: str
@@ -119,15 +120,39 @@ def _cauchy(span: Interval) -> Array:
     return jnp.where(span.has_low | span.has_high, log_mass, 0)
 
 
+def _rate(t: Array) -> Array:
+    return jnp.exp(jnp.minimum(t, 7))  # exp(-exp(7)) is already exactly 0.
+
+
 LINKS = {
     link.name: link
     for link in (
-        Link("logit", _logistic, logit, math.pi**2 / 3, "logit"),
-        Link("probit", _normal, ndtri, 1.0, "probit"),
-        Link("cloglog", _gumbel, lambda p: jnp.log(-jnp.log1p(-p)), math.pi**2 / 6, "loglog"),
+        Link("logit", _logistic, expit, logit, math.pi**2 / 3, "logit"),
+        Link("probit", _normal, ndtr, ndtri, 1.0, "probit"),
         Link(
-            "loglog", lambda span: _gumbel(span.mirrored()), lambda p: -jnp.log(-jnp.log(p)), math.pi**2 / 6, "cloglog"
+            "cloglog",
+            _gumbel,
+            lambda t: -jnp.expm1(-_rate(t)),
+            lambda p: jnp.log(-jnp.log1p(-p)),
+            math.pi**2 / 6,
+            "loglog",
         ),
-        Link("cauchit", _cauchy, lambda p: jnp.tan(math.pi * (p - 0.5)), math.inf, "cauchit", log_concave=False),
+        Link(
+            "loglog",
+            lambda span: _gumbel(span.mirrored()),
+            lambda t: jnp.exp(-_rate(-t)),
+            lambda p: -jnp.log(-jnp.log(p)),
+            math.pi**2 / 6,
+            "cloglog",
+        ),
+        Link(
+            "cauchit",
+            _cauchy,
+            lambda t: jnp.arctan2(1, -t) / math.pi,
+            lambda p: jnp.tan(math.pi * (p - 0.5)),
+            math.inf,
+            "cauchit",
+            log_concave=False,
+        ),
     )
 }

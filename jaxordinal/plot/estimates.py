@@ -47,7 +47,7 @@ def slopes(fit: Fit, column: str, *, level: float = 0.95, ax: "Axes | None" = No
         xlabel=f"cutpoint of {text(blueprint.response.name)}",
         ylabel=f"slope of {text(*short_names([name], record.schema))}",
     )
-    ax.legend(frameon=False)
+    ax.legend(frameon=False, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2)
     return ax
 
 

@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 
 _POINTS = 100
 _NUMBERS = {"estimate", "odds_ratio", "se", "lower", "upper", "p_value", "df", "z", "missing_information"}
-_LEAST_WRITTEN = 0.07  # A narrower part of a bar has no room for its share.
+_LEAST_WRITTEN = 0.12  # A narrower part of a bar has no room for its share.
+_MOST_WRITTEN = 8  # Levels.
 
 
 def probabilities(
@@ -95,13 +96,13 @@ def levels(fit: Fit, variables: str | Sequence[str], *, ax: "Axes | None" = None
     The probabilities are those of `jo.means`, which takes the other arguments.
     """
     table, ax = means(fit, variables, kind="probability", **options), axes(ax)
-    count, keys = table.level.nunique(), [name for name in table if name not in {*_NUMBERS, "level"}]
+    count, keys = table.level.nunique(), _naming_columns(table.drop(columns="level"))
     shares, names = table.estimate.to_numpy().reshape(-1, count), table.level[:count]
     starts, bars, named = shares.cumsum(1) - shares, np.arange(len(shares)), set(few(count))
     for at, shade in enumerate(shades(count)):
         name = wrapped(names.iloc[at]) if at in named else ""
         drawn = ax.barh(bars, shares[:, at], left=starts[:, at], color=shade, label=name)
-        if len(bars) <= 12 and (shares[:, at] >= _LEAST_WRITTEN).any():
+        if len(bars) <= 12 and count <= _MOST_WRITTEN:
             written = [f"{share:.0%}" if share >= _LEAST_WRITTEN else "" for share in shares[:, at]]
             ax.bar_label(drawn, written, label_type="center", color="white" if at < 0.6 * count else "black")
     places(ax, _row_labels(table[keys][::count]), upright=True)
@@ -117,22 +118,31 @@ def forest(table: pd.DataFrame, *, null: float | None = None, log: bool = False,
         null: where to draw a line, such as 0 for differences.
         log: whether the axis is logarithmic, as it always is for odds ratios.
     """
+    from matplotlib import ticker
+
     columns = list(getattr(table, "columns", ()))
     name = "odds_ratio" if "odds_ratio" in columns else "estimate"
     if absent := [column for column in (name, "lower", "upper") if column not in columns]:
         raise DataError(f"A forest plot needs a DataFrame with the columns {listing(absent)}.")
-    keys = [column for column in columns if column not in _NUMBERS]
-    keys = [key for key in keys if table[key].nunique(dropna=False) > 1] or keys
+    keys = _naming_columns(table)
     names, is_ratio = _row_labels(table[keys]) if keys else list(table.index), name == "odds_ratio"
     lines = (table[column].to_numpy(float)[::-1] for column in (name, "lower", "upper"))
     ax = forest_lines(axes(ax), names[::-1], *lines, null=1 if is_ratio and null is None else null)
     ax.set(xlabel=name.replace("_", " "), ylabel=wrapped(", ".join(map(str, keys)), 45))
     if log or is_ratio:
         ax.set(xscale="log")
-        is_narrow = np.divide(*ax.get_xlim()) > 1e-3
+        decades = np.log10(ax.get_xlim()[1] / ax.get_xlim()[0])
+        ticks = ticker.LogLocator(subs=(1, 2, 5) if decades < 1.7 else (1,), numticks=5)
+        ax.xaxis.set_major_locator(ticks if decades > 0.7 else ticker.MaxNLocator(4))
         ax.xaxis.set_major_formatter("{x:g}")
-        ax.xaxis.set_minor_formatter(lambda x, _: f"{x:g}" if is_narrow and f"{x:e}"[0] in "25" else "")
+        ax.xaxis.set_minor_formatter(ticker.NullFormatter())
     return ax
+
+
+def _naming_columns(table: pd.DataFrame) -> list[Any]:
+    """Those that tell the rows apart, if any do."""
+    keys = [column for column in table if column not in _NUMBERS]
+    return [key for key in keys if table[key].nunique(dropna=False) > 1] or keys
 
 
 def _row_labels(keys: pd.DataFrame) -> list[str]:

@@ -65,7 +65,7 @@ def places(ax: "Axes", values: Any, *, upright: bool = False) -> np.ndarray:
     if not upright and np.asarray(values).dtype.kind == "f":
         return np.asarray(values)
     count, axis = len(values), ax.yaxis if upright else ax.xaxis
-    size = FontProperties(size=rcParams["ytick.labelsize"] if upright else rcParams["xtick.labelsize"]).get_size_in_points()
+    size = FontProperties(size=rcParams["ytick.labelsize" if upright else "xtick.labelsize"]).get_size_in_points()
     # In lines of text, for each tick. A legend may yet take some of the width.
     room = (ax.bbox.height if upright else 0.7 * ax.bbox.width) * 72 / ax.figure.dpi / size / _GAP / max(count, 1)
     labels, step = [wrapped(value, max(min(int(1.6 * room), _LINE), 8), 3) for value in values], 1
@@ -73,8 +73,8 @@ def places(ax: "Axes", values: Any, *, upright: bool = False) -> np.ndarray:
         len(line) > 1.6 * room or "\N{HORIZONTAL ELLIPSIS}" in line for name in labels for line in name.split("\n")
     )
     if upright or is_turned:
-        lines, step = 2 if room > 2.4 else 1, int(np.ceil(1.05 / room))
-        labels = [wrapped(value, _LINE + 8 * upright, lines) for value in values]
+        lines, step = int(np.clip(room / 1.3, 1, 4 if upright else 2)), int(np.ceil(1.05 / room))
+        labels = [wrapped(value, _LINE + 16 * upright, lines) for value in values]
     axis.set_ticks(np.arange(0, count, step), labels[::step], rotation=90 * is_turned)
     return np.arange(count)
 
@@ -85,5 +85,6 @@ def forest_lines(ax: "Axes", names: Any, estimate: Any, lower: Any, upper: Any, 
         ax.axvline(null, color=GUIDE, lw=1)
     ax.hlines(y, lower, upper, color=INK, lw=0.5 if crowded else 1.5, alpha=0.4 if crowded else 1)
     ax.plot(estimate, y, "o", color=INK, ms=2 if crowded else 5)
+    ax.locator_params("x", nbins=4)
     ax.set_ylim(-0.7, len(y) - 0.3)
     return ax
