@@ -10,6 +10,7 @@ import json
 import resource
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -46,6 +47,22 @@ def fit(workload, data):
         return result.loglik
 
     return call
+
+
+def firth(workload, data):
+    import jaxordinal as jo
+
+    return fit(replace(workload, options={"penalty": jo.Firth()}), data)
+
+
+def path(workload, data):
+    """The number of slopes that are not 0 at the end."""
+    import jaxordinal as jo
+
+    frame, run_path = table(workload, data), jo.path
+    return lambda: int(
+        np.count_nonzero(run_path(workload.formula, frame, progress=False, **workload.options).params.iloc[-1, 4:])
+    )
 
 
 def survey(workload, data):

@@ -103,6 +103,18 @@ peers <- list(
       as.numeric(logLik(fit))
     }
   },
+  glmnet = function() {
+    # A continuation ratio is a logistic regression of each row at each stage that it reaches.
+    stages <- pmin(codes, max(codes) - 1)
+    rows <- rep(seq_along(codes), stages)
+    stage <- sequence(stages)
+    x <- cbind(model.matrix(~ factor(stage))[, -1], as.matrix(d[predictors])[rows, ])
+    penalised <- rep(0:1, c(max(stage) - 1, length(predictors)))
+    function() {
+      fit <- glmnet::glmnet(x, codes[rows] > stage, "binomial", penalty.factor = penalised, lambda.min.ratio = 0.01)
+      tail(fit$df, 1)
+    }
+  },
   glmmTMB = function() {
     d$y <- as.integer(codes > median(codes))
     control <- glmmTMB::glmmTMBControl(parallel = parallel::detectCores())
@@ -113,7 +125,7 @@ peers <- list(
 package <- c(clm = "ordinal", clm_loop = "ordinal", clm_screen = "ordinal", clm_predict = "ordinal",
              orm_formula = "rms", marginaleffects = "marginaleffects", clmm = "ordinal", orm = "rms",
              orm_censored = "rms", svyolr = "survey", vglm = "VGAM", glmmTMB = "glmmTMB",
-             fixest = "fixest", avg_comparisons = "marginaleffects")[[arguments$peer]]
+             fixest = "fixest", glmnet = "glmnet", avg_comparisons = "marginaleffects")[[arguments$peer]]
 if (!suppressMessages(requireNamespace(package, quietly = TRUE))) stop("No module named ", package)
 call <- peers[[arguments$peer]]()
 times <- c()

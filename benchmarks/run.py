@@ -17,10 +17,11 @@ from workloads import CANDIDATES, CHECKED_CANDIDATES, WORKLOADS, simulate, write
 
 HERE = Path(__file__).resolve().parent
 R_PEERS = {"clm", "clm_loop", "clm_predict", "orm_formula", "marginaleffects", "clmm", "orm", "vglm", "glmmTMB"}
-R_PEERS |= {"svyolr", "orm_censored", "fixest", "clm_screen", "avg_comparisons"}
+R_PEERS |= {"svyolr", "orm_censored", "fixest", "clm_screen", "avg_comparisons", "glmnet"}
 OTHER_MODELS = {
     "glmmTMB": "binary glmmTMB",
     "gpboost": "binary GPBoost",
+    "glmnet": "glmnet on expanded rows",
     "fixest": "binary fixest",
     "multinomial": "multinomial LogisticRegression",
     "edi_mixed": "edi (20 fixed nodes)",

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 FILE_ROWS = 1_000_000
+_TRUE_SLOPES = 20
 CANDIDATES = 2000
 CHECKED_CANDIDATES = 100  # R fits only these, and its time is scaled up to all.
 
@@ -71,6 +72,7 @@ _ABSORBED = replace(_HUGE, peers=("fixest",), options={"absorb": ["g", "h"]}, ra
 _BOX = {"nonparallel": True, "valid_on": {f"x{i + 1}": (-4, 4) for i in range(50)}}
 _SWEEP = Workload(10, 8, ("numpy_sweep",), job="sweep", levels=6)
 _DRAWS = replace(_SWEEP, rows=100, columns=3, peers=("numpy_draws",), options={"draws": 4000, "reach": 1})
+_PATH = Workload(10_000, 1000, ("glmnet",), job="path")
 _STREAM = Workload(5_000_000, 20, job="stream")
 
 WORKLOADS = {
@@ -136,6 +138,11 @@ WORKLOADS = {
     "effects": Workload(100_000, 5, ("marginaleffects",), job="effects"),
     "bootstrap": Workload(1000, 5, ("clm_loop",), job="bootstrap"),
     "means": Workload(100_000, 3, ("avg_comparisons",), job="means", terms="f", factor=3),
+    "path": _PATH,
+    "path_continuation": replace(_PATH, options={"family": "continuation"}),
+    "path_small": replace(_PATH, rows=1000, columns=200),
+    "firth_plain": Workload(100_000, 10),
+    "firth": Workload(100_000, 10, job="firth", baseline="firth_plain"),
     "sweep": _SWEEP,
     "sweep_1e10": replace(_SWEEP, columns=10, peers=(), baseline="sweep"),
     "sweep_fine": replace(_SWEEP, rows=1000, columns=4, peers=(), options={"reach": 3}),
@@ -183,8 +190,11 @@ def simulate(workload, seed=0, part=None):
     if part is not None:
         slopes, rng = rng.normal(size=p), np.random.default_rng([seed, part + 1])
     common = rng.normal(size=n)
-    data = {f"x{i + 1}": np.sqrt(0.7) * rng.normal(size=n) + np.sqrt(0.3) * common for i in range(p)}
+    shared = 0.25 if workload.job == "path" else 0.3
+    data = {f"x{i + 1}": np.sqrt(1 - shared) * rng.normal(size=n) + np.sqrt(shared) * common for i in range(p)}
     slopes = rng.normal(size=p) if part is None else slopes
+    if workload.job == "path":
+        slopes *= (np.arange(p) < _TRUE_SLOPES) * np.sqrt(p / _TRUE_SLOPES)
     latent = sum(slope * x for slope, x in zip(slopes / np.sqrt(p), data.values(), strict=True))
     latent += rng.logistic(size=n)
     for name, count, deviation in zip("gh", workload.groups, workload.deviations, strict=False):

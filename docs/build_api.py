@@ -7,10 +7,11 @@ from pathlib import Path
 
 import jaxordinal as jo
 from jaxordinal import nnx, numpyro
-from jaxordinal.sklearn import OrdinalRegression
+from jaxordinal.sklearn import OrdinalRegression, OrdinalRegressionCV
 
 SECTIONS = {
-    "Fitting tables": "fit load Fit Ridge Survey simulate",
+    "Fitting tables": "fit load Fit Survey simulate",
+    "Penalties": "Firth Ridge ElasticNet path Path",
     "Validity of a fit": "check_validity ValidityReport",
     "Inference": "proportional_odds_test term_tests contrast_test compare bootstrap Bootstrap",
     "Reporting": "means marginal_effects delta pool table",
@@ -65,7 +66,7 @@ def page():
     assert {name for own in sections.values() for name in own} == set(jo.__all__) - {"datasets", "plot"}
     sections["Plots"] = {f"plot.{name}": getattr(jo.plot, name) for name in jo.plot.__all__}
     sections["Data sets"] = {f"datasets.{name}": getattr(jo.datasets, name) for name in ("wine", "housing")}
-    sections["scikit-learn"] = {"sklearn.OrdinalRegression": OrdinalRegression}
+    sections["scikit-learn"] = {f"sklearn.{kind.__name__}": kind for kind in (OrdinalRegression, OrdinalRegressionCV)}
     sections["Flax and NumPyro"] = {"nnx.Head": nnx.Head}
     sections["Flax and NumPyro"] |= {f"numpyro.{name}": getattr(numpyro, name) for name in numpyro.__all__}
     parts = ["# API reference", "`python docs/build_api.py` writes this page from the docstrings."]

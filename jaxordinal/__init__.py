@@ -16,7 +16,7 @@ from jaxordinal.errors import (
 )
 from jaxordinal.kernels.probabilities import category_probs, cumulative_logits, log_likelihood, log_prob
 from jaxordinal.kernels.sampling import sample
-from jaxordinal.model.penalty import Ridge
+from jaxordinal.model.penalties import ElasticNet, Firth, Ridge
 from jaxordinal.validity.certificates import Certificate, certify
 from jaxordinal.validity.domains import Box, Grid, Points, Polytope
 from jaxordinal.validity.proofs import Proof
@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from jaxordinal.api.hypotheses import contrast_test, term_tests
     from jaxordinal.api.means import means
     from jaxordinal.api.parallelism import proportional_odds_test
+    from jaxordinal.api.paths import Path, path
     from jaxordinal.api.resampling import Bootstrap, bootstrap
     from jaxordinal.api.result import Fit
     from jaxordinal.api.several_fits import pool, table
@@ -56,7 +57,9 @@ __all__ = [
     "CrossingError",
     "DataError",
     "DesignRows",
+    "ElasticNet",
     "Estimate",
+    "Firth",
     "Fit",
     "FittedModel",
     "Grid",
@@ -64,6 +67,7 @@ __all__ = [
     "Head",
     "OrdinalError",
     "OrdinalWarning",
+    "Path",
     "Points",
     "Polytope",
     "Proof",
@@ -93,6 +97,7 @@ __all__ = [
     "marginal_effects",
     "marginal_log_likelihood",
     "means",
+    "path",
     "plot",
     "pool",
     "proportional_odds_test",
@@ -115,6 +120,7 @@ _LAZY_MODULES = {
     "api.several_fits": ["pool", "table"],
     "api.hypotheses": ["contrast_test", "term_tests"],
     "api.parallelism": ["proportional_odds_test"],
+    "api.paths": ["Path", "path"],
     "api.resampling": ["Bootstrap", "bootstrap"],
     "api.result": ["Fit"],
     "api.simulation": ["simulate"],

@@ -30,6 +30,10 @@ class UnseenLevelError(DataError):
 class SeparationError(OrdinalError):
     """The likelihood keeps rising as some slopes grow, so no finite estimate exists."""
 
+    def __init__(self, message: str, supremum: tuple[float, int] | None = None) -> None:
+        super().__init__(message)
+        self._supremum = supremum  # The log-likelihood's limit and the number of parameters, for a test.
+
 
 class CrossingError(OrdinalError):
     """Cumulative curves cross, so a category would have a negative probability."""

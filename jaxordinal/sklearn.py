@@ -1,37 +1,43 @@
-"""A scikit-learn classifier. It needs the `sklearn` extra."""
+"""Two scikit-learn classifiers. They need the `sklearn` extra."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
-from typing import Any
+from numbers import Integral
+from typing import Any, Self
 
 import narwhals as nw
 import numpy as np
 import pandas as pd
 from scipy import sparse
 from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.model_selection import check_cv
 from sklearn.utils import check_array, check_consistent_length
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from jaxordinal.api.matrices import Slopes, fit_sparse, predict_matrix
+from jaxordinal.api.matrices import Slopes, Solve, fit_sparse, predict_matrix
+from jaxordinal.api.paths import path_of
+from jaxordinal.api.record import Record
 from jaxordinal.api.result import Fit, record_of
-from jaxordinal.api.table_to_record import fit_record
-from jaxordinal.errors import DataError, listing, warn
+from jaxordinal.api.table_to_record import Read, fitted, prepared
+from jaxordinal.errors import DataError, check_count, listing, warn
 from jaxordinal.frames.options import Options
 from jaxordinal.frames.tables.columns import Labels, read_labels
 from jaxordinal.frames.tables.labels import as_numbers, lookalikes
 from jaxordinal.frames.tables.spelling import check_spelling
 from jaxordinal.frames.tables.table import Table
-from jaxordinal.model.penalty import Ridge
+from jaxordinal.inference.cross_validation import Fold, dealt_folds
+from jaxordinal.model.penalties import ElasticNet, Ridge
 
 
 class OrdinalRegression(ClassifierMixin, BaseEstimator):
     """Ordinal regression on numeric features, dense or sparse, for pipelines and searches.
 
     Args:
-        alpha: the ridge penalty on the slopes as they are: 1 / C of scikit-learn's logistic regression,
+        alpha: the penalty on the slopes as they are: 1 / C of scikit-learn's logistic regression,
             with the same default. 0 gives maximum likelihood.
+        l1_ratio: the lasso's share of both penalties, as in `jo.ElasticNet`. 0 is a ridge.
         alpha_differences: the penalty that shrinks cutpoint-specific slopes towards each other.
         standardize: penalise slopes per standard deviation, so that features need no scaling.
         levels: the classes, lowest first. Needed unless that is their sorted order.
@@ -54,6 +60,7 @@ class OrdinalRegression(ClassifierMixin, BaseEstimator):
         self,
         alpha: float = 1.0,
         *,
+        l1_ratio: float = 0.0,
         alpha_differences: float = 0.0,
         standardize: bool = False,
         levels: Sequence[Any] | None = None,
@@ -63,12 +70,20 @@ class OrdinalRegression(ClassifierMixin, BaseEstimator):
         thresholds: str = "flexible",
         valid_on: Any = None,
     ) -> None:
-        self.alpha, self.alpha_differences, self.levels = alpha, alpha_differences, levels
+        self.alpha, self.l1_ratio, self.alpha_differences, self.levels = alpha, l1_ratio, alpha_differences, levels
         self.nonparallel, self.family, self.link = nonparallel, family, link
         self.thresholds, self.valid_on, self.standardize = thresholds, valid_on, standardize
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> "OrdinalRegression":
         """`sample_weight` holds frequencies, and a row of weight 0 is absent."""
+        return self._fit(X, y, sample_weight, fitted)
+
+    def _penalty(self) -> Ridge | ElasticNet:
+        if not ElasticNet(l1_ratio=self.l1_ratio).checked().l1_ratio:
+            return Ridge(self.alpha, self.alpha_differences, self.standardize)
+        return ElasticNet(self.alpha, self.l1_ratio, self.alpha_differences, self.standardize)
+
+    def _fit(self, X: Any, y: Any, sample_weight: Any, solve: Solve) -> Self:
         levels = _declared_order(y) if self.levels is None else self.levels
         X, y = validate_data(self, X, y, accept_sparse="csr", dtype=np.float64, order="F")
         if levels is None:
@@ -85,7 +100,7 @@ class OrdinalRegression(ClassifierMixin, BaseEstimator):
         options = {name: getattr(self, name) for name in ("family", "link", "thresholds", "valid_on")}
         options |= {
             "nonparallel": self._varying(names),
-            "penalty": Ridge(self.alpha, self.alpha_differences, self.standardize),
+            "penalty": self._penalty(),
         }
         if levels is None:
             check_spelling("y", Labels(np.arange(len(self.classes_)), pd.Index(self.classes_.tolist(), object)))
@@ -101,10 +116,10 @@ class OrdinalRegression(ClassifierMixin, BaseEstimator):
             options["nonparallel"] = [f"`{name}`" for name in options["nonparallel"]]
         if sparse.issparse(X):
             record, self._slopes = fit_sparse(
-                _canonical(X), names, varying, table, Options(**options, covariance="model")
+                _canonical(X), names, varying, table, Options(**options, covariance="model"), solve
             )
         else:
-            record = fit_record(table, {}, Options(**options, covariance="model"))
+            record = solve(*prepared(table, {}, Options(**options, covariance="model")))
             self._slopes = Slopes.of(record, varying)
 
         self.fit_ = Fit(replace(record, data=None, used=None, source=None))
@@ -173,8 +188,79 @@ class OrdinalRegression(ClassifierMixin, BaseEstimator):
         return {name: getattr(Options, name) for name in ("link", "thresholds", "valid_on")} | {
             "family": "multinomial",
             "nonparallel": True,
-            "penalty": Ridge(self.alpha, standardize=self.standardize),
+            "penalty": replace(self._penalty(), differences=0.0),
         }
+
+
+class OrdinalRegressionCV(OrdinalRegression):
+    """`OrdinalRegression` at the best `alpha` of a cross-validated `jo.path`.
+
+    Args:
+        l1_ratio: as there, but by default the lasso.
+        num_strengths, smallest: as in `jo.path`.
+        cv: a number of folds, which keep any `groups` whole; or a splitter, or its splits.
+        scoring: "log" or "ranked_probability".
+        differences_ratio: `alpha_differences`, as a multiple of `alpha`.
+        random_state: the seed of a number of folds.
+
+    Attributes:
+        alpha_: the best strength.
+        alphas_, cv_scores_: every strength, and its mean score. Lower is better.
+    """
+
+    def __init__(
+        self,
+        *,
+        l1_ratio: float = 1.0,
+        num_strengths: int = 100,
+        smallest: float = 0.01,
+        cv: Any = 5,
+        scoring: str = "log",
+        differences_ratio: float = 0.0,
+        standardize: bool = False,
+        levels: Sequence[Any] | None = None,
+        nonparallel: bool | Sequence[int | str] = False,
+        family: str = "cumulative",
+        link: str = "logit",
+        thresholds: str = "flexible",
+        valid_on: Any = None,
+        random_state: int = 0,
+    ) -> None:
+        self.l1_ratio, self.num_strengths, self.smallest, self.cv = l1_ratio, num_strengths, smallest, cv
+        self.scoring, self.differences_ratio, self.random_state = scoring, differences_ratio, random_state
+        self.nonparallel, self.family, self.link, self.levels = nonparallel, family, link, levels
+        self.thresholds, self.valid_on, self.standardize = thresholds, valid_on, standardize
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> "OrdinalRegressionCV":
+        """`sample_weight` holds frequencies, and a row of weight 0 is absent."""
+
+        def solve(options: Options, read: Read) -> Record:
+            folds = self._folds(read, X, np.ravel(y), _weights(sample_weight, np.ravel(y)), groups)
+            found: Any = path_of(options, read, self.num_strengths, self.smallest, folds, self.scoring)
+            self.alpha_, self.alphas_, self.cv_scores_ = found.best_strength, found.strengths, np.array(found.cv_scores)
+            return record_of(found.best)
+
+        return self._fit(X, y, sample_weight, solve)
+
+    def _penalty(self) -> ElasticNet:
+        return ElasticNet(1.0, self.l1_ratio, self.differences_ratio, self.standardize)
+
+    def _folds(self, read: Read, X: Any, y: np.ndarray, weights: np.ndarray, groups: Any) -> list[Fold]:
+        check_consistent_length(y, groups)
+        if isinstance(self.cv, Integral):
+            check_count("cv", self.cv, 2)
+            clusters = (
+                None if groups is None else pd.factorize(np.ravel(groups), use_na_sentinel=False)[0][weights != 0]
+            )
+            generator = np.random.default_rng(self.random_state)
+            return dealt_folds(replace(read.rows.in_memory, clusters=clusters), int(self.cv), generator)
+        splits = check_cv(self.cv, y, classifier=True).split(X, y, groups)
+        folds = [
+            Fold(*((np.bincount(rows, minlength=len(y)) * weights)[weights != 0] for rows in own)) for own in splits
+        ]
+        if not (folds := [fold for fold in folds if fold.held_out.any()]):
+            raise DataError("cv holds out no row that has weight.")
+        return folds
 
 
 def _declared_order(y: Any) -> list[Any] | None:

@@ -50,6 +50,17 @@ def simulated(seed, n=300, levels=4, groups=12, deviation=0.0):
     return frame.assign(y=np.searchsorted(np.quantile(latent, np.arange(1, levels) / levels), latent))
 
 
+def separated(rng):
+    """Few rows of full rank, whose levels follow one combination of the columns without error."""
+    while True:
+        n, p, levels = rng.integers(8, 40), rng.integers(1, 4), rng.integers(2, 5)
+        x = np.where(rng.random(p) < 0.5, rng.random((n, p)) < 0.3, rng.normal(size=(n, p)))
+        latent = x @ rng.normal(size=p) + 1e-9 * rng.normal(size=n)
+        y = np.searchsorted(np.quantile(latent, np.sort(rng.uniform(0.1, 0.9, levels - 1))), latent)
+        if np.linalg.matrix_rank(x - x.mean(0)) == p:
+            return pd.DataFrame(x).add_prefix("x").assign(y=y)
+
+
 def assert_same_fit(fit, expected, tolerance=1e-8):
     assert list(fit.params.index) == list(expected.params.index)
     assert (fit.n_obs, fit.n_params) == (expected.n_obs, expected.n_params)

@@ -281,3 +281,25 @@ def test_a_continuous_quantile_has_a_steady_error():
     data = pd.DataFrame(np.random.default_rng(0).normal(size=(200, 2)), columns=["x", "y"])
     with pytest.raises(jo.DataError, match="Compare two values"):
         jo.marginal_effects(jo.fit("y ~ x", data), kind="quantile")
+
+
+def test_a_quantile_in_an_end_level_has_an_error_if_it_could_leave_it(wine):
+    fit = jo.fit("rating ~ temp + contact", wine)
+    table = jo.means(fit, ["temp", "contact"], kind="quantile", q=0.1)
+    assert table.estimate[0] == table.lower[0] == 1 < table.upper[0] < 2
+    assert np.isfinite(jo.means(fit, ["temp", "contact"], kind="quantile", q=0.9).se).all()
+
+
+def test_a_function_cannot_take_absorbed_effects_as_known():
+    fit = jo.fit("y ~ arm + x", DATA, absorb="site")
+    rows, average = fit.design(DATA[:1]), fit.design(DATA[:1], "zero")
+    with pytest.raises(jo.DataError, match="absorbed effect as known"):
+        jo.delta(fit, lambda model: model.probs(rows))
+    assert_allclose(
+        jo.delta(fit, lambda model: model.probs(average)[0]).se, jo.means(fit, data=DATA[:1], random="zero").se
+    )
+
+
+def test_a_statistic_that_is_undefined_in_some_replicates_is_reported(fit):
+    with pytest.warns(jo.OrdinalWarning, match="statistic is NaN in"):
+        jo.bootstrap(fit, 20, statistic=lambda model: jnp.log(model.slopes[0] - fit.params.iloc[3] + 1e-3))

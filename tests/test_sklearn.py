@@ -31,7 +31,7 @@ WORDS = np.array(["none", "low", "high", "all"])
 
 
 @pytest.mark.filterwarnings("ignore:The order of the classes")
-@parametrize_with_checks([OrdinalRegression()])
+@parametrize_with_checks([OrdinalRegression(), OrdinalRegression(0.5, l1_ratio=0.5)])
 def test_estimator_checks(estimator, check):
     check(estimator)
 

@@ -13,6 +13,7 @@ from jaxordinal.api.result import Fit, record_of
 from jaxordinal.api.table_to_record import refit
 from jaxordinal.errors import DataError
 from jaxordinal.frames.formula.syntax import parse
+from jaxordinal.frames.plan import trends_of
 from jaxordinal.frames.ranges import read_ranges
 from jaxordinal.inference.hypotheses import Hypothesis, ratio_reference
 from jaxordinal.inference.nesting import is_nested, likelihood_ratio_p
@@ -78,6 +79,7 @@ def _differences(records: list[Record]) -> list[str]:
         shown = {name: getattr(options, name) for name in ("family", "link", "thresholds", "offset")}
         shown["valid_on"] = options.valid_on if isinstance(options.valid_on, dict | None) else "a table"
         shown |= {name: " + ".join(map(str, listed)) for name, listed in terms.items()}
+        shown["scores"] = "; ".join(f"{term}: {scores}" for term, scores in trends_of(options).items())
         return {name: f"{name}={value or None}" for name, value in shown.items()}
 
     every = [*map(stated, records)]

@@ -19,6 +19,7 @@ from jaxordinal.inference.nesting import spans
 from jaxordinal.inference.optimum import maximize
 from jaxordinal.inference.prediction import Latent
 from jaxordinal.kernels.links import LINKS
+from jaxordinal.model.shrinkage import Shrinkage
 from jaxordinal.runtime.compilation import in_float64
 
 
@@ -101,13 +102,15 @@ def goodness_of_fit(fit: Fit, groups: int = 10) -> pd.Series:
     wider = replace(problem, design=replace(design, **{kind: [*getattr(design, kind), *added]}))  # type: ignore[arg-type]
     model = replace(task.model, varying=len(wider.design.varying), shared=len(wider.design.shared))
     try:
-        optimum = maximize(replace(task, model=model, rows=wider))
+        optimum = maximize(replace(task, model=model, rows=wider, penalty=Shrinkage()))
     except FitFailure as failure:
+        if failure.supremum is not None and not record.robust:
+            return pd.Series(ratio_test(record.optimum, *failure.supremum)._asdict())
         cause = failure.status.name.lower()
         raise ConvergenceError(f"The fit with {index.max() + 1} groups is {cause}. Use fewer groups.") from None
     df = optimum.n_params - record.optimum.n_params
     if not record.robust:
-        return pd.Series(ratio_test(record.optimum, optimum)._asdict())
+        return pd.Series(ratio_test(record.optimum, optimum.loglik, optimum.n_params)._asdict())
     end, flat = sum(part.size for part in optimum.parameters[:3]), optimum.parameters.flat()
     hypothesis = Hypothesis(np.eye(df, len(flat), end - df))
     return pd.Series(joint_tests(replace(record, optimum=optimum), [hypothesis], "wald")[0]._asdict())

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxordinal.api.reference_grid import Changes, ReferenceGrid, as_names
+from jaxordinal.api.reference_grid import Changes, ReferenceGrid, as_names, as_settings
 from jaxordinal.api.reports import KINDS, Line, Report, check_columns, versus
 from jaxordinal.api.result import Fit, record_of
 from jaxordinal.errors import DataError
@@ -59,7 +59,7 @@ def marginal_effects(
     >>> effects.contrast[0], effects.level.tolist()
     ('warm - cold', [1, 2, 3, 4, 5])
     """
-    record, by, at = record_of(fit), as_names(by), dict(at or {})
+    record, by, at = record_of(fit), as_names(by), as_settings(at)
     check_comparison(compare, adjust)
     check_columns([*by, *at])
     record.require_no_absorbed("The error of a marginal effect", random)

@@ -33,10 +33,21 @@ def explain(failure: FitFailure, schema: Schema, tally: Tally) -> OrdinalError:
         sharing = "make their slopes shared, " if specific else ""
         if set(names) & set(schema.blueprint.scale.column_names):
             sharing += "remove them from scale too, "
+        has_firth = not (
+            schema.can_cross or schema.blueprint.scale.names or schema.blueprint.factors or schema.penalised
+        )
+        has_firth &= not (schema.options.absorb or schema.blueprint.response.censoring or schema.options.cluster)
+        remedy = (
+            "penalty=jo.Firth() gives a finite fit with its intervals" if has_firth else f"{_RIDGE} gives a finite fit"
+        )
+        remedy = (
+            "The penalty would give a finite fit if they were not exempt" if schema.shrinkage.bounds_slopes else remedy
+        )
         return SeparationError(
             f"The levels of {schema.blueprint.response.name!r} are separated by {listing(names)}: the likelihood keeps "
-            f"rising as those slopes grow, so they have no finite estimate. {_RIDGE} gives a finite fit; or "
-            f"{sharing}merge sparse levels, or remove the columns."
+            f"rising as those slopes grow, so they have no finite estimate. {remedy}; or "
+            f"{sharing}merge sparse levels, or remove the columns.",
+            failure.supremum,
         )
     if failure.status is Status.UNIDENTIFIED and schema.options.absorb:
         return _of_absorbed(names, schema)

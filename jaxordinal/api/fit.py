@@ -11,7 +11,7 @@ from jaxordinal.api.saving import file
 from jaxordinal.api.table_to_record import caller_names, fit_record
 from jaxordinal.frames.options import Options, Quadrature
 from jaxordinal.frames.survey import Survey
-from jaxordinal.model.penalty import Ridge
+from jaxordinal.model.penalties import ElasticNet, Firth, Ridge
 
 
 def fit(
@@ -21,7 +21,7 @@ def fit(
     levels: Sequence[Any] | None = None,
     family: str = "cumulative",
     link: str = "logit",
-    nonparallel: bool | str | Sequence[str] = (),
+    nonparallel: bool | str | Sequence[str] | Mapping[str, Any] = (),
     scale: str | Sequence[str] = (),
     absorb: str | Sequence[str] = (),
     thresholds: str = "flexible",
@@ -29,7 +29,7 @@ def fit(
     offset: str | None = None,
     quadrature: Quadrature = "auto",
     valid_on: Any = None,
-    penalty: Ridge | None = None,
+    penalty: Ridge | ElasticNet | Firth | None = None,
     cluster: str | None = None,
     robust: bool = False,
     covariance: str | None = None,
@@ -55,7 +55,8 @@ def fit(
         levels: the response's levels, lowest first. Needed unless it is numeric or an ordered categorical.
         family: "cumulative", "continuation", "adjacent" or "multinomial".
         link: "logit", "probit", "cloglog", "loglog" or "cauchit".
-        nonparallel: terms of the formula whose slopes vary by cutpoint, or True for all.
+        nonparallel: terms of the formula whose slopes vary by cutpoint, or True for all. A mapping can give a term
+            "linear", or a score for each cutpoint: its slopes are then a line in those.
         scale: terms of the scale model.
         absorb: columns that are factors of up to millions of levels. Their effects are fitted, but stay out of
             `params`; see `Fit.absorbed`.
@@ -65,7 +66,7 @@ def fit(
         quadrature: 1 for Laplace, more for adaptive Gauss-Hermite nodes, or "auto" to use them if they matter.
         valid_on: a domain, as for `check_validity`, on which the probabilities must be valid.
             The observed rows are always included.
-        penalty: a `Ridge`.
+        penalty: a `Ridge`, an `ElasticNet` or `Firth()`.
         cluster: a column of independent clusters. Errors then come from their jackknife, in every later result.
         robust: use the sandwich with each observation, or each outermost group, as a cluster.
         covariance: "jackknife", "sandwich" or "model", in place of the default. The last two take `weights` as

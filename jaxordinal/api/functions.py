@@ -45,6 +45,7 @@ def delta(
             jacobian = np.asarray(by_autodiff(statistic)(flat))
         except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
             raise DataError("delta differentiates the function, so write it with jax.numpy and not NumPy.") from error
+    jacobian = np.where(np.isnan(statistic.values)[:, None], np.nan, jacobian)
     whole = Quantities.of(statistic.values, jacobian, record.optimum.covariance)
     lines = [Line({}, whole.take([at])) for at in range(len(whole.values))] if adjust else [Line({}, whole)]
     return pd.DataFrame(estimates_of(lines, record.optimum.covariance, level, adjust), statistic.labels)
@@ -76,6 +77,9 @@ class Statistic:
         return jnp.concatenate([result.ravel() for result in self._results(flat).values()])
 
     def _results(self, flat: Any) -> dict[Any, Any]:
-        found = self._function(model_at(self._record, self._split(flat)))
+        found = self._function(model_at(self._record, self._split(flat)).replace(for_errors=True))
         named = found if isinstance(found, Mapping) else {None: found}
-        return {name: jnp.asarray(result, float) for name, result in named.items()}
+        try:
+            return {name: jnp.asarray(result, float) for name, result in named.items()}
+        except (TypeError, ValueError) as error:
+            raise DataError("The function must return a number, an array, or a mapping from names to those.") from error

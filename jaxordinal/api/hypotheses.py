@@ -18,15 +18,15 @@ from jaxordinal.inference.hypotheses import Hypothesis
 from jaxordinal.inference.intervals import wald_estimates
 
 
-def term_tests(fit: Fit, method: str = "wald", type: int = 2, *, of: str = "terms") -> pd.DataFrame:
+def term_tests(fit: Fit, method: str | None = None, type: int = 2, *, of: str = "terms") -> pd.DataFrame:
     """For each term, the test that all its slopes are 0. No test depends on how the factors are coded.
 
     `df` counts only what the data can estimate.
 
     Args:
-        method: "wald", which uses the fit's own covariance, or "lr".
+        method: "wald", which uses the fit's own covariance, or "lr". It is the former unless the penalty is Firth's.
         type: 2 tests a term without the interactions that contain it. 3 tests its mean over the levels of the factors
-            that it interacts with, where any numbers that it interacts with are 0.
+            that it interacts with, where the columns of any such numbers are 0.
         of: "terms"; "variables", for each one together with all its terms; or "nonlinear", for each curved
             number's departure from a straight line, in its interactions too.
 
@@ -104,14 +104,14 @@ def contrast_test(
     contrasts: Mapping[str, float] | Sequence[Mapping[str, float]],
     value: Any = 0.0,
     *,
-    method: str = "wald",
+    method: str | None = None,
     level: float = 0.95,
 ) -> pd.DataFrame:
     """Test that linear combinations of the parameters equal `value`: each alone, and "joint" if there are several.
 
     Args:
         contrasts: each maps parameter names to multipliers, as in {"arm[T.b]": 1, "arm[T.c]": -1}.
-        method: "wald" or "lr". The estimates' intervals are Wald's in both cases.
+        method: as in `term_tests`. The estimates' intervals are Wald's in both cases.
     """
     record = record_of(fit)
     schema, optimum = record.schema, record.optimum

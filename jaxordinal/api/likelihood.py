@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from jaxordinal.api import tables
 from jaxordinal.api.record import Record
 from jaxordinal.errors import DataError, check_choice, listing, suggestion
 from jaxordinal.fitting.search import Search
@@ -15,6 +16,21 @@ from jaxordinal.inference.freedom import Reference, check_level
 from jaxordinal.inference.hypotheses import Hypothesis, ratio_tests, wald_test
 from jaxordinal.inference.optimum import Optimum
 from jaxordinal.inference.restricted import Restricted
+
+
+def require_errors(record: Record, tool: str) -> None:
+    if record.schema.shrinkage.selects:
+        raise DataError(
+            f"{tool} is not valid under jo.ElasticNet, as the same data chose the slopes. Use jo.bootstrap for their "
+            "spread, or fit the chosen terms to other rows."
+        )
+
+
+def chosen_method(record: Record, method: str | None, by_likelihood: str) -> str:
+    """Wald's by default, except under Firth's penalty, whose likelihood is far from quadratic where it is needed."""
+    method = (by_likelihood if record.schema.by_firth else "wald") if method is None else method
+    check_choice("method", method, ("wald", by_likelihood))
+    return method
 
 
 def require_likelihood(record: Record, tool: str, instead: str) -> None:
@@ -29,7 +45,8 @@ def require_likelihood(record: Record, tool: str, instead: str) -> None:
 
 @contextmanager
 def restricted(record: Record, tool: str) -> Iterator[Restricted]:
-    require_likelihood(record, tool, "Use method='wald'.")
+    if not record.schema.by_firth:
+        require_likelihood(record, tool, "Use method='wald'.")
     if (censoring := record.schema.blueprint.response.censoring) and censoring.loose:
         raise DataError(
             f"{tool} would keep the levels that have mass in this fit, but under a restriction others may. Use "
@@ -40,9 +57,9 @@ def restricted(record: Record, tool: str) -> Iterator[Restricted]:
         yield Restricted(Search.of(task, record.optimum.scaling), record.optimum)
 
 
-def ratio_test(small: Optimum, large: Optimum) -> wald.Test:
-    """The chi-squared likelihood-ratio test of two nested fits."""
-    return wald.likelihood_ratio_test(2 * (large.loglik - small.loglik), large.n_params - small.n_params, Reference())
+def ratio_test(small: Optimum, loglik: float, n_params: int) -> wald.Test:
+    """The chi-squared likelihood-ratio test of a fit against a larger model's maximum, or its supremum."""
+    return wald.likelihood_ratio_test(2 * (loglik - small.loglik), n_params - small.n_params, Reference())
 
 
 def positions_of(names: Sequence[str], known: Mapping[str, Any]) -> list[Any]:
@@ -59,15 +76,39 @@ def profile_intervals(record: Record, names: Sequence[str] | None, level: float)
     known = schema.parameter_positions | schema.deviation_positions
     banded = len(schema.cutpoints) if record.optimum.covariance.band is not None else 0
     names = list(known)[banded:] if names is None else names
-    with restricted(record, "A profile interval") as refits:
-        ends = [(np.nan, np.nan) if at is None else refits.interval(at, level) for at in positions_of(names, known)]
+    positions, found = (
+        dict(zip(names, positions_of(names, known), strict=True)),
+        record.profiled if schema.by_firth else {},
+    )
+    if lacking := [name for name in names if (name, level) not in found]:
+        with restricted(record, "A profile interval") as refits:
+            for name in lacking:
+                found[name, level] = (np.nan, np.nan) if (at := positions[name]) is None else refits.interval(at, level)
+    ends = [found[name, level] for name in names]
     bounds, deviations = np.reshape(ends, (-1, 2)), np.isin(names, list(schema.deviation_positions))
     bounds[deviations] = np.sqrt(bounds[deviations])
     return pd.DataFrame(bounds, list(names), ["lower", "upper"])
 
 
-def joint_tests(record: Record, hypotheses: Sequence[Hypothesis], method: str) -> list[wald.Test]:
-    check_choice("method", method, ("wald", "lr"))
+def default_estimates(record: Record, level: float) -> pd.DataFrame:
+    """`tables.coefficients`, in which under Firth's penalty the slopes have the penalised likelihood's own."""
+    table, schema = tables.coefficients(record, level), record.schema
+    if not schema.by_firth:
+        return table
+    names = schema.parameter_names[len(schema.cutpoints) :]
+    positions = {name: at for name, at in schema.parameter_positions.items() if at is not None and name in names}
+    if lacking := [name for name in positions if (name, None) not in record.profiled]:
+        hypotheses = [Hypothesis(np.eye(1, len(schema.flat_names), positions[name])) for name in lacking]
+        for name, test in zip(lacking, joint_tests(record, hypotheses, "lr"), strict=True):
+            record.profiled[name, None] = test.p_value
+    table.loc[names, ["lower", "upper"]] = profile_intervals(record, names, level)
+    table.loc[names, "p_value"] = [record.profiled.get((name, None), np.nan) for name in names]
+    return table.drop(columns="z")
+
+
+def joint_tests(record: Record, hypotheses: Sequence[Hypothesis], method: str | None) -> list[wald.Test]:
+    require_errors(record, "A test")
+    method = chosen_method(record, method, "lr")
     if method == "wald":
         return [wald_test(record.optimum, hypothesis) for hypothesis in hypotheses]
     with restricted(record, "A likelihood-ratio test") as refits:

@@ -4,6 +4,7 @@ A narrow sparse one becomes coded columns, and gives an ordinary fit. A wide one
 pairs of columns for that. Its shared slopes are absorbed under the ridge, and are no part of the fit's parameters.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from scipy import sparse
 
 from jaxordinal.api.prediction import Request, predicted_lines, sound_rows
 from jaxordinal.api.record import Record
-from jaxordinal.api.table_to_record import fitted, prepared
+from jaxordinal.api.table_to_record import Read, prepared
 from jaxordinal.errors import ConvergenceError, DataError
 from jaxordinal.frames.design_matrix import encode
 from jaxordinal.frames.formula.encoding import Environment
@@ -27,11 +28,13 @@ from jaxordinal.kernels.families import resolve
 from jaxordinal.model.coding import Coding
 from jaxordinal.model.model import MAX_DENSE_PARAMETERS
 from jaxordinal.model.moments import Moments
+from jaxordinal.model.penalties import ElasticNet
 from jaxordinal.sources.problem import Design, Features
 
 # Beyond these, absorbing is faster. The pairs are those of the entries in a row, over all rows.
 _MOST_CODED_COLUMNS, _MOST_CODED_PAIRS = 1000, 2**26
 _OFF_CENTRE = 100  # Standard deviations.
+Solve = Callable[[Options, Read], Record]
 
 
 class Slopes(NamedTuple):
@@ -49,7 +52,7 @@ class Slopes(NamedTuple):
 
 
 def fit_sparse(
-    matrix: Any, names: list[str], varying: np.ndarray, table: pd.DataFrame, options: Options
+    matrix: Any, names: list[str], varying: np.ndarray, table: pd.DataFrame, options: Options, solve: Solve
 ) -> tuple[Record, Slopes]:
     """`table` has the response and the weights, and `varying` is a mask of the CSR matrix's columns."""
     given = replace(options, formula=options.formula.replace("~ .", "~ 1"), nonparallel=(), valid_on=None)
@@ -67,10 +70,10 @@ def fit_sparse(
     variables = {name: _variable(name, column) for name, column in columns.items()}
     blueprint, design = encode(plan, read.blueprint.response, variables, columns, problem.n_rows, Environment({}))
     if not named.all():
-        features, units = _features(matrix, ~named, problem.frequencies, checked.penalty.standardize)
+        features, units = _features(matrix, ~named, problem.frequencies, checked.penalty.on(()).standardize)
         design = replace(design, features=features)
     try:
-        record = fitted(options, read._replace(blueprint=blueprint, rows=replace(problem, design=design)))
+        record = solve(options, read._replace(blueprint=blueprint, rows=replace(problem, design=design)))
     except ConvergenceError as error:
         if named.all():
             raise
@@ -92,6 +95,8 @@ def predict_matrix(record: Record, slopes: Slopes, matrix: Any) -> np.ndarray:
 
 
 def _is_absorbed(matrix: Any, varying: np.ndarray, options: Options) -> bool:
+    if isinstance(options.penalty, ElasticNet) and options.penalty.slopes:  # Its fit screens the columns.
+        return False
     (n_rows, width), longest = matrix.shape, int(np.diff(matrix.indptr).max())
     possible = options.penalty.slopes > 0 and resolve(options.family, options.link)[1].log_concave and not varying.all()
     if width > MAX_DENSE_PARAMETERS and not possible:

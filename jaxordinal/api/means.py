@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from jaxordinal.api.reference_grid import ReferenceGrid, as_names
+from jaxordinal.api.reference_grid import ReferenceGrid, as_names, as_settings
 from jaxordinal.api.reports import Line, Report, check_columns, versus
 from jaxordinal.api.result import Fit, record_of
 from jaxordinal.errors import check_choice
@@ -50,7 +50,7 @@ def means(
     >>> jo.means(fit, "temp", kind="mean", compare="reference")[["contrast", "estimate"]].round(2).values.tolist()
     [['warm - cold', 1.13]]
     """
-    record, variables, by, at = record_of(fit), as_names(variables), as_names(by), dict(at or {})
+    record, variables, by, at = record_of(fit), as_names(variables), as_names(by), as_settings(at)
     check_choice("over", over, ("rows", "grid"))
     check_comparison(compare, adjust)
     record.require_no_absorbed("The error of a mean", random)
@@ -81,4 +81,7 @@ def means(
                 lines += [
                     Line(where | {"contrast": versus(cells[b], cells[a])}, each[b] - each[a], family) for a, b in pairs
                 ]
-    return report.table(lines, level, adjust)
+    table = report.table(lines, level, adjust)
+    if kind == "quantile" and pairs is None:
+        table[["lower", "upper"]] = table[["lower", "upper"]].clip(*report.kind.scores[[0, -1]])
+    return table

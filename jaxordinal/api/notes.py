@@ -42,13 +42,26 @@ def _reading(record: Record) -> Iterator[str]:
     if schema.blueprint.terms:
         direction = "moves mass to higher levels" if family.ordered else "favours its level over the first"
         conditional = " Slopes are conditional on the group." if schema.blueprint.factors else ""
-        yield f"A positive slope {direction}. Intervals and p-values are Wald's.{conditional}"
-    if record.optimum.scale_means.any():
+        method = "" if schema.by_firth or schema.shrinkage.selects else " Intervals and p-values are Wald's."
+        yield f"A positive slope {direction}.{method}{conditional}"
+    if record.optimum.scale_means.any() and not schema.shrinkage.selects:
         yield (
             "Estimates and errors are stated where the scale terms are 0. z and p are taken where they are at their "
             "means, so no origin changes them, and the intervals agree with them."
         )
-    if schema.penalised:
+    if schema.by_firth:
+        yield (
+            "Penalised by Firth's method. The slopes' intervals and p-values come from the profile of the penalised "
+            "likelihood, and se from the expected information. The log-likelihood leaves the penalty out."
+        )
+    elif schema.shrinkage.selects:
+        slopes = record.optimum.parameters.flat()[len(schema.cutpoints) :]
+        yield (
+            f"Penalised by {schema.options.penalty}. {np.count_nonzero(slopes == 0):,} of {len(slopes):,} slopes are "
+            "0, and are not shown. The same data chose the others, so no error or p-value would be valid. The "
+            "log-likelihood leaves the penalty out."
+        )
+    elif schema.penalised:
         yield (
             f"Penalised by {schema.options.penalty}. The log-likelihood leaves the penalty out. Errors come from the "
             "penalised information, and ignore the bias of shrinkage."
@@ -57,7 +70,7 @@ def _reading(record: Record) -> Iterator[str]:
 
 def _sampling(record: Record) -> Iterator[str]:
     options, freedom = record.schema.options, record.optimum.covariance.freedom
-    if record.optimum.weighted and options.survey is None:
+    if record.optimum.weighted and options.survey is None and record.robust:
         yield (
             f"The weights {options.weights!r} are not whole numbers, so they have the errors of sampling weights. "
             "For frequencies, pass covariance='model'; for strata, a jo.Survey."
@@ -203,6 +216,8 @@ def _validity(record: Record) -> Iterator[str]:
 
 def _missing_errors(record: Record) -> Iterator[str]:
     optimum = record.optimum
+    if record.schema.shrinkage.selects:
+        return
 
     def named(mask: np.ndarray) -> str:
         return listing(compress(record.schema.flat_names, mask))

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxordinal.api import tables
+from jaxordinal.api.likelihood import default_estimates
 from jaxordinal.api.record import Record
 from jaxordinal.errors import DataError, listing
 from jaxordinal.frames.blueprint import Blueprint
@@ -30,7 +30,7 @@ def odds_ratios(record: Record, profile: Any, reference: Any, level: float) -> p
                 "With scale terms, an odds ratio depends on the cutpoint and on the other covariates. "
                 "Compare two profiles: odds_ratios(profile, reference)."
             )
-        logs = tables.coefficients(record, level).iloc[len(schema.cutpoints) :][["estimate", "lower", "upper"]]
+        logs = default_estimates(record, level).iloc[len(schema.cutpoints) :][["estimate", "lower", "upper"]]
     else:
         logs = _between_profiles(record, profile, reference, level)
     with np.errstate(over="ignore"):

@@ -13,7 +13,7 @@ from jaxordinal.frames.options import Options
 from jaxordinal.frames.survey import Survey
 from jaxordinal.frames.tables.table import Table
 from jaxordinal.model.model import THRESHOLDS
-from jaxordinal.model.penalty import Ridge
+from jaxordinal.model.penalties import Ridge, StatedPenalty
 
 
 def checked_options(given: Options) -> Options:
@@ -33,7 +33,7 @@ def checked_options(given: Options) -> Options:
         "subset": column,
         "survey": (Survey | None, "a jo.Survey"),
         "robust": (bool, "True or False"),
-        "penalty": (Ridge | None, "a jo.Ridge"),
+        "penalty": (StatedPenalty | None, "a jo.Ridge, a jo.ElasticNet or jo.Firth()"),
         "optimizer": (tuple | None, "an Optax transformation, such as optax.lbfgs()"),
     }.items():
         if not isinstance(value := options[option], kind):
@@ -76,9 +76,14 @@ def _column_list(names: Any) -> tuple[str, ...]:
 
 
 def _term_list(option: str, terms: Any) -> Any:
-    """None names no term, and a mapping names those that it marks as True."""
+    """None names no term. A mapping names those that it marks as True, or for `nonparallel`, with scores."""
     if isinstance(terms, Mapping):
-        if not all(isinstance(mark, bool | np.bool_) for mark in terms.values()):
-            raise DataError(f"{option}={terms!r} must mark each term as True or False, or be a list of terms.")
-        return [term for term, mark in terms.items() if mark]
+        marks = {term: np.asarray(mark, object).tolist() for term, mark in terms.items()}
+        marks = {term: mark for term, mark in marks.items() if mark is not False}
+        if all(mark is True for mark in marks.values()):
+            return list(marks)
+        if option != "nonparallel" or not all(mark is True or isinstance(mark, str | list) for mark in marks.values()):
+            scores = ", or give it 'linear' or a list of scores" * (option == "nonparallel")
+            raise DataError(f"{option}={terms!r} must mark each term as True or False{scores}; or be a list of terms.")
+        return marks
     return () if terms is None else terms

@@ -12,10 +12,11 @@ from jaxordinal.api.likelihood import joint_tests, ratio_test, require_likelihoo
 from jaxordinal.api.record import Record
 from jaxordinal.api.result import Fit, record_of
 from jaxordinal.api.table_to_record import refit
-from jaxordinal.errors import DataError, SeparationError, check_choice, listing, warn
+from jaxordinal.errors import DataError, SeparationError, check_choice, listing
 from jaxordinal.fitting.aliasing import Aliases
 from jaxordinal.fitting.status import FitFailure, Status
 from jaxordinal.frames.options import ParsedTerms
+from jaxordinal.frames.plan import trends_of
 from jaxordinal.inference import wald
 from jaxordinal.inference.hypotheses import Hypothesis
 from jaxordinal.inference.parallelism import brant_tests, even_bins, score_tests
@@ -72,6 +73,10 @@ def _check_testable(record: Record, method: str) -> None:
         raise DataError("There is nothing to test: that takes a predictor, and at least three levels.")
     if schema.penalised:
         raise DataError("A penalised fit cannot be tested, as shrinkage biases it. Fit without the penalty.")
+    if trends_of(schema.options) and schema.n_categories > _MOST_LEVELS:
+        raise DataError(
+            f"With over {_MOST_LEVELS} levels the test merges them, which would undo the scores. Use jo.compare."
+        )
     if censoring := schema.blueprint.response.censoring:
         if censoring.loose or schema.n_categories > _MOST_LEVELS:
             raise DataError(
@@ -96,7 +101,8 @@ class _Models:
         blueprint = self.record.schema.blueprint
         if self.bins is None and set(terms) == set(map(str, blueprint.varying.names)):
             return self.record
-        chosen = ParsedTerms(frozenset(term for term in blueprint.terms if str(term) in terms))
+        trends = trends_of(self.record.schema.options)
+        chosen = ParsedTerms(frozenset(term for term in blueprint.terms if str(term) in terms), trends)
         changes: dict[str, Any] = {"nonparallel": chosen, "quadrature": self.record.optimum.nodes}
         if self.bins is not None:
             changes["thresholds"] = "flexible"
@@ -127,11 +133,11 @@ def _likelihood_ratios(models: _Models, free: Sequence[str], sets: Sequence[Sequ
     for terms in dict.fromkeys(map(tuple, sets)):
         try:
             freed = models.freeing([*free, *terms]).optimum
-        except SeparationError:
-            warn(f"Freeing {listing(terms)} has no finite fit, so its test is NaN. method='score' needs none.")
-            tests[terms] = wald.Test(np.nan, np.nan, np.nan)
-        else:
-            tests[terms] = ratio_test(null.optimum, freed)
+            tests[terms] = ratio_test(null.optimum, freed.loglik, freed.n_params)
+        except SeparationError as error:
+            if error._supremum is None:
+                raise
+            tests[terms] = ratio_test(null.optimum, *error._supremum)
     return [tests[tuple(terms)] for terms in sets]
 
 

@@ -67,6 +67,7 @@ def design_rows(record: Record, table: Table, random: str, on_unknown: str) -> D
         in_place(np.clip(offset, -_LARGEST_OFFSET, _LARGEST_OFFSET)),
         tuple(matrix(grouping.columns) for grouping in design.groupings),
         tuple(in_place(np.where(g.index < len(modes), g.index, -1).astype(np.int32), -1) for g, modes in pairs),
+        np.ones(table.n_rows, bool) if record.schema.blueprint.absorbed and random != "zero" else None,
     )
 
 

@@ -15,12 +15,15 @@ from jaxordinal.frames.blueprint import Blueprint
 from jaxordinal.frames.formula.syntax import expand_dot, parse, removed_factors
 from jaxordinal.frames.options import Options, Quadrature
 from jaxordinal.frames.parquet.files import Files
+from jaxordinal.frames.plan import terms_among, trends_of
 from jaxordinal.frames.tables.labels import label
 from jaxordinal.frames.tables.selection import Tally, read_weights
 from jaxordinal.frames.tables.table import Table
 from jaxordinal.inference.optimum import Optimum
 from jaxordinal.inference.prediction import Latent
 from jaxordinal.kernels.families import FAMILIES, resolve
+from jaxordinal.model.penalties import Firth
+from jaxordinal.model.shrinkage import EXEMPT, Shrinkage
 from jaxordinal.runtime.devices import Devices
 from jaxordinal.sources.problem import Design, Problem
 from jaxordinal.sources.stream import NOT_IN_MEMORY, Data
@@ -52,7 +55,18 @@ class Schema:
 
     @property
     def penalised(self) -> bool:
-        return not self.options.penalty.is_zero
+        return self.by_firth or not self.shrinkage.is_zero
+
+    @property
+    def by_firth(self) -> bool:
+        return isinstance(self.options.penalty, Firth)
+
+    @cached_property
+    def shrinkage(self) -> Shrinkage:
+        penalty, blueprint = self.options.penalty, self.blueprint
+        exempt = set(terms_among(list(blueprint.terms), "exempt", penalty.exempt)) if penalty.exempt else ()
+        terms = enumerate((blueprint.varying.names | blueprint.shared.names).items())
+        return penalty.on([EXEMPT if term in exempt else number for number, (term, names) in terms for _ in names])
 
     @cached_property
     def cutpoints(self) -> list[str]:
@@ -156,10 +170,12 @@ class Schema:
             )
         refines = quadrature == "auto"
         model = model if refines else model.with_nodes(quadrature)
-        penalty = self.options.penalty
-        if self.options.survey is not None and self.penalised:  # So that the weights' scale does not matter.
-            mean = float(data.counts().sum() / data.n_rows)
-            penalty = replace(penalty, slopes=mean * penalty.slopes, differences=mean * penalty.differences)
+        trends, owners = trends_of(self.options), self.blueprint.varying.names.items()
+        columns = enumerate(term for term, names in owners for _ in names)
+        model = model.with_trends({column: trends[term] for column, term in columns if term in trends})
+        model, penalty = replace(model, jeffreys=self.by_firth), self.shrinkage
+        if self.options.survey is not None:  # So that the weights' scale does not matter.
+            penalty = penalty.times(float(data.counts().sum() / data.n_rows))
         return Task(
             model,
             data,
@@ -185,6 +201,8 @@ class Record:
     Attributes:
         used: the rows of `source` that were fitted, if they are in memory.
         devices: those that its later tools use.
+        profiled: under Firth's penalty, what is known so far of each parameter: by (name, level), its interval; and
+            by (name, None), its p-value.
     """
 
     schema: Schema
@@ -194,6 +212,7 @@ class Record:
     used: Table | None = None
     source: Table | Files | None = None
     devices: Devices = field(default_factory=Devices)
+    profiled: dict[tuple[str, float | None], Any] = field(default_factory=dict)
 
     def with_fitted_rows_only(self) -> "Record":
         """Without the columns that the model does not use and the rows that it left out."""

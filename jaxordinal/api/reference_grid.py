@@ -98,6 +98,12 @@ def as_names(names: str | Sequence[str] | None) -> list[str]:
     return [] if names is None else [names] if isinstance(names, str) else list(dict.fromkeys(names))
 
 
+def as_settings(at: Any) -> dict[str, Any]:
+    if not isinstance(at, Mapping | pd.Series | None):
+        raise DataError(f"at must map variables to values, as in {{'age': [40, 60]}}, and is a {type(at).__name__}.")
+    return {} if at is None else dict(at)
+
+
 def _centres(record: Record, data: Any, known: Mapping[str, Any], centre: Callable[..., Any]) -> dict[str, Any]:
     """Of the variables and the offset that are not `known`."""
     blueprint, found = record.schema.blueprint, dict[str, Any]()

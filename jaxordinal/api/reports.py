@@ -11,7 +11,7 @@ from jaxordinal.api.prediction import Request, level_scores, sound_rows
 from jaxordinal.api.record import Record
 from jaxordinal.api.reference_grid import ReferenceGrid
 from jaxordinal.errors import DataError, check_choice, listing
-from jaxordinal.frames.tables.labels import label
+from jaxordinal.frames.tables.labels import as_numbers, label
 from jaxordinal.inference import delta, many_levels
 from jaxordinal.inference.covariance import Covariance
 from jaxordinal.inference.freedom import Reference, check_level
@@ -64,6 +64,11 @@ class Report:
                 raise DataError("With cutpoint-specific slopes there is no one latent mean. Ask for another kind.")
             scores = np.full(count - 1, 1 / (count - 1))
         elif kind in ("mean", "quantile"):
+            if kind == "quantile" and response.censoring and np.isnan(as_numbers(seen)).any():
+                raise DataError(
+                    "This quantile interpolates, which a level that is a range does not allow. Use "
+                    "kind='exceedance', or predict(kind='quantile', interval=0.95)."
+                )
             scores = level_scores(response, ranks=kind == "mean")
         if kind == "quantile" and not (isinstance(q, float | np.floating) and 0 < q < 1):
             raise DataError(f"q={q!r} must be one probability between 0 and 1.")

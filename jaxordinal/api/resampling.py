@@ -113,6 +113,11 @@ def bootstrap(
         with in_float64():
             found = [np.nan * measure.values if np.isnan(row).all() else np.asarray(measure(row)) for row in flat]
         draws = pd.DataFrame(np.array(found), columns=measure.labels)
+        undefined = draws[~np.isnan(flat).all(1)].isna().any(axis=1).sum()
+        if undefined and not np.isnan(measure.values).all():
+            warn(
+                f"The statistic is NaN in {undefined} of {replicates} replicates. Its errors use the others."
+            )
     failures = pd.Series(
         {number: outcome for number, outcome in enumerate(outcomes) if isinstance(outcome, str)}, dtype=object
     )

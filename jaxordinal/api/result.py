@@ -12,7 +12,7 @@ from jaxordinal.api.record import Record
 from jaxordinal.api.saving import file
 from jaxordinal.api.summary import Summary, summarize
 from jaxordinal.api.table_to_record import caller_names, refit
-from jaxordinal.errors import DataError, check_choice
+from jaxordinal.errors import DataError
 from jaxordinal.frames.parquet.files import names_files
 from jaxordinal.pipelines.fitted import DesignRows, FittedModel
 from jaxordinal.runtime.devices import check_memory
@@ -134,15 +134,16 @@ class Fit:
         return {name: pd.Series(values, levels.rename(name), name="effect") for (name, levels), values in pairs}
 
     def confint(
-        self, level: float = 0.95, *, method: str = "wald", names: str | Sequence[str] | None = None
+        self, level: float = 0.95, *, method: str | None = None, names: str | Sequence[str] | None = None
     ) -> pd.DataFrame:
         """Intervals for `params`, or those of `names`, in columns `lower` and `upper`.
 
         Args:
-            method: "wald", or "profile" for the likelihood's own. That adds the random effects'
-                standard deviations, as "sd(Intercept | g)".
+            method: "wald", or "profile" for the likelihood's own, which is the default under Firth's penalty.
+                That adds the random effects' standard deviations, as "sd(Intercept | g)".
         """
-        check_choice("method", method, ("wald", "profile"))
+        likelihood.require_errors(self._record, "An interval")
+        method = likelihood.chosen_method(self._record, method, "profile")
         names = [names] if isinstance(names, str) else names
         if method == "profile":
             return likelihood.profile_intervals(self._record, names, level)
@@ -173,9 +174,9 @@ class Fit:
         return tables.variance_components(self._record, level)
 
     def odds_ratios(self, profile: Any = None, reference: Any = None, *, level: float = 0.95) -> pd.DataFrame:
-        """Odds ratios with Wald intervals. The table's heading says which odds they are.
+        """Odds ratios with intervals. The table's heading says which odds they are.
 
-        With no arguments, exp(slope) for each coefficient. With two mappings of variables to
+        With no arguments, exp(slope) for each coefficient, as in `confint`. With two mappings of variables to
         values, the odds at `profile` over those at `reference`, which is the meaningful ratio
         under interactions, splines and scale terms. `profile` takes what it leaves out from `reference`.
         """

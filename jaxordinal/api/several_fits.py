@@ -9,7 +9,8 @@ import numpy as np
 import pandas as pd
 
 from jaxordinal.api.labels import short_names
-from jaxordinal.api.record import Schema
+from jaxordinal.api.likelihood import default_estimates, require_errors
+from jaxordinal.api.record import Record
 from jaxordinal.api.result import Fit, record_of
 from jaxordinal.errors import DataError, check_count
 from jaxordinal.inference.freedom import Reference
@@ -28,7 +29,8 @@ def pool(fits: Iterable[Fit], *, level: float = 0.95) -> pd.DataFrame:
     records = [*map(record_of, fits)]
     if len(fits) < 2:
         raise DataError("pool needs the fits of two or more imputations.")
-    meanings = [_meaning(record.schema) for record in records]
+    require_errors(records[0], "Pooling")
+    meanings = [*map(_meaning, records)]
     for number, meaning in enumerate(meanings):
         for subject in {**meanings[0], **meaning}:
             if not _are_alike(meanings[0].get(subject), meaning.get(subject)):
@@ -49,10 +51,12 @@ def pool(fits: Iterable[Fit], *, level: float = 0.95) -> pd.DataFrame:
     return pd.DataFrame(columns | {"missing_information": missing}, fits[0].params.index)
 
 
-def _meaning(schema: Schema) -> dict[str, Any]:
+def _meaning(record: Record) -> dict[str, Any]:
     """All that gives the parameters their meaning."""
+    schema = record.schema
     options, blueprint = schema.options, schema.blueprint.complete
     meaning = {f"their {name}": getattr(options, name) for name in ("family", "link", "thresholds", "offset", "absorb")}
+    meaning |= {"their penalty": repr(options.penalty), "their kind of errors": record.optimum.errors}
     meaning |= {"their parameters": schema.complete.flat_names, "their response": blueprint.response.name}
     meaning |= {f"the levels of {v.name}": list(v.levels) for v in blueprint.variables.values() if v.levels is not None}
     for encoding in blueprint.encodings:
@@ -98,18 +102,20 @@ def table(
 
     def cells(estimates: pd.DataFrame) -> dict[str, str]:
         def number(value: float) -> str:
-            is_lost = 0 < abs(value) < 10.0**-digits / 2 and not odds_ratios
+            is_lost = 0 < abs(value) < 10.0**-digits / 2
             return "-" if np.isnan(value) else f"{value:.1e}" if is_lost or abs(value) >= 1e6 else f"{value:.{digits}f}"
 
         texts = ([*map(number, row)] for row in estimates.to_numpy())
         return {
-            name: "-" if a == "-" else f"{a} ({b}, {c})" for name, (a, b, c) in zip(estimates.index, texts, strict=True)
+            name: a if b == c == "-" else f"{a} ({b}, {c})"
+            for name, (a, b, c) in zip(estimates.index, texts, strict=True)
         }
 
-    slopes, deviations, facts = [], [], []
+    slopes, deviations, facts = [], [], list[dict[str, str]]()
+    kinds = [f"{options.family} {options.link}" for options in (record_of(fit).schema.options for fit in fits)]
     for fit in fits:
         record = record_of(fit)
-        plain = pd.concat([fit.params, fit.confint(level)], axis=1).iloc[len(record.schema.cutpoints) :]
+        plain = default_estimates(record, level)[["estimate", "lower", "upper"]].iloc[len(record.schema.cutpoints) :]
         slopes.append(cells(fit.odds_ratios(level=level) if odds_ratios else plain))
         parts = fit.variance_components(level)
         deviations.append(
@@ -117,7 +123,8 @@ def table(
                 parts.iloc[:, 2:].set_axis(parts.term.str[:-1] + " | " + parts.group + ")") if len(parts) else plain[:0]
             )
         )
-        facts.append({"Observations": f"{fit.n_obs:,.10g}", "Log-likelihood": f"{fit.loglik:.{digits}f}"})
+        facts.append({"Model": kinds[len(facts)]} if len(set(kinds)) > 1 else {})
+        facts[-1] |= {"Observations": f"{fit.n_obs:,.10g}", "Log-likelihood": f"{fit.loglik:.{digits}f}"}
         facts[-1] |= {} if record.schema.penalised or record.optimum.weighted else {"AIC": f"{fit.aic:.{digits}f}"}
     whole = pd.concat([pd.DataFrame(section, names, dtype=object).T for section in (slopes, deviations, facts)])
     return whole.fillna("").set_axis(short_names(whole.index, *(record_of(fit).schema for fit in fits)))

@@ -10,9 +10,11 @@ import pandas as pd
 
 from jaxordinal.api import tables
 from jaxordinal.api.labels import short_names
+from jaxordinal.api.likelihood import default_estimates
 from jaxordinal.api.notes import notes
 from jaxordinal.api.record import Record, Schema
 from jaxordinal.errors import DataError
+from jaxordinal.frames.plan import trends_of
 from jaxordinal.frames.ranges import KINDS
 from jaxordinal.frames.survey import Survey
 from jaxordinal.frames.tables.labels import label
@@ -58,18 +60,21 @@ class Summary:
 
 def summarize(record: Record, criteria: Mapping[str, float], level: float) -> Summary:
     schema, n_cuts = record.schema, len(record.schema.cutpoints)
-    coefficients = tables.coefficients(record, level)
+    coefficients, selects = default_estimates(record, level), schema.shrinkage.selects
     headings = {"p_value": "p", "lower": f"{50 * (1 - level):.3g}%", "upper": f"{50 * (1 + level):.4g}%"}
     if np.isinf(coefficients.df.dropna()).all():
         coefficients = coefficients.drop(columns="df")
-    thresholds = coefficients.iloc[:n_cuts].drop(columns=["z", "p_value"])
+    thresholds = coefficients.iloc[:n_cuts].drop(columns=["z", "p_value"], errors="ignore")
+    slopes = coefficients.iloc[n_cuts:]
+    if selects:
+        thresholds, slopes = thresholds[["estimate"]], slopes.loc[slopes.estimate != 0, ["estimate"]]
     sections = {}
     if schema.blueprint.factors:
         sections["Random effects"] = (
             tables.variance_components(record, level).set_index(["group", "term"]).rename_axis([None, None])
         )
-    if len(coefficients) > n_cuts:
-        sections["Slopes"] = coefficients.iloc[n_cuts:].set_axis(short_names(coefficients.index[n_cuts:], schema))
+    if len(slopes):
+        sections["Slopes"] = slopes.set_axis(short_names(slopes.index, schema))
     if n_cuts <= _LONGEST_LIST:
         sections["Thresholds"] = thresholds
     else:
@@ -109,6 +114,7 @@ def _facts(record: Record, criteria: Mapping[str, float]) -> dict[str, str]:
         "Equation": _equation(schema),
         "Offset": options.offset or "",
         "Thresholds": schema.options.thresholds if schema.options.thresholds != "flexible" else "",
+        "Slopes by cutpoint": "; ".join(f"{term}: {scores}" for term, scores in trends_of(options).items()),
         "Responses": ", ".join(f"{count:,.10g} {kind}" for kind, count in kinds if count),
         "Levels" if censoring else "Levels (counts)": (" < " if FAMILIES[schema.options.family].ordered else ", ").join(
             levels

@@ -29,6 +29,7 @@ from jaxordinal.frames.tables.selection import Tally
 from jaxordinal.frames.tables.table import Table
 from jaxordinal.frames.units import Cells
 from jaxordinal.inference.optimum import Optimum, maximize
+from jaxordinal.model.scaling import Parameters
 from jaxordinal.runtime.devices import Devices, digest
 from jaxordinal.runtime.progress import progress_bar
 from jaxordinal.sources.problem import Problem
@@ -78,7 +79,7 @@ def refit(
     return fitted(options, read)
 
 
-class _Read(NamedTuple):
+class Read(NamedTuple):
     """A table, made ready to be fitted. The fields are those of a `Record`."""
 
     blueprint: Blueprint
@@ -89,24 +90,24 @@ class _Read(NamedTuple):
     devices: Devices
 
 
-def prepared(data: Any, caller: Mapping[str, Any], options: Options) -> tuple[Options, _Read]:
+def prepared(data: Any, caller: Mapping[str, Any], options: Options) -> tuple[Options, Read]:
     options, devices = _agreed(options)
     source = _opened(data, devices, options.progress)
     if isinstance(source, Files):
         _check_streams(options)
         blueprint, stream, tally = learn_stream(Plan.of(options, source.header, caller), source)
-        read = _Read(blueprint, stream, tally, None, source, source.devices)
+        read = Read(blueprint, stream, tally, None, source, source.devices)
     else:
         plan = Plan.of(options, source, caller)
         blueprint, rows, selection = learn(plan, plan.select(source))
         cells = Cells.of(options.survey, source, selection)
         rows = with_sampling(options, rows, selection, cells, [factor.name for factor in blueprint.factors])
         devices.agree("tables", lambda: digest(rows.arrays()), "Pass each the whole table, or its own Parquet files.")
-        read = _Read(blueprint, rows, selection.tally, selection.table, source, devices)
+        read = Read(blueprint, rows, selection.tally, selection.table, source, devices)
     return options, read
 
 
-def _rearranged(record: Record, options: Options) -> tuple[Options, _Read]:
+def _rearranged(record: Record, options: Options) -> tuple[Options, Read]:
     """The fit's own rows. If no column moves they are the very same object, so their packed copy serves again."""
     (options, devices), blueprint, rows = _agreed(options), record.schema.blueprint, record.data
     assert rows is not None
@@ -115,7 +116,7 @@ def _rearranged(record: Record, options: Options) -> tuple[Options, _Read]:
     if (varying := nonparallel_terms(list(blueprint.terms), options)) != list(blueprint.varying.names):
         blueprint, order = blueprint.with_varying(varying)
         rows = rows.changed(partial(_with_location, order, len(blueprint.varying.column_names)))
-    return options, _Read(blueprint, rows, record.tally, record.used, record.source, devices)
+    return options, Read(blueprint, rows, record.tally, record.used, record.source, devices)
 
 
 def _with_location(order: list[int], n_varying: int, part: Problem) -> Problem:
@@ -130,7 +131,7 @@ def _agreed(options: Options) -> tuple[Options, Devices]:
     valid_on = None if isinstance(options.valid_on, Table) else options.valid_on
     nonparallel = options.nonparallel
     if isinstance(nonparallel, ParsedTerms):  # A set prints in another order in each process.
-        nonparallel = sorted(map(str, nonparallel.terms))
+        nonparallel = sorted(f"{term} {nonparallel.trends.get(term)}" for term in nonparallel.terms)
     shown = replace(options, valid_on=valid_on, nonparallel=nonparallel, optimizer=None, mesh=None, progress=True)
     devices.agree("options", lambda: repr(shown), "Pass each the same.")
     return options, devices
@@ -143,17 +144,28 @@ def _check_streams(options: Options) -> None:
         raise DataError("optimizer= runs in one compiled loop, which cannot read files. Leave it out.")
 
 
-def fitted(options: Options, read: _Read) -> Record:
-    schema, devices = Schema(replace(options, optimizer=None, mesh=None), read.blueprint), read.devices
+def checked_schema(options: Options, read: Read) -> Schema:
+    schema = Schema(replace(options, optimizer=None, mesh=None), read.blueprint)
     if options.absorb and options.optimizer is not None:
         raise DataError("optimizer= runs in one compiled loop, which cannot find absorbed effects. Leave it out.")
     if options.penalty.differences and not read.blueprint.varying.names:
-        raise DataError("Ridge(differences=...) has nothing to shrink, as no slope is cutpoint-specific.")
+        name = type(options.penalty).__name__
+        raise DataError(f"{name}(differences=...) has nothing to shrink, as no slope is cutpoint-specific.")
+    if schema.by_firth and (read.blueprint.response.censoring or read.rows.outline.sampling.robust):
+        raise DataError(
+            "Firth's penalty is the information of independent rows with exact responses, so it cannot be used with "
+            "ranges, clusters, robust errors or sampling weights. Use penalty=jo.Ridge(1.0)."
+        )
+    return schema
+
+
+def fitted(options: Options, read: Read, start: Parameters | None = None) -> Record:
+    schema, devices = checked_schema(options, read), read.devices
     with progress_bar("fit", "passes", options.progress) as bar:
 
         def task_of(schema: Schema, rows: Data) -> Task:
             task = schema.task(rows, options.quadrature, devices)
-            return replace(task, optimizer=options.optimizer, on_passes=bar.update)
+            return replace(task, optimizer=options.optimizer, on_passes=bar.update, start=start)
 
         schema, rows, optimum = _solve(task_of, schema, read.rows, read.tally)
     if devices.n_hosts > 1 and not isinstance(read.source, Files):
@@ -187,7 +199,7 @@ def _solve(
     except FitFailure as error:
         failure = error
     if failure.status is Status.COLLINEAR and schema.blueprint.dependence is None:
-        dependence = find_dependence(rows, in_location=not schema.options.penalty.bounds_slopes)
+        dependence = find_dependence(rows, in_location=not schema.shrinkage.bounds_slopes)
         if culprits := avoidable_columns(schema.blueprint, dependence):
             failure = FitFailure(Status.COLLINEAR, culprits)
         elif dependence.dropped.any():

@@ -89,7 +89,7 @@ _SMALLEST_GAPS = Pass(_add_smallest_gaps, _smaller_gaps)
 def _gap_rows(model: Model, design: np.ndarray) -> np.ndarray:
     """Each pair's gap at a cut design (pairs, parts, 1 + q), as rows that multiply the flat parameters."""
     steps = np.diff(model.cut_basis, axis=0)
-    rows = (steps[:, None, :, None] * design[:, :, None]).reshape(*design.shape[:2], -1)
+    rows = model.on_trends((steps[:, None, :, None] * design[:, :, None]).reshape(*design.shape[:2], -1))
     return np.pad(rows, ((0, 0), (0, 0), (0, model.size - rows.shape[-1])))
 
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxordinal.fitting.curvature import Curvature
 from jaxordinal.fitting.probes import with_enough_probes
 from jaxordinal.fitting.quadrature import refine
 from jaxordinal.fitting.remote import Fences
@@ -15,6 +16,7 @@ from jaxordinal.fitting.starts import users_start
 from jaxordinal.fitting.status import FitFailure, Status, first_failure
 from jaxordinal.fitting.structure import imitates_noise, is_degenerate
 from jaxordinal.fitting.task import Task
+from jaxordinal.likelihood.jeffreys import expected_information
 from jaxordinal.model.scaling import Scaling
 from jaxordinal.runtime.control import namespace, repeat, surely, when
 from jaxordinal.sources.choice import Rows
@@ -72,6 +74,15 @@ def find_maximum(task: Task) -> Outcome:
     )[1]
 
 
+def verified_maximum(task: Task) -> tuple[Search, Solution]:
+    """For Python, which raises the failure."""
+    solution, search = find_maximum(task)
+    if solution.failure:
+        raise solution.failure
+    assert search is not None
+    return search, solution
+
+
 def _solved_in_stage(task: Task, counts: Any, now: _Progress) -> Outcome:
     rows, fences = task.rows, now.fences
     if surely(now.stage == _Stage.PLAIN):
@@ -120,13 +131,15 @@ def _solved(task: Task, counts: Any, start: Any, *, scaled_by: Rows, stretch: An
     batch_rows = most_rows(model, devices.tuning, rows.n_rows // devices.count)
     sample = rows if model.entries else rows.sample(batch_rows)  # A sample would lack some of a factor's levels.
     scaling, dependent = choose_scaling(
-        scaled_by, sample if scaled_by is rows else scaled_by.sample(batch_rows), task.penalty, counts.sum()
+        scaled_by, sample if scaled_by is rows else scaled_by.sample(batch_rows), task, counts.sum()
     )
     scaling, xp = stretch(scaling), namespace(counts)
     factors = range(len(model.random))
 
     # Structured thresholds can bridge a level that has no rows. A traced fit leaves it out, and needs only two.
-    needed = np.arange(len(counts)) < (2 if task.traced else len(counts)) * (model.thresholds == "flexible")
+    needed = np.arange(len(counts)) < (2 if task.traced and not model.trends else len(counts)) * (
+        model.thresholds == "flexible"
+    )
     # Each fault is a mask of its culprits.
     faults = [
         ((counts == 0) & needed, Status.EMPTY_LEVEL),
@@ -146,6 +159,9 @@ def _solved(task: Task, counts: Any, start: Any, *, scaled_by: Rows, stretch: An
     solution, search = with_enough_probes(search, solve(search, start))
     if task.refines and model.random:
         solution, search = refine(search, solution)
+    if model.jeffreys:  # Its errors are those of the expected information, and not of Newton's stand-in.
+        expected = expected_information(search.objective, solution.minimum.params)
+        solution = solution._replace(curvature=Curvature.of(expected))
     if task.traced:
         checks = [(culprits.any(), status) for culprits, status in faults]
         solution = solution._replace(status=first_failure(*checks, (np.True_, solution.status)))

@@ -20,6 +20,8 @@ from jaxordinal.optim.active_set import TracedCone
 from jaxordinal.optim.constrained import Cone
 from jaxordinal.optim.information import Information
 from jaxordinal.optim.loops import Evaluate, Minimum, minimize
+from jaxordinal.optim.norms import Norms
+from jaxordinal.optim.proximal import minimize_with_norms
 from jaxordinal.runtime.devices import check_memory
 from jaxordinal.sources.choice import Rows, kept_source_of, source_of, suits
 from jaxordinal.sources.packing import keeps_codes
@@ -34,6 +36,7 @@ class Search:
     Attributes:
         cone: the parameters that keep curves from crossing, if any could cross. A traced fit has one only
             with `valid_on`.
+        norms: the part of the penalty that is not smooth, and so is no part of the objective.
         counts, sample: the weight of each level and some of the rows, for the plan of starts.
         give_up: may end a descent early, as in `minimize`.
         guide: for a `differenced` model, the information of a like one near the start.
@@ -43,6 +46,7 @@ class Search:
     scaling: Scaling
     objective: Objective
     cone: Cone | TracedCone | None
+    norms: Norms | None
     counts: Any
     sample: Rows
     give_up: Callable[[np.ndarray, int], bool] | None = None
@@ -54,9 +58,10 @@ class Search:
         if task.model.entries and not keeps_codes(scaling, task.model.varying):
             task = replace(task, model=replace(task.model, entries=0))
         source = kept_source_of(task.model, task.rows, scaling, task.devices)
-        objective = _objective(task, source, internal_penalty(task.penalty, task.model, task.rows, scaling))
+        smooth, norms = internal_penalty(task.penalty, task.model, task.rows, scaling)
+        objective = _objective(task, source, smooth)
         counts = task.rows.counts() if counts is None else counts
-        return cls(task, scaling, objective, _cone(task, scaling, source), counts, sample or task.rows)
+        return cls(task, scaling, objective, _cone(task, scaling, source), norms, counts, sample or task.rows)
 
     @property
     def model(self) -> Model:
@@ -91,12 +96,24 @@ class Search:
                 self.task.on_passes(1)
                 return evaluate(params, warm)
 
-            limits: Any = {"constrain": self.cone, "give_up": self.give_up, "slack": slack_of(model)}
+            limits: Any = {
+                "constrain": self.cone if self.norms is None else None,
+                "give_up": self.give_up,
+                "slack": slack_of(model),
+            }
             return minimize(counted, start, max_steps, warm, ceiling, **limits)
 
         warm = self.objective.source.zero_modes if warm is None else warm
         if evaluate is None and model.differenced:
             minimum = descend_by_gradients(descent, self.carrying(), start, warm, self.guide, max_steps)
+        elif self.norms is not None:
+            minimum = minimize_with_norms(
+                lambda stepping, warm: descent(stepping, start, warm, max_steps),
+                evaluate or self.objective,
+                self.norms,
+                warm,
+                self.cone,
+            )
         else:
             minimum = descent(evaluate or self.objective, start, warm, max_steps)
         return minimum._replace(active=tuple(sorted(self.cone.active))) if isinstance(self.cone, Cone) else minimum
@@ -149,7 +166,7 @@ def _objective(task: Task, source: Source, penalty: Penalty | None) -> Objective
 def _absorption(task: Task) -> Absorption:
     problem = task.problem
     if (features := problem.design.features) is not None:
-        absorption = Absorption(np.array([0, len(features.costs)]), None, task.penalty.slopes * features.costs)  # type: ignore[attr-defined]
+        absorption = Absorption(np.array([0, len(features.costs)]), None, task.penalty.slopes * features.costs)
     else:
         weights = [np.bincount(factor.index, problem.weights, factor.size) for factor in problem.design.absorbed]
         absorption = Absorption(np.cumsum([0, *map(len, weights)]), np.concatenate(weights).astype(float))

@@ -45,14 +45,14 @@ def separating_columns(
     if not columns:
         return []
     q = 0 if parallel else model.varying
-    model = replace(model, varying=q, shared=len(columns) - q, scale=0, random=())
+    model = replace(model, varying=q, shared=len(columns) - q, scale=0, random=(), trends=model.trends if q else ())
     # Coded columns stay sparse. The thresholds can take up the shift that centring them would make.
     centre = np.where(np.isin(np.arange(len(columns)), codings_in(columns)[0]), scaling.location.centre, 0)
     scaling = replace(scaling, location=Basis(centre, scaling.location.spread))
     program = _Program(model, data, regions if q else (), scaling)
 
     # The direction is sparse, so look again without its columns for any others.
-    owner = np.concatenate([np.tile(np.arange(-1, q), model.free_cuts), np.arange(q, len(columns))])
+    owner = np.concatenate([model.cut_slots % (1 + q) - 1, np.arange(q, len(columns))])
     found: set[int] = set()
     for _ in range(_MAX_DIRECTIONS):
         direction = program.best_direction(owner >= 0, np.isin(owner, list(found)))
@@ -145,5 +145,7 @@ class _Program:
         cuts = sparse.csr_array(entries, shape=(count, model.cutpoints * (1 + q)))
         if model.thresholds != "flexible":
             cuts = cuts @ sparse.kron(model.cut_basis, sparse.eye_array(1 + q))
+        if model.trends:
+            cuts = cuts @ sparse.csr_array(model.on_trends(np.eye(cuts.shape[1])))
         shared = sparse.diags_array(-margins.sum(2).ravel()) @ x[np.arange(count) // margins.shape[1]][:, q:]
         return sparse.hstack([cuts, shared], format="csr")

@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxordinal.fitting.constraints import rows_region
 from jaxordinal.fitting.convergence import is_pinned, verdict
 from jaxordinal.fitting.curvature import Curvature, moved_by
 from jaxordinal.fitting.search import Search
@@ -21,6 +23,7 @@ from jaxordinal.runtime.control import is_traced, namespace, repeat, when
 
 DOUBTFUL_CONDITION = 1e5  # Beyond it, the last step's length could hide a flat direction.
 _SEPARATED_CONDITION = 1e9  # Beyond it, even a converged fit is searched for separation.
+_NOTHING_TO_GAIN = 1e-6  # Of the log-likelihood.
 _MOST_RESTARTS = 3
 _ESCAPE_LENGTH = 0.2  # In internal units: far enough to leave a saddle, and near enough to keep the rest of the fit.
 _MOVING_SHARE = 0.1  # Of its usual move, from which a parameter is named as still moving.
@@ -118,14 +121,13 @@ def settle(
 
 def _diagnosed(search: Search, solution: Solution) -> Solution:
     """With the cause of its failure, which takes a linear programme that only Python can run."""
-    model, scaling, penalty = search.model, search.scaling, search.task.penalty
+    model, scaling = search.model, search.scaling
     status, minimum, curvature = Status(int(solution.status)), solution.minimum, solution.curvature
-    if (not minimum.converged or curvature.condition > _SEPARATED_CONDITION) and not penalty.bounds_slopes:
-        columns = separating_columns(
-            model, search.task.rows, scaling, search.regions, parallel=bool(penalty.bounds_differences)
-        )
-        if columns:
-            return solution.failed(FitFailure(Status.SEPARATED, columns))
+    if (not minimum.converged or curvature.condition > _SEPARATED_CONDITION) and (columns := unbounded_columns(search)):
+        # Each step takes a like share of what is left to gain, so that is of the size of the decrement.
+        at_rest = minimum.state.decrement < _NOTHING_TO_GAIN
+        supremum = (-float(minimum.state.value), model.size) if at_rest else None
+        return solution.failed(FitFailure(Status.SEPARATED, columns, supremum=supremum))
     if status is Status.CONVERGED:
         return solution
     if status is Status.UNIDENTIFIED:
@@ -134,6 +136,24 @@ def _diagnosed(search: Search, solution: Solution) -> Solution:
         direction = minimum.state.direction[:, None]
         culprits = moved_by(model, scaling, minimum.params, direction / (np.linalg.norm(direction) or 1), _MOVING_SHARE)
     return solution.failed(FitFailure(status, np.flatnonzero(culprits).tolist(), _evidence(model, minimum)))
+
+
+def unbounded_columns(search: Search) -> list[int]:
+    """The location columns that separate the responses, and that no penalty holds back."""
+    task, scaling, penalty = search.task, search.scaling, search.task.penalty
+    if task.model.jeffreys:
+        return []
+    if not penalty.bounds_slopes:
+        parallel = bool(penalty.bounds_differences) and not penalty.exempt[: task.model.varying].any()
+        if parallel or not penalty.bounds_differences:
+            return separating_columns(task.model, task.rows, scaling, search.regions, parallel=parallel)
+    if not penalty.exempt.any():
+        return []
+    free = task.with_columns(penalty.exempt)
+    regions = [rows_region(free.rows)] if free.model.can_cross else []
+    scaling = replace(scaling, location=scaling.location.only(penalty.exempt))
+    columns = separating_columns(free.model, free.rows, scaling, regions, parallel=False)
+    return np.flatnonzero(penalty.exempt)[columns].tolist()
 
 
 def _evidence(model: Model, minimum: Minimum) -> str:

@@ -11,13 +11,16 @@ from typing import Any
 
 import numpy as np
 
+from jaxordinal.fitting.task import Task
 from jaxordinal.kernels.arrays import matmul
 from jaxordinal.model.coding import has_codes
 from jaxordinal.model.model import Model
 from jaxordinal.model.moments import Moments
-from jaxordinal.model.penalty import Penalty, Pinned, StatedPenalty
+from jaxordinal.model.penalty import Penalty, Pinned
 from jaxordinal.model.scaling import Basis, Scaling
+from jaxordinal.model.shrinkage import Shrinkage
 from jaxordinal.optim.information import Information, factorize
+from jaxordinal.optim.norms import Norms
 from jaxordinal.runtime.control import is_traced, namespace, surely, when
 from jaxordinal.sources.arrays import Arrays
 from jaxordinal.sources.centred_codes import CentredCodes
@@ -41,15 +44,15 @@ def dependent_share(dtype: Any) -> float:
     return max(1e-7, 1000 * float(np.finfo(dtype).eps))
 
 
-def choose_scaling(rows: Rows, sample: Rows, penalty: StatedPenalty, total_weight: Any) -> tuple[Scaling, Any]:
+def choose_scaling(rows: Rows, sample: Rows, task: Task, total_weight: Any) -> tuple[Scaling, Any]:
     """Bases from a sample wherever that is enough to show full rank, and a mask of `Design.columns`.
 
     The mask marks the first column that depends on others, and those others. A penalty may make rank needless.
     """
     outline, xp, dtype = sample.outline, namespace(total_weight), total_weight.dtype
-    design = outline.design
+    design, penalty = outline.design, task.penalty
     location, in_location = _basis(rows, sample, LOCATION, dtype, needs_rank=~penalty.bounds_slopes)
-    location = penalty.suited(location, len(design.varying), total_weight)
+    location = penalty.suited(location, len(design.varying), total_weight, keeps_apart=bool(task.model.trends))
 
     scale, in_scale = _basis(rows, sample, SCALE, dtype, needs_rank=np.True_)
     if len(design.scale):
@@ -75,17 +78,24 @@ def choose_scaling(rows: Rows, sample: Rows, penalty: StatedPenalty, total_weigh
     return Scaling(location, scale, tuple(random), offset), xp.concatenate(first)
 
 
-def internal_penalty(penalty: StatedPenalty, model: Model, rows: Rows, scaling: Scaling) -> Penalty | None:
-    """With what holds the idle cutpoints of a traced fit."""
-    used, term = rows.used_cuts if isinstance(rows, Arrays) else None, None
+def penalised_squares(penalty: Shrinkage, rows: Rows, scaling: Scaling) -> Any:
+    return penalty.squares(scaling.location, _weighted_moments(rows, LOCATION) if penalty.standardize else None)
+
+
+def internal_penalty(
+    penalty: Shrinkage, model: Model, rows: Rows, scaling: Scaling
+) -> tuple[Penalty | None, Norms | None]:
+    """The smooth part, with what holds the idle cutpoints of a traced fit; and the other part."""
+    used, term, norms = rows.used_cuts if isinstance(rows, Arrays) else None, None, None
     if not penalty.is_zero and model.varying + model.shared:
-        moments = _weighted_moments(rows, LOCATION) if penalty.standardize else None
-        term = penalty.internal(model, scaling.location, moments, used)
+        squares = penalised_squares(penalty, rows, scaling)
+        term = penalty.quadratic(model, scaling.location, squares, used)
+        norms = penalty.norms(model, squares, used) if penalty.selects else None
     if used is None:
-        return term
+        return term, norms
     xp, typical = namespace(used), rows.counts().mean()  # About the information on a threshold.
     idle = xp.pad(xp.repeat(~used, 1 + model.varying), (0, model.size - model.positions.cuts.stop))
-    return Pinned(term, xp.where(idle, typical, 0), model.band_size)
+    return Pinned(term, xp.where(idle, typical, 0), model.band_size), norms
 
 
 def standardized_triangle(rows: Rows, select: Select) -> tuple[Basis, Any]:

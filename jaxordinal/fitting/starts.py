@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from jaxordinal.fitting.search import Search
+from jaxordinal.fitting.standardizing import LOCATION, SCALE
 from jaxordinal.kernels.families import Family
 from jaxordinal.kernels.links import Link
 from jaxordinal.model.moments import Moments
@@ -43,7 +44,7 @@ def null_start(search: Search) -> Any:
 
 
 def users_start(search: Search) -> Any:
-    """A traced task's `start` in internal units, or NaN if it is not finite or breaks a constraint."""
+    """A task's `start` in internal units, or NaN if it is not finite or breaks a constraint."""
     given: Any = search.task.start
     internal = search.scaling.to_internal(given)
     start = search.model.pack(internal._replace(cuts=_idle_at_zero(search, internal.cuts.T).T))
@@ -71,6 +72,9 @@ def planned_start(search: Search, null: Any) -> Any:
     def best(rivals: list[Any]) -> Any:
         return _distinct_ends(search.descend, [start, *rivals], 1)[0] if rivals else start
 
+    if search.model.jeffreys and search.model.link.log_concave and search.model.varying + search.model.shared:
+        # An outlying row holds much information while its slope is near 0, so Firth's penalty has a maximum there.
+        return when(_has_outliers(search, LOCATION), lambda: best(_robust_starts(search, null, LOCATION)[:1]), start)
     if not search.model.scale:
         return best(_rival_starts(search, null))
     offset_free, doubtful = _without_offset(search, null), _may_excuse_outliers(search)
@@ -157,7 +161,7 @@ def _rival_starts(search: Search, null: Any) -> list[Any]:
     model = search.model
     if model.link.log_concave or not model.varying + model.shared:
         return []
-    return _robust_starts(search, null, lambda part: part.design.location)
+    return _robust_starts(search, null, LOCATION)
 
 
 def _robust_starts(search: Search, null: Any, select: Callable[[Problem], Columns]) -> list[Any]:
@@ -179,8 +183,12 @@ def _may_excuse_outliers(search: Search) -> Any:
     """Whether the link has heavy tails, or some row is outlying in a scale column."""
     if not search.model.link.log_concave:
         return np.True_
+    return _has_outliers(search, SCALE)
+
+
+def _has_outliers(search: Search, select: Callable[[Problem], Columns]) -> Any:
     outline = search.sample.outline
-    columns, present = stacked(outline.design.scale, outline.n_rows), outline.presence
+    columns, present = stacked(select(outline), outline.n_rows), outline.presence
     xp, (count, mean, variance) = namespace(columns), Moments.of(columns, present)
     distances = abs(columns - mean[:, None]) * (1 if present is None else present[None])
     return (distances.max(1) > xp.maximum(_OUTLYING, xp.sqrt(_OUTLYING_SHARE * count)) * xp.sqrt(variance)).any()
@@ -193,7 +201,7 @@ def _excusing_outliers(search: Search, null: Any) -> list[Any]:
     for column, push, origin in product(range(model.scale)[:_MOST_PUSHED], _SCALE_PUSHES, (null, guesses[0])):
         guesses.append(origin + push * np.eye(1, model.size, model.positions.scale.start + column, null.dtype)[0])
     if model.varying + model.shared:
-        robust, steeper = _robust_starts(search, null, lambda part: part.design.location)
+        robust, steeper = _robust_starts(search, null, LOCATION)
         guesses += [robust, steeper, 3 * robust]
     return _distinct_ends(partial(_rough_fit, search.over(_representative(search))), guesses, _FINALISTS)
 

@@ -65,8 +65,11 @@ class FitFailure(Exception):
     Attributes:
         culprits: for `COLLINEAR` and `SEPARATED`, positions in `Design.columns`; for `UNIDENTIFIED`
             and `UNCONVERGED`, in `Parameters.flat()`; for a fault of random effects, the factor.
+        supremum: under separation, if the search came to rest, the log-likelihood's limit and the model's size.
     """
 
-    def __init__(self, status: Status, culprits: Sequence[int] = (), detail: str = "") -> None:
-        super().__init__(status, culprits, detail)
-        self.status, self.culprits, self.detail = status, list(culprits), detail
+    def __init__(
+        self, status: Status, culprits: Sequence[int] = (), detail: str = "", supremum: tuple[float, int] | None = None
+    ) -> None:
+        super().__init__(status, culprits, detail, supremum)
+        self.status, self.culprits, self.detail, self.supremum = status, list(culprits), detail, supremum

@@ -18,7 +18,7 @@ import numpy as np
 
 from jaxordinal.errors import DataError
 from jaxordinal.fitting.search import Search
-from jaxordinal.fitting.separation import separating_columns
+from jaxordinal.fitting.solve import unbounded_columns
 from jaxordinal.fitting.standardizing import choose_scaling
 from jaxordinal.fitting.starts import null_start
 from jaxordinal.fitting.status import FitFailure, Status
@@ -59,7 +59,7 @@ def supported_levels(task: Task) -> np.ndarray:
         )
     task = replace(task, model=replace(task.model, allows_knots=False))
     with task.setting():
-        scaling, dependent = choose_scaling(rows, rows.sample(8 * SMALL_BATCH), task.penalty, rows.counts().sum())
+        scaling, dependent = choose_scaling(rows, rows.sample(8 * SMALL_BATCH), task, rows.counts().sum())
         if dependent.any():
             raise FitFailure(Status.COLLINEAR, np.flatnonzero(dependent).tolist())
         before, after = _last_gaps(Search.of(task, scaling), loose)
@@ -100,11 +100,8 @@ def _last_gaps(search: Search, loose: np.ndarray) -> list[np.ndarray]:
 
 
 def _failure(search: Search) -> FitFailure:
-    task, penalty = search.task, search.task.penalty
-    if not penalty.bounds_slopes:
-        parallel = bool(penalty.bounds_differences)
-        if columns := separating_columns(task.model, task.rows, search.scaling, search.regions, parallel=parallel):
-            return FitFailure(Status.SEPARATED, columns)
+    if columns := unbounded_columns(search):
+        return FitFailure(Status.SEPARATED, columns)
     return FitFailure(Status.UNCONVERGED, detail="it could not find which values of the response have mass")
 
 
@@ -135,6 +132,6 @@ def _barrier(model: Model, loose: np.ndarray, strength: float, params: np.ndarra
         gradient[:count] = slope
         return Evaluation(value, gradient, Information(dense, Band(diagonal, off_diagonal, np.zeros((count, others)))))
     matrix = np.diag(diagonal) + np.diag(off_diagonal, 1) + np.diag(off_diagonal, -1)
-    places = slice(0, model.positions.cuts.stop, 1 + model.varying)
-    gradient[places], dense[places, places] = slope, matrix
+    places = model.threshold_mask
+    gradient[places], dense[np.ix_(places, places)] = slope, matrix
     return Evaluation(value, gradient, Information(dense))

@@ -67,7 +67,7 @@ class TracedDomain(NamedTuple):
 
     def cone(self, model: Model, scaling: Scaling) -> TracedCone:
         def candidates(params: Array) -> tuple[Array, Labels]:
-            cuts = matmul(model.cut_basis.astype(params.dtype), params.reshape(model.free_cuts, -1))
+            cuts = model.unpack(jnp.pad(params, (0, model.size - len(params)))).cuts
             labels = self._worst(matmul(_to_internal(model, scaling), jnp.diff(cuts[:, 1:], axis=0).T))
             return self.rows(model, scaling, labels), labels
 
@@ -79,7 +79,7 @@ class TracedDomain(NamedTuple):
         places = self._places(labels) - jnp.where(is_ray, 0, scaling.location.centre[None, : model.varying])
         design = jnp.concatenate([(~is_ray).astype(places.dtype), -matmul(places, _to_internal(model, scaling))], 1)
         steps = jnp.where(self.used_pairs[:, None], np.diff(model.cut_basis, axis=0).astype(places.dtype), 0)
-        return (steps[labels.pair][:, :, None] * design[:, None]).reshape(len(design), -1)
+        return model.on_trends((steps[labels.pair][:, :, None] * design[:, None]).reshape(len(design), -1))
 
     def worst_places(self, differences: Array) -> list[Array]:
         """For slope differences (q, pairs), each pair's worst point and worst corner, (pairs, q)."""

@@ -1,4 +1,4 @@
-"""The estimates of a solution in the user's units, without their errors."""
+"""The estimates of a search in the user's units, without their errors."""
 
 import math
 from typing import Any
@@ -9,21 +9,21 @@ from jaxordinal.errors import DataError
 from jaxordinal.fitting.constraints import is_slight, shortfall, widened
 from jaxordinal.fitting.far_rows import safe_far_out
 from jaxordinal.fitting.search import Search
-from jaxordinal.fitting.solve import Solution
 from jaxordinal.fitting.status import FitFailure, Status
 from jaxordinal.model.model import Coefficients, Model
 from jaxordinal.model.scaling import Parameters
+from jaxordinal.model.shrinkage import with_exact_zeros
 from jaxordinal.sources.problem import Problem
 
 _LOG_RANGE_SHARE = 0.423  # 300 in float64, where a float ends near exp(709).
 _ZERO_ROOT = 1e-5  # In internal units. Newton's last step leaves a root of 0 far nearer than this.
 
 
-def estimates_of(search: Search, solution: Solution) -> tuple[Coefficients, Parameters, float]:
+def estimates_of(search: Search, params: np.ndarray) -> tuple[Coefficients, Parameters, float]:
     """In internal units and in the user's; and by how much more the gaps must widen to stay valid in float32."""
     model, scaling = search.model, search.scaling
     rows: Any = search.task.rows
-    internal = model.unpack(solution.minimum.params)
+    internal = with_exact_zeros(model, search.norms, params)
     internal = internal._replace(roots=tuple(np.where(np.abs(root) < _ZERO_ROOT, 0, root) for root in internal.roots))
     log_unit = scaling.log_unit(internal)
     if overflows(model, log_unit):

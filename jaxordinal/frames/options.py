@@ -1,22 +1,23 @@
 """The options of a fit, as one value."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from jaxordinal.frames.formula.adapter import Term
 from jaxordinal.frames.survey import Survey
 from jaxordinal.kernels.families import resolve
-from jaxordinal.model.penalty import Ridge
+from jaxordinal.model.penalties import Ridge, StatedPenalty
 
 Quadrature = int | Literal["auto"]
 
 
 @dataclass(frozen=True)
 class ParsedTerms:
-    """Terms that a refit chose among the fit's own, where a user would write their text."""
+    """Terms that a refit chose among the fit's own, where a user would write their text, and any of their scores."""
 
     terms: frozenset[Term]
+    trends: Mapping[Term, Any]
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Options:
     levels: Sequence[Any] | None = None
     family: str = "cumulative"
     link: str = "logit"
-    nonparallel: bool | str | Sequence[str] | ParsedTerms = ()
+    nonparallel: bool | str | Sequence[str] | Mapping[str, Any] | ParsedTerms = ()
     scale: str | Sequence[str] = ()
     absorb: str | Sequence[str] = ()
     thresholds: str = "flexible"
@@ -38,7 +39,7 @@ class Options:
     offset: str | None = None
     quadrature: Quadrature = "auto"
     valid_on: Any = None
-    penalty: Ridge = Ridge()  # noqa: RUF009
+    penalty: StatedPenalty = Ridge()  # noqa: RUF009
     cluster: str | None = None
     robust: bool = False
     covariance: str | None = None

@@ -154,12 +154,29 @@ def nonparallel_terms(fixed: Sequence[Term], options: Options) -> list[Term]:
     elif isinstance(nonparallel, ParsedTerms):
         chosen = tuple(nonparallel.terms)
     else:
-        chosen = named_terms("nonparallel", nonparallel)
-        _check_other_removals([nonparallel])
+        chosen = terms_among(
+            fixed, "nonparallel", list(nonparallel) if isinstance(nonparallel, Mapping) else nonparallel
+        )
+    if not ordered and chosen and len(chosen) < len(fixed):
+        raise DataError("Every slope of the multinomial family is cutpoint-specific. Leave nonparallel out.")
+    wanted = set(chosen)
+    return [term for term in fixed if term in wanted or not ordered]
+
+
+def trends_of(options: Options) -> dict[Term, Any]:
+    """The scores of the terms that `nonparallel` gives some."""
+    if isinstance(given := options.nonparallel, ParsedTerms):
+        return {term: scores for term, scores in given.trends.items() if term in given.terms}
+    marks = given.items() if isinstance(given, Mapping) else ()
+    return {term: mark for name, mark in marks if mark is not True for term in named_terms("nonparallel", name)}
+
+
+def terms_among(fixed: Sequence[Term], option: str, names: str | Sequence[str]) -> tuple[Term, ...]:
+    """The terms of the formula that an option names."""
+    chosen = named_terms(option, names)
+    _check_other_removals([names])
     for term in chosen:
         if term not in fixed:
             hint = suggestion(term, map(str, fixed)) or f" Its terms are {listing(map(str, fixed), 12) or 'none'}."
-            raise DataError(f"nonparallel names {str(term)!r}, which is not a term of the formula.{hint}")
-    if not ordered and chosen and len(chosen) < len(fixed):
-        raise DataError("Every slope of the multinomial family is cutpoint-specific. Leave nonparallel out.")
-    return [term for term in fixed if term in chosen or not ordered]
+            raise DataError(f"{option} names {str(term)!r}, which is not a term of the formula.{hint}")
+    return chosen

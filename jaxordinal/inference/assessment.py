@@ -19,10 +19,13 @@ class RowFit(NamedTuple):
     ranked: np.ndarray
 
 
-def row_fit(latent: Latent, y: np.ndarray) -> RowFit:
+def row_fit(latent: Latent, y: np.ndarray, seen: np.ndarray | None = None) -> RowFit:
+    """`seen` is a mask of the levels of `y` that the model has. Any other has no probability."""
     fields = np.zeros((len(RowFit._fields), len(y)))
 
     def fill(rows: slice, probs: np.ndarray) -> None:
+        if seen is not None and not seen.all():
+            probs = probs[:, np.cumsum(seen) - 1] * seen
         codes = np.arange(probs.shape[1])
         side = np.sign(codes - y[rows, None])
         ranked = np.square(probs.cumsum(1) - (side >= 0))[:, :-1].mean(1)

@@ -77,7 +77,10 @@ class Covariance:
 
     def check_complete(self) -> None:
         if np.isnan(self.root).any():
-            raise DataError("Some parameters have no standard error, so nothing that depends on them has one.")
+            raise DataError(
+                "Some parameters have no standard error, as under jo.ElasticNet, so nothing that depends on them has "
+                "one. Use predict for the estimates, and jo.bootstrap for their spread."
+            )
 
     def between(self, positions: np.ndarray) -> np.ndarray:
         """The covariance matrix of the parameters at these positions, whether or not the clusters support them."""

@@ -80,14 +80,17 @@ class Kind:
 
         Between close levels that slope is noise, so it is taken across the probability's interval (Woodruff, 1952).
         """
-        found = self._through(_quantile, sums)
+        at_share, below = partial(_with_gradient, _quantile, sums[None, :, 0], self.scores), sums[:-1, 0].cumsum()
+        # Within an end level the quantile stands still, so the nearest cumulative probability is the one that counts.
+        margin = 1e-9 * (below[-1] - below[0])
+        moving = np.clip(self.share, below[0] + margin, below[-1] - margin) if len(below) > 1 else self.share
         with in_float64(), np.errstate(invalid="ignore", divide="ignore"):
-            at_share = partial(_with_gradient, _quantile, sums[None, :, 0], self.scores)
-            slope = at_share(self.share)[2].item()
-            reach = _SECANT_ERRORS * found.errors(self.covariance).se[0] / slope
-            low, high = np.clip(self.share + np.array([-reach, reach]), 0, 1)
-            ratio = (at_share(high)[0].item() - at_share(low)[0].item()) / (high - low) / slope
-        return found.through(found.values[0], np.array([ratio if reach > 1e-6 else 1]))
+            value, (_, gradient, slope) = at_share(self.share)[0].item(), jax.device_get(at_share(float(moving)))
+            cumulative = self._levels(sums).through(value, gradient[0] / slope)
+            reach = np.maximum(_SECANT_ERRORS * cumulative.errors(self.covariance).se[0], 1e-9)
+            low, high = np.clip(self.share + np.array([-reach, reach]), 0, 1).tolist()
+            secant = (at_share(high)[0].item() - at_share(low)[0].item()) / (high - low)
+        return cumulative.through(value + 0 * sums[:, 0].sum(), np.array([secant]))
 
     def _band(self, make: Callable[[], Any]) -> Any:
         return None if self.covariance.band is None else sparse.csr_array(make())

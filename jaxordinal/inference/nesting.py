@@ -26,11 +26,25 @@ def is_nested(small: Task, large: Task) -> bool:
     )
     return (
         structured
-        and (small.problem.n_categories == 2 or spans(outer.varying, inner.varying))
+        and (small.problem.n_categories == 2 or _varies_within(small, large))
         and spans(outer.location, [column for column in needed if not _absorbs(outer, column)])
         and spans(outer.scale, inner.scale)
         and all(any(_contains(b, a) for b in outer.groupings) for a in inner.groupings)
     )
+
+
+def _varies_within(small: Task, large: Task) -> bool:
+    """Whether each cutpoint-specific column of the small model can vary in the large one as it does there."""
+    inner, outer, trends = small.problem.design.varying, large.problem.design.varying, dict(large.model.trends)
+
+    def able(wanted: tuple[float, ...] | None) -> Columns:
+        def suits(at: int) -> bool:
+            return at not in trends or (wanted is not None and np.allclose(trends[at], wanted))
+
+        return [column for at, column in enumerate(outer) if suits(at)]
+
+    own = [dict(small.model.trends).get(at) for at in range(len(inner))]
+    return all(spans(able(kind), [c for c, k in zip(inner, own, strict=True) if k == kind]) for kind in set(own))
 
 
 def likelihood_ratio_p(statistic: float, df: int, *, boundary: bool) -> float:

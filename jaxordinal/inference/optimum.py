@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxordinal.fitting.maximize import find_maximum
+from jaxordinal.fitting.maximize import verified_maximum
 from jaxordinal.fitting.probes import final_value
+from jaxordinal.fitting.screening import Screening, Selection
 from jaxordinal.fitting.search import Search
 from jaxordinal.fitting.solve import Solution
 from jaxordinal.fitting.task import Task
@@ -15,6 +16,7 @@ from jaxordinal.inference.covariance import Covariance, in_user_units, internal_
 from jaxordinal.inference.few_groups import by_groups
 from jaxordinal.inference.robust import robust_covariance
 from jaxordinal.model.scaling import Parameters, Scaling
+from jaxordinal.optim.loops import Minimum
 from jaxordinal.sources.resident import GroupModes
 from jaxordinal.sources.sampling import ErrorKind
 
@@ -115,27 +117,56 @@ def maximize(task: Task) -> Optimum:
         task.on_passes(count)
 
     with task.setting():
-        search, solution = _verified(replace(task, on_passes=count_passes))
-        return _in_user_units(search, solution, passes)
+        counted = replace(task, on_passes=count_passes)
+        if task.penalty.selects:
+            return _without_errors(task, Screening(counted).fit(task.penalty), passes)
+        return _in_user_units(*verified_maximum(counted), passes)
 
 
 def estimates_alone(task: Task) -> Parameters:
     """As `maximize`, for a replicate, whose errors nobody reads."""
     with task.setting():
-        return estimates_of(*_verified(task))[1]
+        if task.penalty.selects:
+            return Screening(task).fit(task.penalty).parameters
+        search, solution = verified_maximum(task)
+        return estimates_of(search, solution.minimum.params)[1]
 
 
-def _verified(task: Task) -> tuple[Search, Solution]:
-    solution, search = find_maximum(task)
-    if solution.failure:
-        raise solution.failure
-    assert search is not None
-    return search, solution
+def _without_errors(task: Task, selection: Selection, passes: int) -> Optimum:
+    """The information says nothing of how the choice of slopes would vary, so no parameter has an error."""
+    search, minimum, unknown = (
+        selection.search,
+        selection.minimum,
+        Covariance(selection.parameters.flat()[:, None] * np.nan),
+    )
+    return Optimum(
+        parameters=selection.parameters,
+        covariance=unknown,
+        model_covariance=unknown,
+        errors="model",
+        clusters=None,
+        weighted=task.rows.outline.sampling.weighted,
+        scaling=search.scaling,
+        scale_means=search.scaling.scale.centre,
+        internal=np.zeros(0),
+        loglik=-float(search.objective.loss(minimum.params)),
+        n_params=task.model.size,
+        effects=(),
+        passes=passes,
+        decrement=float(minimum.state.decrement),
+        nodes=1,
+        active=_active(minimum),
+        float32_widening=selection.float32_widening,
+    )
+
+
+def _active(minimum: Minimum) -> frozenset[tuple[int, int]]:
+    return frozenset((min(oracle, 1), pair) for oracle, pair in minimum.active)  # Rays belong to `valid_on`.
 
 
 def _in_user_units(search: Search, solution: Solution, passes: int) -> Optimum:
     model, scaling, minimum = search.model, search.scaling, solution.minimum
-    sampling, (internal, parameters, widening) = search.task.rows.outline.sampling, estimates_of(search, solution)
+    sampling, (internal, parameters, widening) = search.task.rows.outline.sampling, estimates_of(search, minimum.params)
     plain = internal_covariance(solution)
     if model.random and not sampling.robust:
         plain = replace(plain, freedom=by_groups(search, solution))
@@ -146,6 +177,7 @@ def _in_user_units(search: Search, solution: Solution, passes: int) -> Optimum:
     penalty = search.objective.penalty
     source: Any = search.objective.source
     value, error, warm = final_value(search, minimum)
+    value = search.objective.loss(minimum.params) if model.jeffreys else value
     modes = source.modes_by_group(warm) if model.random else []
     penalty_value, absorbed = 0 if penalty is None else penalty.evaluate(minimum.params).value, None
     if (absorption := search.objective.absorption) is not None:
@@ -167,7 +199,7 @@ def _in_user_units(search: Search, solution: Solution, passes: int) -> Optimum:
         passes=passes,
         decrement=float(minimum.state.decrement),
         nodes=model.nodes,
-        active=frozenset((min(oracle, 1), pair) for oracle, pair in minimum.active),  # Rays belong to `valid_on`.
+        active=_active(minimum),
         probes=search.objective.probes or 0,
         loglik_error=error,
         absorbed=absorbed,

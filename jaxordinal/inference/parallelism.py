@@ -47,7 +47,7 @@ def score_tests(
         stretches: if they may differ only between runs of cutpoints, each one's run.
     """
     robust, design = task.rows.outline.sampling.robust, task.rows.outline.design
-    model = replace(task.model, varying=task.model.varying + task.model.shared, shared=0)
+    model = replace(task.model, varying=task.model.varying + task.model.shared, shared=0, trends=())
     embedding = _embedding(task.model, model)
     with replace(task, model=model).setting():
         params = embedding @ optimum.internal
@@ -143,7 +143,7 @@ def _row_noise(search: Search, optimum: Optimum, params: np.ndarray) -> np.ndarr
 def _embedding(null: Model, wider: Model) -> np.ndarray:
     """The matrix that puts the fit's parameters in the wider model."""
     slots = np.eye(1 + wider.varying)
-    of_varying = np.kron(np.eye(null.free_cuts), slots[:, : 1 + null.varying])
+    of_varying = null.on_trends(np.kron(np.eye(null.free_cuts), slots[:, : 1 + null.varying]))
     cuts = np.hstack([of_varying, np.kron(null.constant_cuts[:, None], slots[:, 1 + null.varying :])])
     rest = np.eye(null.size - null.positions.shared.stop)
     return linalg.block_diag(cuts, np.zeros((wider.shared, 0)), rest)

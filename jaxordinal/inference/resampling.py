@@ -91,7 +91,7 @@ def refit_all(
 ) -> list[Outcome]:
     """Without random effects the replicates share `task`'s design, and differ in responses and weights."""
     model, outcomes = task.model, list[Outcome]()
-    special = model.random or model.absorbed or model.sparse_cuts
+    special = model.random or model.absorbed or model.sparse_cuts or model.jeffreys or task.penalty.selects
     if special or task.problem.top is not None or not model.link.log_concave:
         for replicate in replicates:
             outcomes.append(_refit_one(task, replicate))

@@ -38,6 +38,8 @@ class Restricted:
         self._start = optimum.warm_start(search.task)
         self._modes: Any = None  # Each refit starts from the modes of the last.
         self._least, self._guide = -optimum.loglik, None
+        if model.jeffreys:
+            self._least = float(search.objective(optimum.internal)[0].value)
         if model.differenced:  # The fit's own log-likelihood may have had more probes.
             evaluation, self._modes = search.objective.by_differences(optimum.internal, None, None)
             self._least, self._guide = float(evaluation.value), evaluation.information

@@ -60,7 +60,7 @@ def assembled(model: Model, coefficients: Coefficients, batch: Batch, row: RowDe
     if model.banded:
         information = Information(slopes, Band(diagonal, off_diagonal, border))
     else:
-        cuts = _cut_information(model, batch, row.by_cut)
+        cuts = model.on_trends(model.on_trends(_cut_information(model, batch, row.by_cut)).T).T
         information = Information(jnp.block([[cuts, border], [border.T, slopes]]))
     return Evaluation(row.value.sum(), jnp.concatenate(gradient), information)
 
@@ -104,7 +104,7 @@ def _free(model: Model, sums: Array) -> Array:
     """Sums by cutpoint (K - 1, 1 + q, c) as rows of the flat parameters."""
     if model.thresholds != "flexible":
         sums = jnp.einsum("js,jac->sac", model.cut_basis.astype(sums.dtype), sums, precision="highest")
-    return sums.reshape(len(sums) * sums.shape[1], sums.shape[2])
+    return model.on_trends(sums.reshape(len(sums) * sums.shape[1], sums.shape[2]).T).T
 
 
 def _neighbour_blocks(model: Model, batch: Batch, second: Any) -> tuple[Array, Array]:
@@ -126,7 +126,7 @@ def _spanned_blocks(model: Model, batch: Batch, second: Any) -> Array:
 
 
 def _cut_information(model: Model, batch: Batch, second: Any) -> Array:
-    size = model.positions.cuts.stop
+    size = model.free_cuts * (1 + model.varying)
     if model.spanning and model.thresholds == "flexible":
         return _spanned_blocks(model, batch, second).swapaxes(1, 2).reshape(size, size)
     basis = jnp.asarray(model.cut_basis, batch.weights.dtype)

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxordinal.likelihood.absorbed import Absorption, profile
 from jaxordinal.likelihood.fixed import evaluate_fixed
+from jaxordinal.likelihood.jeffreys import evaluate_jeffreys
 from jaxordinal.likelihood.laplace import Products, evaluate_marginal, marginal_products
 from jaxordinal.model.batch import Batch, Modes
 from jaxordinal.model.model import Model
@@ -49,6 +50,8 @@ class Objective:
         if self.model.absorbed:
             evaluation, modes = profile(self, params, modes)
             return self.with_penalty(evaluation, params), modes
+        if self.model.jeffreys:
+            return self.with_penalty(evaluate_jeffreys(self, params), params), modes
         if self.model.knots:
             return self._by_knots(Knots.among(params[: self.model.cutpoints], self.model.knots), params, modes)
         if self.model.differenced:
@@ -58,10 +61,20 @@ class Objective:
 
     def value_and_gradient(self, params: Any, modes: Any = None) -> tuple[tuple[Any, Any], Any]:
         """Without the Hessian, which is most of the cost of a wide or a mixed model."""
-        if self.model.absorbed:
+        if self.model.absorbed or self.model.jeffreys:
             (value, gradient, _), modes = self(params, modes)
             return (value, gradient), modes
         return self._total((np.zeros((), params.dtype), np.zeros(self.padded_model.size, params.dtype)), params, modes)
+
+    def loss(self, params: Any) -> Any:
+        """The negative log-likelihood of a fixed-effects model, without any penalty."""
+        return Objective(replace(self.model, jeffreys=False), self.source).value_and_gradient(params)[0][0]
+
+    def losses_and_gradients(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """As `loss`, at each row of `points`, in one pass."""
+        padded = np.ascontiguousarray(self.padded(points.T).T)
+        total, _ = self.source.fold(_AT_POINTS, self.padded_model, (np.zeros(len(points)), 0 * padded), padded)
+        return np.asarray(total[0]), np.asarray(total[1])[:, self.real]
 
     def by_differences(self, params: Any, modes: Any, guide: Information | None) -> tuple[Evaluation, Any]:
         """The evaluation of a `differenced` model. Its Hessian is rough, unless an earlier one is the `guide`."""
@@ -188,6 +201,10 @@ def _add_batch(model: Model, total: Any, constants: Any, batch: Batch, modes: Mo
     return add_trees(total, evaluation if whole else (evaluation.value, evaluation.gradient)), modes
 
 
+def _add_at_points(model: Model, total: Any, points: Any, batch: Batch, _: None) -> tuple[Any, None]:
+    return add_trees(total, jax.vmap(lambda params: evaluate_fixed(model, params, batch)[:2])(points)), None
+
+
 def _add_products(model: Model, total: Products, constants: Any, batch: Batch, modes: Modes) -> tuple[Products, Modes]:
     params, directions, probes = constants
     products, modes = marginal_products(model, params, directions, batch, modes.values, probes)
@@ -199,5 +216,5 @@ def _penalised(total: Any, penalty: Penalty, params: Any) -> Any:
     return add_trees(total, term if isinstance(total, Evaluation) else (term.value, term.gradient))
 
 
-_EVALUATION, _PRODUCTS = Pass(_add_batch), Pass(_add_products)
+_EVALUATION, _AT_POINTS, _PRODUCTS = Pass(_add_batch), Pass(_add_at_points), Pass(_add_products)
 _penalised_on_device = compiled(_penalised)

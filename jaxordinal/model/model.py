@@ -1,6 +1,7 @@
 """The static shape of a model, and where each parameter sits in the flat vector."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -12,12 +13,14 @@ from jaxordinal.errors import DataError
 from jaxordinal.kernels.arrays import matmul
 from jaxordinal.kernels.families import Family
 from jaxordinal.kernels.links import Link
+from jaxordinal.runtime.control import namespace
 from jaxordinal.runtime.tuning import rounded_up
 
 THRESHOLDS = ("flexible", "equidistant", "symmetric")
 MAX_DENSE_PARAMETERS = 10_000
 MAX_COUPLED_CUTPOINTS = 500
 MAX_SPANNED_CUTPOINTS = 2000
+_MOST_JEFFREYS_CUTPOINTS = 100
 MANY_CUTPOINTS = 32  # From here a scatter is faster than a product with a mask.
 _MOST_DENSE_MIXED_CUTPOINTS = (
     96  # A mixed model's Hessian costs a product for each. It is a size of `padded_cutpoints`.
@@ -74,6 +77,8 @@ class Model:
         iterative: whether crossed factors get the iterative solver, and not the exact one.
         absorbed: whether it has absorbed effects, which are profiled out and so are no parameters.
         entries: the numbers that a row holds for its shared columns, if they are packed as codes. Otherwise 0.
+        trends: the cutpoint-specific columns whose slopes are a line in some scores, each with those of `trend_of`.
+        jeffreys: whether Firth's penalty is added to the log-likelihood.
     """
 
     family: Family
@@ -90,6 +95,8 @@ class Model:
     iterative: bool = False
     absorbed: bool = False
     entries: int = 0
+    trends: tuple[tuple[int, tuple[float, ...]], ...] = ()
+    jeffreys: bool = False
 
     @property
     def differenced(self) -> bool:
@@ -99,7 +106,7 @@ class Model:
     @property
     def sparse_cuts(self) -> bool:
         """Whether sums by cutpoint should scatter, because a row meets two thresholds of many."""
-        return self.family.touches_two and not self.varying and self.cutpoints > MANY_CUTPOINTS
+        return self.family.touches_two and not self.varying and self.cutpoints > MANY_CUTPOINTS and not self.jeffreys
 
     @property
     def banded(self) -> bool:
@@ -152,10 +159,32 @@ class Model:
             return np.ones(self.cutpoints)
         return np.linalg.lstsq(self.cut_basis, np.ones(self.cutpoints))[0]
 
+    @cached_property
+    def cut_slots(self) -> np.ndarray:
+        """Which entries of the free rows of `cuts` are parameters. A column with a trend keeps only its first two."""
+        kept = np.ones((self.free_cuts, 1 + self.varying), bool)
+        kept[2:, [1 + column for column, _ in self.trends]] = False
+        return np.flatnonzero(kept)
+
+    @cached_property
+    def _trend_basis(self) -> np.ndarray:
+        """(entries, slots), with orthonormal columns. A trend's two slots multiply a constant and its scores."""
+        width = 1 + self.varying
+        basis = np.eye(self.free_cuts * width)
+        for column, scores in self.trends:
+            basis[1 + column :: width, 1 + column] = self.cutpoints**-0.5
+            basis[1 + column :: width, width + 1 + column] = scores
+        return basis[:, self.cut_slots]
+
+    def on_trends(self, rows: Any) -> Any:
+        """Rows that multiply all entries of the free rows of `cuts`, as rows that multiply their parameters."""
+        return matmul(rows, self._trend_basis.astype(rows.dtype)) if self.trends else rows
+
     def along_location(self, slopes: np.ndarray) -> np.ndarray:
         """The directions (size, m) that add [1, x] @ slopes to each row's location, alike at every cutpoint."""
         constant, varying, shared = np.split(slopes, [1, 1 + self.varying])
         cuts = np.kron(self.constant_cuts[:, None], np.vstack([-constant, varying]))
+        cuts = self.on_trends(cuts.T).T
         return np.pad(np.vstack([cuts, shared]), ((0, self.size - self.positions.shared.stop), (0, 0)))
 
     @cached_property
@@ -170,7 +199,7 @@ class Model:
 
     @cached_property
     def positions(self) -> Positions:
-        sizes = self.free_cuts * (1 + self.varying), self.shared, self.scale, sum(map(len, self.root_bases))
+        sizes = len(self.cut_slots), self.shared, self.scale, sum(map(len, self.root_bases))
         return Positions(*(slice(start, end) for start, end in pairwise([0, *accumulate(sizes)])))
 
     @property
@@ -180,8 +209,7 @@ class Model:
     @property
     def threshold_mask(self) -> np.ndarray:
         """Which flat parameters are thresholds, and not slopes or roots."""
-        places = np.arange(self.size)
-        return (places < self.positions.cuts.stop) & (places % (1 + self.varying) == 0)
+        return np.pad(self.cut_slots % (1 + self.varying) == 0, (0, self.size - self.positions.cuts.stop))
 
     @property
     def integrated_effects(self) -> int:
@@ -194,13 +222,21 @@ class Model:
         most = _MOST_NODES.get(self.integrated_effects, 1)
         return most if len(self.random) == 1 else min(most, MOST_HERMITE_NODES)
 
-    def check(self, *, offset: bool) -> None:
-        """Refuse a model that has no meaning, or that would exhaust the machine."""
+    def check(self, *, offset: bool, screened: bool = False) -> None:
+        """Refuse a model that has no meaning, or that would exhaust the machine unless its columns are `screened`."""
+        if self.jeffreys:
+            self._check_jeffreys()
+        if self.trends and self.thresholds != "flexible":
+            raise DataError(
+                f"With thresholds={self.thresholds!r}, cutpoint-specific slopes follow that pattern too. To give them "
+                "scores, use flexible thresholds."
+            )
         extras = {
             "random effects": self.random,
             "absorbed effects": self.absorbed,
             "an offset": offset,
             "scale terms": self.scale,
+            "scores for its slopes": self.trends,
             "structured thresholds": self.thresholds != "flexible",
         }
         if not self.family.ordered and (refused := [name for name, used in extras.items() if used]):
@@ -241,11 +277,32 @@ class Model:
                 "flexible thresholds and jo.fit. Use that model, or merge levels."
             )
         dense = self.size - self.band_size
-        if dense > MAX_DENSE_PARAMETERS:
+        if dense > MAX_DENSE_PARAMETERS and not screened:
             raise DataError(
                 f"The model has {dense:,} parameters, whose information matrix takes {8e-9 * dense**2:.1f} GB; "
                 f"the limit is {MAX_DENSE_PARAMETERS:,}. Use fewer columns or cutpoint-specific terms."
             )
+
+    def check_selectable(self) -> None:
+        if self.random or self.absorbed:
+            raise DataError("jo.ElasticNet cannot be used with random or absorbed effects. Use jo.Ridge, or cluster=.")
+
+    def _check_jeffreys(self) -> None:
+        reasons = {
+            "cutpoint-specific slopes in the cumulative family, as the information diverges where a gap closes": (
+                self.can_cross
+            ),
+            "scale terms, as the information diverges where a scale shrinks": self.scale,
+            "random or absorbed effects": self.random or self.absorbed,
+            f"more than {_MOST_JEFFREYS_CUTPOINTS + 1} levels": self.cutpoints > _MOST_JEFFREYS_CUTPOINTS,
+        }
+        for reason in (reason for reason, holds in reasons.items() if holds):
+            raise DataError(f"Firth's penalty cannot be used with {reason}. Use penalty=jo.Ridge(1.0).")
+
+    def with_trends(self, scores: Mapping[int, Any]) -> "Model":
+        """`scores` are "linear" or numbers, by the position of a cutpoint-specific column."""
+        trends = [(column, trend_of(scores[column], self.cutpoints)) for column in sorted(scores)]
+        return replace(self, trends=tuple(trends) if self.cutpoints > 2 else ())
 
     def with_nodes(self, quadrature: Any) -> "Model":
         """The model under a number of nodes that a user asked for."""
@@ -269,6 +326,8 @@ class Model:
         """Split flat parameters (..., size), of NumPy or JAX. Any absorbed effects may follow them."""
         leading = params.shape[:-1]
         cuts, shared, scale, entries = (params[..., block] for block in self.positions)
+        if self.trends:
+            cuts = matmul(cuts, self._trend_basis.T.astype(params.dtype))
         cuts = cuts.reshape(*leading, self.free_cuts, 1 + self.varying)
         if self.thresholds != "flexible":
             cuts = matmul(self.cut_basis.astype(params.dtype), cuts)
@@ -286,7 +345,9 @@ class Model:
             cuts = matmul(np.linalg.pinv(self.cut_basis).astype(dtype), cuts)
         pairs = zip(self.root_bases, coefficients.roots, strict=True)
         roots = [matmul(basis.astype(dtype), root.ravel()) for basis, root in pairs]
-        return cuts.__array_namespace__().concatenate([cuts.ravel(), coefficients.shared, coefficients.scale, *roots])
+        return namespace(cuts).concatenate(
+            [self.on_trends(cuts.ravel()), coefficients.shared, coefficients.scale, *roots]
+        )
 
     def start(self, thresholds: Any) -> Any:
         """Flat parameters with these thresholds, no slopes, and independent random effects."""
@@ -294,3 +355,19 @@ class Model:
         cuts = xp.concatenate([thresholds[:, None], np.zeros((len(thresholds), self.varying), dtype)], axis=1)
         roots = tuple(_START_DEVIATION * np.eye(sum(sizes), dtype=dtype) for sizes in self.random)
         return self.pack(Coefficients(cuts, np.zeros(self.shared, dtype), np.zeros(self.scale, dtype), roots))
+
+
+def trend_of(scores: Any, n_cutpoints: int) -> tuple[float, ...]:
+    """Scores of mean 0 and length 1, the same for all that make the same model."""
+    values = np.arange(n_cutpoints) if isinstance(scores, str) and scores == "linear" else np.asarray(scores)
+    is_usable = values.shape == (n_cutpoints,) and values.dtype.kind in "iuf" and np.isfinite(values).all()
+    if not is_usable or (n_cutpoints > 1 and not np.ptp(values)):
+        raise DataError(
+            f"nonparallel gives the scores {scores!r}. They must be 'linear', or a number for each of the "
+            f"{n_cutpoints} cutpoints between the levels that occur, and not all the same."
+        )
+    if n_cutpoints == 1:
+        return (0.0,)
+    centred = values - values.mean()
+    centred *= np.sign(centred[np.abs(centred) > 1e-9 * np.ptp(values)][0]) / np.linalg.norm(centred)
+    return tuple(centred.tolist())

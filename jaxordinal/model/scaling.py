@@ -102,10 +102,16 @@ class Basis(NamedTuple):
         rotated = internal if self.rotation is None else matmul(internal, self.rotation.T)
         return rotated / self.spread[(None,) * (internal.ndim - 1)]
 
-    def internal_slopes(self, slopes: jax.Array) -> jax.Array:
-        """The inverse of `slopes`, for JAX rows (m, columns)."""
+    def internal_slopes(self, slopes: Any) -> Any:
+        """The inverse of `slopes`, for rows (m, columns)."""
         scaled = slopes * self.spread[None]
-        return scaled if self.rotation is None else solve_triangular(self.rotation, scaled.T).T
+        if self.rotation is None:
+            return scaled
+        return (solve_triangular if is_traced(scaled) else np.linalg.solve)(self.rotation, scaled.T).T
+
+    def only(self, kept: np.ndarray) -> "Basis":
+        """For the columns of a mask, where there is no rotation."""
+        return Basis(self.centre[kept], self.spread[kept])
 
     def at_centre(self, slopes: Any) -> Any:
         return (slopes * self.centre[(None,) * (slopes.ndim - 1)]).sum(-1)
@@ -153,15 +159,16 @@ class Scaling:
         return Parameters(unit[..., 0] * thresholds + offset, varying.mT, shared[..., 0, q:], scale, random)
 
     def to_internal(self, user: Parameters) -> Coefficients:
-        """The inverse of `to_user`, for JAX arrays. Each root's diagonal is moved off 0, where it would stay."""
-        q, unit = len(user.varying), jnp.exp(self.scale.at_centre(user.scale))
-        slopes = jnp.concatenate([user.varying.T, jnp.tile(user.shared[None], (len(user.thresholds), 1))], 1) / unit
+        """The inverse of `to_user`. Each root's diagonal is moved off 0, where it would stay."""
+        xp = namespace(user.thresholds, self.location.centre)
+        q, unit = len(user.varying), xp.exp(self.scale.at_centre(user.scale))
+        slopes = xp.concatenate([user.varying.T, xp.tile(user.shared[None], (len(user.thresholds), 1))], 1) / unit
         thresholds = (user.thresholds - self.offset) / unit - self.location.at_centre(slopes)
         internal, roots = self.location.internal_slopes(slopes), []
         for basis, matrix in zip(self.random, user.random, strict=True):
             spherical = basis.internal_slopes(basis.internal_slopes(matrix).T) / unit**2
-            roots.append(jnp.linalg.cholesky(spherical + _LEAST_VARIANCE * jnp.eye(len(matrix), dtype=matrix.dtype)))
-        cuts = jnp.concatenate([thresholds[:, None], internal[:, :q]], 1)
+            roots.append(xp.linalg.cholesky(spherical + _LEAST_VARIANCE * xp.eye(len(matrix), dtype=matrix.dtype)))
+        cuts = xp.concatenate([thresholds[:, None], internal[:, :q]], 1)
         return Coefficients(cuts, internal[0, q:], self.scale.internal_slopes(user.scale[None])[0], tuple(roots))
 
     def jacobian(self, model: Model, params: Any, directions: Any) -> Any:

@@ -69,6 +69,15 @@ class Information(NamedTuple):
         upper[:-1] += band.off_diagonal[:, None] * head[1:]
         return left.T @ np.concatenate([upper, band.border.T @ head + self.dense @ tail])
 
+    def times(self, vector: Any) -> Any:
+        """H vector, where there are no knots."""
+        if (band := self.band) is None:
+            return product(self.dense, vector)
+        xp, head, tail = namespace(vector), vector[: len(band.diagonal)], vector[len(band.diagonal) :]
+        beside = xp.pad(band.off_diagonal * head[:-1], (1, 0)) + xp.pad(band.off_diagonal * head[1:], (0, 1))
+        upper = band.diagonal * head + beside + product(band.border, tail)
+        return xp.concatenate([upper, product(head, band.border) + product(self.dense, tail)])
+
     def shifted(self, amounts: Array) -> "Information":
         """The matrix with `amounts` added to its diagonal."""
         split = len(amounts) - len(self.dense)
@@ -109,8 +118,8 @@ class Factor(NamedTuple):
             return _solve_dense(self.lower, vector)
         xp = namespace(self.lower)
         head, tail = xp.split(band.knots.pull_back(vector) if band.knots else vector, [len(band.diagonal)])
-        tail = _solve_dense(self.lower, tail - _product(head, band.border))
-        solution = xp.concatenate([solve_band(band, head[:, None])[:, 0] - _product(band.border, tail), tail])
+        tail = _solve_dense(self.lower, tail - product(head, band.border))
+        solution = xp.concatenate([solve_band(band, head[:, None])[:, 0] - product(band.border, tail), tail])
         return band.knots.to_parameters(solution) if band.knots else solution
 
 
@@ -122,7 +131,7 @@ def factorize(information: Information) -> Factor:
         pivots = lower.diagonal() ** 2
     else:
         solved = solve_band(band, band.border) if dense.size else band.border
-        lower = _cholesky(dense - _product(band.border.T, solved))
+        lower = _cholesky(dense - product(band.border.T, solved))
         pivots = xp.concatenate([band_pivots(band.diagonal, band.off_diagonal), lower.diagonal() ** 2])
         band = band._replace(border=solved)
     shares = pivots / abs(information.diagonal())
@@ -139,9 +148,7 @@ def damped_factor(information: Information) -> tuple[Factor, Any]:
     eps, least = float(limits.eps), float(limits.eps) ** 0.5
     if xp is np and (factor := factorize(information)).firmness > _FIRM * eps:
         return factor, limits.dtype.type(0)
-    # An entry near 0 is raised as if it were a thousandth of the mean, or damping could never lift it.
-    sizes = abs(information.diagonal())
-    sizes = xp.maximum(sizes, 1e-3 * sizes.mean() + float(limits.tiny) ** 0.5)
+    sizes = _damping_sizes(information)
 
     def attempt(carry: tuple[Any, Any]) -> tuple[tuple[Any, Any], tuple[Factor, Any], Any]:
         damping, was_firm = carry
@@ -152,6 +159,18 @@ def damped_factor(information: Information) -> tuple[Factor, Any]:
         return (xp.where(firm, 2 * damping, xp.maximum(10 * damping, least)), firm), (factor, damping), ~done
 
     return repeat(attempt, (np.zeros((), sizes.dtype), np.False_), traced=xp is not np)[1]
+
+
+def firmed(information: Information) -> Information:
+    """With the damping of `damped_factor`, and in any case with the least, so that a solve keeps half its digits."""
+    least = float(np.finfo(information.dense.dtype).eps) ** 0.5
+    return information.shifted((damped_factor(information)[1] + least) * _damping_sizes(information))
+
+
+def _damping_sizes(information: Information) -> Any:
+    """An entry near 0 is raised as if it were a thousandth of the mean, or damping could never lift it."""
+    sizes = abs(information.diagonal())
+    return namespace(sizes).maximum(sizes, 1e-3 * sizes.mean() + float(np.finfo(sizes.dtype).tiny) ** 0.5)
 
 
 def _cholesky(matrix: Any) -> Any:
@@ -196,5 +215,6 @@ def _solve_dense(lower: Any, vector: Any) -> Any:
     return _lapack().dpotrs(lower, vector, lower=True)[0] if lower.size else vector
 
 
-def _product(left: Any, right: Any) -> Any:
+def product(left: Any, right: Any) -> Any:
+    """left @ right at full precision, in NumPy or JAX."""
     return left @ right if namespace(left, right) is np else jnp.matmul(left, right, precision=_EXACT)

@@ -130,7 +130,8 @@ def _step(
 
 
 def _step_from_python(params: Any, state: NewtonState, evaluation: Evaluation, slack: Slack) -> tuple[Any, NewtonState]:
-    if len(params) > LARGEST_SMALL_SIZE and evaluation.information.band is None:
+    dense, band = evaluation.information
+    if len(params) > LARGEST_SMALL_SIZE and band is None and isinstance(dense, Array):
         return _compiled_step(params, state, evaluation, slack=slack)
     with np.errstate(all="ignore"):  # A trial may be out of bounds.
         return _step(params, state, jax.tree.map(np.asarray, evaluation), slack=slack)

@@ -101,11 +101,14 @@ def newton(tolerance: float | None = None, slack: Slack = NO_SLACK) -> optax.Gra
         xp = namespace(gradient)
         # A sum of many terms of one sign is right to a few units in its last place.
         noise = 16 * float(np.finfo(params.dtype).eps) * abs(value) + slack.decrement
-        onward = _from_point(state, params, value, gradient, information, noise, tolerance, slack.length)
         wanted = state.value - _SUFFICIENT_DECREASE * state.rate * state.decrement
-        accepted = xp.isfinite(value + onward.decrement) & (value <= wanted + 4 * noise + slack.rise)
-        if not surely(accepted):
-            onward = jax.tree.map(partial(xp.where, accepted), onward, _backtracked(state, value))
+        accepted = xp.less_equal(value, wanted + 4 * noise + slack.rise)
+        if surely(~accepted):  # A trial that failed needs no direction.
+            onward = _backtracked(state, value)
+        else:
+            onward = _from_point(state, params, value, gradient, information, noise, tolerance, slack.length)
+            if not surely(accepted := accepted & xp.isfinite(value + onward.decrement)):
+                onward = jax.tree.map(partial(xp.where, accepted), onward, _backtracked(state, value))
         state = onward
         return state.anchor + state.rate * state.direction - params, state
 

@@ -1,6 +1,7 @@
 """The checks that `estimate` can make before it traces anything, and its arguments in the model's order."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -10,8 +11,9 @@ import numpy as np
 from jaxordinal.errors import DataError, check_choice, check_count
 from jaxordinal.kernels.arrays import as_array, check_parameters, check_shape
 from jaxordinal.model.model import MAX_DENSE_PARAMETERS, Model
-from jaxordinal.model.penalty import Ridge
+from jaxordinal.model.penalties import ElasticNet, Ridge, StatedPenalty
 from jaxordinal.model.scaling import Parameters
+from jaxordinal.model.shrinkage import EXEMPT, Shrinkage
 from jaxordinal.runtime.control import is_traced
 from jaxordinal.validity.domains import Box, Points, check_bounds
 
@@ -19,19 +21,46 @@ _MOST_CROSSED_CELLS = 2**24  # Each derivative holds several such tables, and on
 _START_VARIANCE = 0.25
 
 
-def varying_columns(nonparallel: bool | Sequence[int], n_columns: int) -> tuple[int, ...]:
-    chosen = np.asarray(nonparallel)
+def picked_columns(option: str, given: Any, n_columns: int) -> tuple[int, ...]:
+    """From indices, a mask, a truth value, or the keys of a mapping that it does not mark as False."""
+    chosen = np.asarray(
+        [at for at, mark in given.items() if mark is not False] if isinstance(given, Mapping) else given
+    )
     try:
         return tuple(np.unique(np.arange(n_columns)[chosen]).tolist()) if chosen.size else ()
     except IndexError as error:
-        raise DataError(f"nonparallel={nonparallel!r} does not pick from the {n_columns} columns of x.") from error
+        raise DataError(f"{option}={given!r} does not pick from the {n_columns} columns of x.") from error
 
 
-def check_penalty(penalty: Any) -> None:
-    if not isinstance(penalty, Ridge | None):
-        raise DataError(f"penalty must be a jo.Ridge, not a {type(penalty).__name__}.")
+def trends_in(nonparallel: Any, varying: tuple[int, ...], n_columns: int) -> dict[int, Any]:
+    """Any scores, by their column's position among the cutpoint-specific ones."""
+    marks = nonparallel.items() if isinstance(nonparallel, Mapping) else ()
+    return {varying.index(at % n_columns): mark for at, mark in marks if not isinstance(mark, bool)}
+
+
+def checked_shrinkage(penalty: Any, widths: Sequence[int], order: Sequence[int], errors: str | None) -> Shrinkage:
+    """`widths` are those of the blocks of x, and `order` that of its columns in the model."""
+    if not isinstance(penalty, StatedPenalty | None):
+        raise DataError(f"penalty must be a jo.Ridge, a jo.ElasticNet or jo.Firth(), not a {type(penalty).__name__}.")
     if any(np.ndim(strength) for strength in jax.tree.leaves(penalty)):
-        raise DataError("A Ridge holds one number for all slopes. Use jax.vmap for a batch of penalties.")
+        raise DataError("A penalty holds one number for all slopes. Use jax.vmap for a batch of penalties.")
+    if penalty is None:
+        return Shrinkage()
+    if isinstance(penalty, ElasticNet):
+        if not any(map(is_traced, jax.tree.leaves(penalty))):
+            penalty.checked()
+        if errors:
+            raise DataError(
+                "jo.ElasticNet leaves no valid errors, as the same data choose the slopes. Leave errors out."
+            )
+        if penalty.grouped and len(widths) == 1:
+            raise DataError("With grouped=True each block of x is a term, so pass x as a tuple of blocks.")
+    elif errors == "sandwich" and not isinstance(penalty, Ridge):
+        raise DataError("Firth's penalty is the information of independent rows, so it has no sandwich.")
+    terms = np.repeat(np.arange(len(widths)), widths)
+    terms[list(picked_columns("exempt", penalty.exempt or (), len(order)))] = EXEMPT
+    # A number's value must not decide the program, or a loop over strengths would compile again at 0.
+    return replace(penalty.on(terms[list(order)].tolist()), selects=isinstance(penalty, ElasticNet))
 
 
 def check_errors(model: Model, errors: bool, covariance: str, clusters: Any, num_clusters: Any) -> None:

@@ -18,9 +18,9 @@ from jaxordinal.fitting.status import Status, first_failure
 from jaxordinal.fitting.task import Task
 from jaxordinal.fitting.traced_domain import TracedDomain
 from jaxordinal.fitting.user_units import overflows
-from jaxordinal.model.penalty import Ridge
 from jaxordinal.model.predictors import ordered_rows
 from jaxordinal.model.scaling import Parameters
+from jaxordinal.model.shrinkage import Shrinkage, with_exact_zeros
 from jaxordinal.optim.implicit import with_derivatives_of
 from jaxordinal.optim.mapping import mapped_few_at_a_time, most_mapped
 from jaxordinal.pipelines.errors import covariance_at, inverse_information
@@ -57,12 +57,12 @@ def fit_traced(estimator: Estimator, inputs: Inputs, start: Parameters | None) -
 
 
 def _search(estimator: Estimator, inputs: Inputs, start: Parameters | None) -> tuple[TracedFit, Found]:
-    model, ridge = estimator.model, inputs.ridge or Ridge()
-    counts = estimator.rows(inputs.given).counts() if model.thresholds == "flexible" else None
+    model, shrinkage = estimator.model, inputs.shrinkage or Shrinkage()
+    counts = estimator.rows(inputs.given).counts() if model.thresholds == "flexible" and not model.trends else None
     rows, levels = estimator.rows(inputs.given, counts), Levels.of(model, counts)
     domain = None if inputs.valid_on is None else TracedDomain.of(rows, inputs.valid_on)
     start = None if start is None else levels.gathered(model, start)
-    solution, _ = find_maximum(Task(model, rows, ridge, estimator.max_steps, domain, start))
+    solution, _ = find_maximum(Task(model, rows, shrinkage, estimator.max_steps, domain, start))
 
     minimum, scaling = solution.minimum, solution.scaling
     modes = tuple(stacked[0] for stacked in minimum.warm.values) if model.random else ()
@@ -70,8 +70,9 @@ def _search(estimator: Estimator, inputs: Inputs, start: Parameters | None) -> t
     found = Found(minimum.params, scaling, counts, modes, minimum.face, inverse, jnp.array(True))
     optimum = AtOptimum.of(estimator, found, inputs)
     results = _results(optimum, found.params, inverse)
-    penalty = 0 if optimum.penalty is None else optimum.penalty.evaluate(found.params).value
-    results = results._replace(loglik=penalty - minimum.state.value)
+    if not (model.jeffreys or shrinkage.selects):  # The search knows it already, which spares a pass.
+        penalty = 0 if optimum.penalty is None else optimum.penalty.evaluate(found.params).value
+        results = results._replace(loglik=penalty - minimum.state.value)
     if results.cov is not None:
         loose = moved_by(model, scaling, found.params, solution.curvature.flat)[: len(results.cov)]
         results = results._replace(cov=jnp.where(loose[:, None] | loose[None], jnp.nan, results.cov))
@@ -105,7 +106,7 @@ def _from_optimality(estimator: Estimator, arguments: tuple[Found, Inputs]) -> R
 
 
 def _results(optimum: AtOptimum, params: Array, inverse: Array | None) -> Results:
-    scaling, coefficients = optimum.found.scaling, optimum.estimator.model.unpack(params)
+    scaling, coefficients = optimum.found.scaling, with_exact_zeros(optimum.estimator.model, optimum.norms, params)
     loss, effects = optimum.loss(params)
     pairs = zip(scaling.roots(coefficients), effects, strict=True)
     modes = tuple(jnp.matmul(root, u, precision="highest").T for root, u in pairs)

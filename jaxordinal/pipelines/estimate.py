@@ -1,6 +1,7 @@
 """The fit as a JAX function: its arguments and its result."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from jax.typing import ArrayLike
 from jaxordinal.errors import DataError, check_choice, check_count
 from jaxordinal.kernels.families import resolve
 from jaxordinal.model.model import THRESHOLDS, Model
-from jaxordinal.model.penalty import Ridge
+from jaxordinal.model.penalties import ElasticNet, Firth, Ridge
 from jaxordinal.model.scaling import Parameters
 from jaxordinal.pipelines import arguments
 from jaxordinal.pipelines.differentiable import TracedFit, fit_traced, gives_estimates
@@ -77,7 +78,7 @@ def estimate(
     weights: ArrayLike | None = None,
     *,
     offset: ArrayLike | None = None,
-    nonparallel: bool | Sequence[int] = (),
+    nonparallel: bool | Sequence[int] | Mapping[int, Any] = (),
     scale: ArrayLike | None = None,
     valid_on: Box | Points | None = None,
     groups: ArrayLike | Sequence[ArrayLike] | None = None,
@@ -87,7 +88,7 @@ def estimate(
     family: str = "cumulative",
     link: str = "logit",
     thresholds: str = "flexible",
-    penalty: Ridge | None = None,
+    penalty: Ridge | ElasticNet | Firth | None = None,
     start: Any = None,
     errors: bool = False,
     covariance: str = "model",
@@ -107,7 +108,8 @@ def estimate(
         y: (n,), category codes 0..K-1.
         num_categories: K. It is static, like all that is not an array, a domain, the start or the penalty.
         weights: (n,), frequencies. A row of weight 0 is absent.
-        nonparallel: the columns with cutpoint-specific slopes, as indices or a mask, or True for all.
+        nonparallel: the columns with cutpoint-specific slopes, as indices or a mask, or True for all. A mapping
+            from indices can give them scores, as in `fit`.
         scale: (n, r), the columns of the log of the latent scale.
         valid_on: a `Box` or `Points` in the columns of x. The curves then cross neither there nor at any row.
             Without it the fit is unconstrained.
@@ -130,15 +132,16 @@ def estimate(
     check_choice("thresholds", thresholds, THRESHOLDS)
     check_count("num_categories", num_categories, 2)
     check_count("max_steps", max_steps, 1)
-    arguments.check_penalty(penalty)
     given = Observations.checked(x, y, weights=weights, offset=offset, scale=scale, clusters=clusters)
     given, sizes = given.with_groups(groups, num_groups, z)
     # The factor with most groups is eliminated first.
     factors = tuple(sorted(range(len(sizes)), key=lambda at: -sizes[at]))
     given = given._replace(groups=tuple(given.groups[at] for at in factors), z=tuple(given.z[at] for at in factors))
-    varying = arguments.varying_columns(nonparallel if chosen.ordered else True, given.width)
+    varying = arguments.picked_columns("nonparallel", nonparallel if chosen.ordered else True, given.width)
     counts = len(varying), given.width - len(varying), 0 if given.scale is None else given.scale.shape[1]
     model = Model(chosen, latent, int(num_categories) - 1, thresholds, *counts, given.random).with_nodes(quadrature)
+    model = model.with_trends(arguments.trends_in(nonparallel, varying, given.width))
+    model = replace(model, jeffreys=isinstance(penalty, Firth))
     model.check(offset=offset is not None)
     arguments.check_errors(model, errors, covariance, clusters, num_clusters)
     order = (*varying, *(column for column in range(given.width) if column not in varying))
@@ -151,7 +154,10 @@ def estimate(
     trim()
     tuning, axes = tuning_for(_platform(given.x[0], mesh)), () if mesh is None else mesh.axis_names
     estimator = Estimator(model, layout, covariance if errors else None, int(max_steps), tuning, axes)
-    inputs = Inputs(given, penalty, arguments.checked_domain(valid_on, model))
+    shrinkage = arguments.checked_shrinkage(penalty, [block.shape[1] for block in given.x], order, estimator.errors)
+    if shrinkage.selects:
+        model.check_selectable()
+    inputs = Inputs(given, shrinkage if shrinkage.terms else None, arguments.checked_domain(valid_on, model))
     with explaining_exhaustion("Use float32, map fewer fits at once, or pass mesh=. jo.fit can also stream the rows."):
         fit = _estimate(estimator, mesh, inputs, arguments.checked_start(start, model, factors))
 
@@ -170,9 +176,11 @@ def _platform(x: Array, mesh: Mesh | None) -> str:
 @partial(compiled, quick=False, static_argnums=(0, 1))
 def _estimate(estimator: Estimator, mesh: Mesh | None, inputs: Inputs, start: Parameters | None) -> Estimate:
     model, order, dtype = estimator.model, np.array(estimator.layout.order, int), inputs.given.dtype()
-    # Nothing can raise here, so a negative strength makes the likelihood NaN.
-    ridge = jax.tree.map(lambda strength: jnp.where(strength < 0, jnp.nan, jnp.asarray(strength, dtype)), inputs.ridge)
-    inputs = inputs._replace(ridge=ridge)
+    if (shrinkage := inputs.shrinkage) is not None:
+        # Nothing can raise here, so a strength or a ratio that is out of range makes the likelihood NaN.
+        is_sound = (shrinkage.slopes >= 0) & (shrinkage.differences >= 0) & (abs(shrinkage.l1_ratio - 0.5) <= 0.5)
+        shrinkage = jax.tree.map(lambda number: jnp.where(is_sound, jnp.asarray(number, dtype), jnp.nan), shrinkage)
+        inputs = inputs._replace(shrinkage=shrinkage)
     if start is not None:
         start = jax.tree.map(lambda part: part.astype(dtype), start)
         start = start.with_slopes(start.varying[order], model.varying)

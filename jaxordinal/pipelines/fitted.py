@@ -33,6 +33,7 @@ class DesignRows(NamedTuple):
         offset: (n,), with any absorbed effects. It is NaN where a row is incomplete, or the fit cannot estimate it.
         z: for each grouping factor, the columns (n, d) of its effects. Without any, the effects are 0.
         groups: for each, the rows' places (n,) among its `modes`, or -1 to integrate the effects out.
+        absorbed: (n,), True, if the offset holds absorbed effects. Otherwise None.
     """
 
     x: Any
@@ -40,6 +41,7 @@ class DesignRows(NamedTuple):
     offset: Any
     z: tuple[Any, ...] = ()
     groups: tuple[Any, ...] = ()
+    absorbed: Any = None
 
 
 @jax.tree_util.register_dataclass
@@ -57,6 +59,7 @@ class FittedModel:
         columns: the names of the columns of `x`.
         unseen: the positions among `Fit.levels` of those that were declared but never seen.
         has_offset: whether the rows' offsets can be other than 0.
+        for_errors: whether it is varied to find errors, which would leave out those of absorbed effects.
     """
 
     thresholds: Array
@@ -69,6 +72,7 @@ class FittedModel:
     columns: tuple[str, ...] = _static(repr=False)
     unseen: tuple[int, ...] = _static()
     has_offset: bool = _static()
+    for_errors: bool = _static(default=False, repr=False)
 
     def replace(self, **changes: Any) -> "FittedModel":
         """The model with other values for some fields."""
@@ -88,6 +92,11 @@ class FittedModel:
 
     def _as_rows(self, rows: Any) -> DesignRows:
         if isinstance(rows, DesignRows):
+            if self.for_errors and rows.absorbed is not None:
+                raise DataError(
+                    "An error at these rows would take each absorbed effect as known. Make them with "
+                    "fit.design(data, 'zero') for a level of average effect, or put the factor in the formula."
+                )
             return rows
         if hasattr(rows, "keys") or hasattr(rows, "columns") or self.has_offset or self.scale.size or self.random_cov:
             raise DataError(f"Pass the rows that fit.design(data) makes, not a {type(rows).__name__}.")

@@ -4,7 +4,8 @@ Let f be the penalised loss, and A the rows of the constraints that bind. With t
 
     gradient f(params, data) - A(data)' m = 0,        A(data) params = 0,
 
-and the implicit function theorem differentiates that (Fiacco, Mathematical Programming, 1976).
+and the implicit function theorem differentiates that (Fiacco, Mathematical Programming, 1976). Under a lasso the
+same holds among the parameters whose entries of 0 stay so, where the penalty is smooth.
 """
 
 from dataclasses import dataclass, field, replace
@@ -18,18 +19,21 @@ from jaxordinal.fitting.standardizing import internal_penalty, scale_means
 from jaxordinal.fitting.traced_domain import TracedDomain
 from jaxordinal.kernels.arrays import matmul
 from jaxordinal.likelihood.derivatives import losses
+from jaxordinal.likelihood.jeffreys import expected_information
 from jaxordinal.likelihood.joint import Effects, row_inputs
 from jaxordinal.likelihood.laplace import differentiable_marginal, find_modes
 from jaxordinal.likelihood.objective import Objective
 from jaxordinal.model.batch import Batch
 from jaxordinal.model.blocks import Dense
 from jaxordinal.model.model import Model
-from jaxordinal.model.penalty import Penalty, Ridge
+from jaxordinal.model.penalty import Penalty
 from jaxordinal.model.predictors import touched_predictors
 from jaxordinal.model.scaling import Scaling
+from jaxordinal.model.shrinkage import Shrinkage
 from jaxordinal.optim.active_set import Face
 from jaxordinal.optim.implicit import implicit_solution, known_inverse
 from jaxordinal.optim.information import Information, factorize
+from jaxordinal.optim.norms import Norms
 from jaxordinal.runtime.tuning import Tuning
 from jaxordinal.sources.arrays import Arrays, Recomputed
 from jaxordinal.sources.observations import Layout, Observations, as_batch
@@ -63,7 +67,7 @@ class Inputs(NamedTuple):
     """All that an optimum is a function of."""
 
     given: Observations
-    ridge: Ridge | None
+    shrinkage: Shrinkage | None
     valid_on: Box | Points | None
 
 
@@ -97,19 +101,20 @@ class AtOptimum:
     found: Found
     given: Observations
     penalty: Penalty | None
+    norms: Norms | None
     binding: Array | None
 
     @classmethod
     def of(cls, estimator: Estimator, found: Found, inputs: Inputs) -> "AtOptimum":
-        model, (given, ridge, valid_on) = estimator.model, moving_if(found.converged, inputs)
+        model, (given, shrinkage, valid_on) = estimator.model, moving_if(found.converged, inputs)
         rows, binding = replace(estimator.rows(given, found.level_counts), keep_absent=True), None
         if found.face is not None:
             binding = TracedDomain.of(rows, valid_on).rows(model, found.scaling, found.face.labels)
             binding = jnp.pad(
                 jnp.where(found.face.tight[:, None], binding, 0), ((0, 0), (0, model.size - len(binding)))
             )
-        penalty = internal_penalty(ridge or Ridge(), model, rows, found.scaling)
-        optimum = cls(estimator, found, inputs.given, penalty, binding)
+        penalty, norms = internal_penalty(shrinkage or Shrinkage(), model, rows, found.scaling)
+        optimum = cls(estimator, found, inputs.given, penalty, norms, binding)
         if not model.random:
             return optimum
         batch = optimum.whole_batch()[0]  # The search's modes are from before its last step.
@@ -140,26 +145,48 @@ class AtOptimum:
         """The negative log-likelihood, and the modes."""
         model = self.estimator.model
         if not model.random:
-            return Objective(model, self.source).value_and_gradient(params)[0][0], ()
+            return Objective(model, self.source).loss(params), ()
         batch = self.whole_batch()[0]
         return differentiable_marginal(model, row_inputs(model, model.unpack(params), batch), batch, self.found.modes)
 
     def gradient(self, params: Array) -> Array:
         if not self.estimator.model.random:
-            return Objective(self.estimator.model, self.source, self.penalty).value_and_gradient(params)[0][1]
+            gradient = self._objective.value_and_gradient(params)[0][1]
+            return gradient if self.norms is None else gradient + jax.grad(self._smooth_norms)(params)
         gradient = jax.grad(self.loss, has_aux=True)(params)[0]
         return gradient if self.penalty is None else gradient + self.penalty.evaluate(params).gradient
 
     def information(self, params: Array) -> Information:
-        if self.estimator.model.random:
+        if self.estimator.model.random or self.estimator.model.jeffreys:
             return Information(jax.jacfwd(self.gradient)(params))
-        return Objective(self.estimator.model, self.source, self.penalty)(params)[0].information
+        information = self._objective(params)[0].information
+        if self.norms is None:
+            return information
+        return Information(information.matrix() + jax.hessian(self._smooth_norms)(params))
+
+    def projected(self, vectors: Array) -> Array:
+        """Along the last axis, onto the parameters that keep the lasso's entries of 0."""
+        if self.norms is None:
+            return vectors
+        norms = jax.lax.stop_gradient(self.norms)
+        return jnp.vectorize(
+            lambda vector: norms.projected(vector, norms.zeros(self.found.params)), signature="(n)->(n)"
+        )(vectors)
 
     def inverse_information(self, params: Array) -> Array | None:
-        inverse = self.found.inverse
-        return (
-            None if inverse is None else known_inverse(self.information(params).matrix() + self._drift(params), inverse)
-        )
+        if (inverse := self.found.inverse) is None:
+            return None
+        jeffreys = self.estimator.model.jeffreys
+        information = expected_information(self._objective, params) if jeffreys else self.information(params)
+        return known_inverse(information.matrix() + self._drift(params), inverse)
+
+    @property
+    def _objective(self) -> Objective:
+        return Objective(self.estimator.model, self.source, self.penalty)
+
+    def _smooth_norms(self, params: Array) -> Array:
+        assert self.norms is not None
+        return self.norms.value(params, ~self.norms.zeros(self.found.params))
 
     def _drift(self, params: Array) -> Any:
         """How the information follows the scale columns' means, which the scaling holds still. Its value is 0.
@@ -203,9 +230,10 @@ def moving_if(condition: Array, tree: Any) -> Any:
 
 def _conditions(unknowns: Unknowns, optimum: AtOptimum) -> Unknowns:
     (params, multipliers), binding = unknowns, optimum.binding
-    if binding is None:
-        return optimum.gradient(params), multipliers
-    return optimum.gradient(params) - matmul(multipliers, binding), -matmul(binding, params)
+    gradient = optimum.gradient(params)
+    if binding is not None:
+        gradient, multipliers = gradient - matmul(multipliers, binding), -matmul(binding, optimum.projected(params))
+    return optimum.projected(gradient), multipliers
 
 
 def _newton_step(unknowns: Unknowns, optimum: AtOptimum, changes: Unknowns) -> Unknowns:
@@ -215,8 +243,18 @@ def _newton_step(unknowns: Unknowns, optimum: AtOptimum, changes: Unknowns) -> U
     # A threshold in a wide gap has no curvature at all. One rounding error of it keeps the solve finite.
     rounding = jnp.finfo(params.dtype).eps * jax.lax.stop_gradient(information.diagonal().max())
     information = information.shifted(jnp.where(optimum.estimator.model.threshold_mask, rounding, 0))
+    if optimum.norms is not None:
+        free, typical = optimum.projected(jnp.eye(len(params), dtype=params.dtype)), information.diagonal().mean()
+        held = jnp.eye(len(params), dtype=params.dtype) - free
+        information = Information(matmul(free, matmul(information.dense, free)) + typical * held)
     if binding is None or face is None:
         return factorize(information).solve(changes[0]), changes[1]
+    binding = optimum.projected(binding)
     jacobian = jnp.block([[information.dense, -binding.T], [-binding, jnp.diag(~face.tight).astype(params.dtype)]])
-    steps = jnp.linalg.solve(jacobian, jnp.concatenate(changes))
+    if optimum.norms is None:
+        steps = jnp.linalg.solve(jacobian, jnp.concatenate(changes))
+    else:  # Two constraints are one if they differ only in slopes that are tied.
+        units = jnp.pad(jnp.full_like(params, typical**-0.5), (0, len(binding)), constant_values=typical**0.5)
+        units = jnp.where(jnp.pad(face.tight, (len(params), 0), constant_values=True), units, 1)
+        steps = units * matmul(jnp.linalg.pinv(jacobian * jnp.outer(units, units)), units * jnp.concatenate(changes))
     return steps[: len(params)], steps[len(params) :]

@@ -3,6 +3,7 @@
 from jaxordinal.plot.checks import calibration, residuals
 from jaxordinal.plot.crossings import cumulative, validity
 from jaxordinal.plot.estimates import modes, odds_ratios, slopes
+from jaxordinal.plot.paths import path, path_scores
 from jaxordinal.plot.reports import curves, forest, levels, probabilities
 
 __all__ = [
@@ -13,6 +14,8 @@ __all__ = [
     "levels",
     "modes",
     "odds_ratios",
+    "path",
+    "path_scores",
     "probabilities",
     "residuals",
     "slopes",

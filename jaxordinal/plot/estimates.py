@@ -1,7 +1,7 @@
 """Pictures of what a fit estimates, with intervals."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from jaxordinal.api.result import Fit, record_of
 from jaxordinal.api.table_to_record import refit
 from jaxordinal.errors import DataError, check_choice
 from jaxordinal.frames.options import ParsedTerms
+from jaxordinal.frames.plan import trends_of
 from jaxordinal.inference.freedom import Reference
 from jaxordinal.plot.reports import forest
 from jaxordinal.plot.style import GUIDE, axes, forest_lines, places, shades, text
@@ -30,10 +31,12 @@ def slopes(fit: Fit, column: str, *, level: float = 0.95, ax: "Axes | None" = No
     term = owners[column]
     name = column if column in blueprint.terms[term] else blueprint.terms[term][0]
     toggled = frozenset(blueprint.varying.names) ^ {term}
-    penalty = record.schema.options.penalty if toggled else replace(record.schema.options.penalty, differences=0)
-    other = Fit(
-        refit(record, {"nonparallel": ParsedTerms(toggled), "quadrature": record.optimum.nodes, "penalty": penalty})
+    options: Any = record.schema.options
+    penalty = (
+        replace(options.penalty, differences=0) if options.penalty.differences and not toggled else options.penalty
     )
+    changes = {"nonparallel": ParsedTerms(toggled, trends_of(options)), "quadrature": record.optimum.nodes}
+    other = Fit(refit(record, changes | {"penalty": penalty}))
     free, shared = (fit, other) if term in blueprint.varying.names else (other, fit)
 
     ax, cutpoints = axes(ax), record_of(free).schema.cutpoints

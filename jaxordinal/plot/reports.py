@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from jaxordinal.api.means import means
-from jaxordinal.api.reference_grid import as_names, typical_row
+from jaxordinal.api.reference_grid import as_names, as_settings, typical_row
 from jaxordinal.api.result import Fit, record_of
 from jaxordinal.errors import DataError, check_choice, listing
 from jaxordinal.frames.domains.extents import check_names, describe_point
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _POINTS = 100
-_NUMBERS = {"estimate", "odds_ratio", "se", "lower", "upper", "p_value", "df", "z", "missing_information"}
+_NUMBERS = {"estimate", "odds_ratio", "se", "lower", "upper", "p_value", "statistic", "df", "z", "missing_information"}
 _LEAST_WRITTEN = 0.12  # A narrower part of a bar has no room for its share.
 _MOST_WRITTEN = 8  # Levels.
 
@@ -95,6 +95,8 @@ def levels(fit: Fit, variables: str | Sequence[str], *, ax: "Axes | None" = None
 
     The probabilities are those of `jo.means`, which takes the other arguments.
     """
+    if refused := sorted(options.keys() & {"kind", "compare", "adjust"}):
+        raise DataError(f"Stacked bars show probabilities, so they take no {refused[0]}=. Use plot.forest of jo.means.")
     table, ax = means(fit, variables, kind="probability", **options), axes(ax)
     count, keys = table.level.nunique(), _naming_columns(table.drop(columns="level"))
     shares, names = table.estimate.to_numpy().reshape(-1, count), table.level[:count]
@@ -120,10 +122,10 @@ def forest(table: pd.DataFrame, *, null: float | None = None, log: bool = False,
     """
     from matplotlib import ticker
 
-    columns = list(getattr(table, "columns", ()))
+    columns = list(table.columns) if isinstance(table, pd.DataFrame) else []
     name = "odds_ratio" if "odds_ratio" in columns else "estimate"
     if absent := [column for column in (name, "lower", "upper") if column not in columns]:
-        raise DataError(f"A forest plot needs a DataFrame with the columns {listing(absent)}.")
+        raise DataError(f"A forest plot needs a pandas DataFrame with the columns {listing(absent)}.")
     keys = _naming_columns(table)
     names, is_ratio = _row_labels(table[keys]) if keys else list(table.index), name == "odds_ratio"
     lines = (table[column].to_numpy(float)[::-1] for column in (name, "lower", "upper"))
@@ -153,7 +155,7 @@ def _panel(
     fit: Fit, variable: str, at: Mapping[str, Any] | None, by: str | None, random: str, ax: "Axes | None"
 ) -> tuple["Axes", np.ndarray, dict[str, pd.DataFrame]]:
     """Labelled axes, the places on them, and each group's rows."""
-    record, at = record_of(fit), dict(at or {})
+    record, at = record_of(fit), as_settings(at)
     known = record.schema.blueprint.variables
     record.require_no_absorbed("A band", random)
     check_choice("variable", variable, known)

@@ -69,6 +69,7 @@ def bytes_in_row(model: Model) -> int:
         + 3 * touched * by_cut
         + 64
     )
+    numbers *= 1 + 2 * model.jeffreys
     if model.absorbed:
         numbers += (touched + 4) * model.size
     if model.differenced:

@@ -13,6 +13,7 @@ from typing import Any, get_args
 import numpy as np
 import pandas as pd
 
+from jaxordinal.api.likelihood import default_estimates, profile_intervals
 from jaxordinal.api.options import checked_options
 from jaxordinal.api.record import Record, Schema
 from jaxordinal.api.regions import Withheld
@@ -37,7 +38,7 @@ from jaxordinal.frames.response import Response
 from jaxordinal.frames.survey import Survey
 from jaxordinal.frames.tables.selection import Tally
 from jaxordinal.inference.optimum import Optimum, RandomEffects
-from jaxordinal.model.penalty import Ridge
+from jaxordinal.model.penalties import ElasticNet, Firth, Ridge
 from jaxordinal.model.scaling import Basis, Parameters, Scaling
 from jaxordinal.sources.sampling import ErrorKind
 
@@ -45,6 +46,8 @@ _OPTIONS = (
     *("formula", "levels", "family", "link", "nonparallel", "scale", "absorb", "thresholds", "weights", "offset"),
     *("quadrature", "cluster", "robust", "covariance", "subset", "missing", "max_steps", "progress"),
 )
+_PENALTY_NAMES = {Ridge: "ridge", ElasticNet: "elastic_net", Firth: "firth"}
+_USUAL_LEVEL = 0.95
 _DEPENDENCE = ("dropped", "recipes", "constants", "spreads")
 _ABSORBED = ("levels", "limits", "components")
 _TALLY = ("used", "empty", "zero_weight", "incomplete", "outside", "infinite")
@@ -59,17 +62,14 @@ def described(record: Record) -> dict[str, Any]:
     options, domain = {name: _listed(getattr(schema.options, name)) for name in _OPTIONS}, schema.options.valid_on
     if isinstance(domain, Mapping):
         domain = {name: _distinct(_listed(extent)) for name, extent in domain.items()}
-    censoring = blueprint.response.censoring
+    censoring, penalty = blueprint.response.censoring, schema.options.penalty
     environments, context = [encoding.environment for encoding in blueprint.encodings], blueprint.shared.context
     states = {text: state for environment in environments for text, state in environment.states.items()}
     categories = {code: levels for environment in environments for code, levels in environment.categories.items()}
     return {
         "options": options,
-        "penalty": [
-            schema.options.penalty.slopes,
-            schema.options.penalty.differences,
-            schema.options.penalty.standardize,
-        ],
+        "penalty": {"kind": _PENALTY_NAMES[type(penalty)], **vars(penalty)},
+        "profiled": _profiled(record),
         "survey": schema.options.survey and {name: getattr(schema.options.survey, name) for name in _SURVEY},
         "valid_on": domain if isinstance(domain, dict | None) else "table",
         "rows": {name: getattr(record.tally, name) for name in _TALLY},
@@ -121,7 +121,9 @@ def migrated(saved: dict[str, Any], version: int) -> dict[str, Any]:
         added |= {"survey": None, "censoring": None, "rows": saved["rows"] | {"outside": 0, "infinite": 0}}
         added |= {"probes": 0, "loglik_error": 0.0, "absorbed": None, "absorbed_effects": None}
         added |= {"float32_widening": None}
-        saved = saved | added | {"penalty": [*saved["penalty"], True]} | errors_from_version_1(saved)
+        slopes, differences = saved["penalty"]
+        added |= {"penalty": {"kind": "ridge", "slopes": slopes, "differences": differences}, "profiled": []}
+        saved = saved | added | errors_from_version_1(saved)
         saved["transforms"] = states_from_version_1(
             saved["transforms"], variables, saved["constants"], saved["functions"]
         )
@@ -132,17 +134,30 @@ def rebuilt(saved: dict[str, Any], functions: Mapping[str, Any]) -> Record:
     domain = Withheld() if saved["valid_on"] == "table" else saved["valid_on"]
     stated = {name: saved["options"][name] for name in _OPTIONS}
     survey = saved["survey"] and Survey(**{name: saved["survey"][name] for name in _SURVEY})
-    options = checked_options(Options(**stated, penalty=Ridge(*saved["penalty"]), survey=survey, valid_on=domain))
+    kind = {name: kind for kind, name in _PENALTY_NAMES.items()}[saved["penalty"]["kind"]]
+    penalty = kind(**{name: value for name, value in saved["penalty"].items() if name != "kind"})
+    options = checked_options(Options(**stated, penalty=penalty, survey=survey, valid_on=domain))
     schema = Schema(options, _blueprint(saved, options, functions))
     tally = {name: saved["rows"][name] for name in _TALLY}
     for name, count in tally.items():
         check_count(name, count)
-    return Record(schema, _optimum(saved, schema), Tally(**tally))
+    profiled = {(name, level): shaped(value, 2) if level else float(value) for name, level, value in saved["profiled"]}
+    return Record(schema, _optimum(saved, schema), Tally(**tally), profiled=profiled)
+
+
+def _profiled(record: Record) -> list[Any]:
+    """Firth's intervals and tests need the rows, so a file holds those of a summary, and any others that are known."""
+    if record.schema.by_firth and record.data is not None:
+        default_estimates(record, _USUAL_LEVEL)
+        profile_intervals(record, None, _USUAL_LEVEL)
+    return [
+        [name, level, np.array(value) if level else float(value)] for (name, level), value in record.profiled.items()
+    ]
 
 
 def _listed(value: Any) -> Any:
     """Arrays, ranges and sets of levels, as lists."""
-    return list(value) if pd.api.types.is_list_like(value) and not isinstance(value, tuple) else value
+    return list(value) if pd.api.types.is_list_like(value) and not isinstance(value, tuple | dict) else value
 
 
 def _distinct(extent: Any) -> Any:
@@ -287,7 +302,8 @@ def _optimum(saved: dict[str, Any], schema: Schema) -> Optimum:
     covariance, absorbed = read_covariance(saved["covariance"], schema), blueprint.absorbed
     require(errors["kind"] in get_args(ErrorKind) and (robust is None) == (errors["kind"] == "model"), "the errors")
     options = schema.options
-    require(robust is not None or not (options.robust or options.cluster or options.survey), "the errors")
+    is_robust = (options.robust or options.cluster or options.survey) and not schema.shrinkage.selects
+    require(robust is not None or not is_robust, "the errors")
     require(robust is None or 1 <= errors["clusters"] < np.inf, "the number of clusters")
     return Optimum(
         parameters=parameters,

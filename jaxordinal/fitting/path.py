@@ -1,0 +1,151 @@
+"""The fits for many multiples of one penalty, from the strongest down.
+
+Most are found a block at a time by `optim/splitting.py`, so that one pass over the rows serves the whole block. Each
+counts only once it meets the conditions of optimality, for all the columns. Any other is left to the ordinary fit.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxordinal.errors import DataError
+from jaxordinal.fitting.screening import Screening, Selection
+from jaxordinal.fitting.search import Search
+from jaxordinal.fitting.task import Task
+from jaxordinal.fitting.user_units import estimates_of
+from jaxordinal.model.scaling import Parameters
+from jaxordinal.optim.splitting import Splitting
+
+_BLOCK = 10
+_TOLERANCE = 1e-7  # In internal units, where a slope is per standard deviation.
+_MOST_STEPS, _SLOW_STEPS = 20, 11  # After a slow block, the Hessian is formed anew.
+_LARGEST_SPLIT = 5000  # Parameters, with any band.
+_LEAST_L1_RATIO = 1e-3  # No ridge sets a slope to 0, so its path starts where this mixture's would, as in glmnet.
+
+
+class Point(NamedTuple):
+    """One fit of a path."""
+
+    parameters: Parameters
+    loglik: float
+
+
+class PathSolver:
+    """For a task whose penalty is the one of strength 1.
+
+    Attributes:
+        strongest: the multiple from which every penalised slope, or difference, is 0.
+    """
+
+    def __init__(self, task: Task) -> None:
+        self._penalty = replace(task.penalty, selects=True)
+        self._screening = Screening(replace(task, penalty=self._penalty))
+        self._search: Search | None = None
+        self._splitting: Splitting | None = None
+        self._guesses: list[Parameters] = []
+        null, least_lasso = self._null()
+        self._first, self.strongest = _point(null), least_lasso / max(self._penalty.l1_ratio, _LEAST_L1_RATIO)
+
+    def points(self, multiples: np.ndarray) -> Iterator[Point]:
+        """For multiples that fall."""
+        is_null = (multiples >= self.strongest) & (self._penalty.l1_ratio >= _LEAST_L1_RATIO)
+        yield from [self._first] * is_null.sum()
+        last, left, constrained = self._first, multiples[~is_null], False
+        while len(left):
+            found = [] if constrained else self._block(last.parameters, left[:_BLOCK])
+            if not found:
+                selection = self._screening.fit(self._penalty.times(left[0]), last.parameters)
+                found, constrained = [_point(selection)], bool(selection.minimum.active)
+                self._search, self._guesses = None, []
+            yield from found
+            last, left = found[-1], left[len(found) :]
+
+    def _null(self) -> tuple[Selection, float]:
+        """The fit that the lasso holds at 0 wherever it can, and the least multiple of the lasso that does so."""
+        screening, lasso = self._screening, replace(self._penalty, l1_ratio=1.0)
+        multiple = screening.task.rows.counts().sum() / max(lasso.slopes, lasso.differences)
+        while True:
+            null = screening.fit(lasso.times(multiple))
+            norms, params = null.search.norms, null.minimum.params
+            if norms is None or (norms.zeros(params) == (norms.costs > 0)).all():
+                break
+            multiple *= 30
+        least, self._entering = 0.0, np.zeros(len(screening.kept))
+        if norms is not None:
+            least = multiple * norms.factor_that_balances(
+                np.asarray(null.search.objective.value_and_gradient(params)[0][1])
+            )
+        if not screening.kept.all():
+            self._entering = screening.entering([null.parameters])[0]
+            least = max(least, self._entering[~screening.kept].max() / lasso.slopes)
+        if not least > 1e-12 * multiple * (norms is not None):
+            raise DataError("There is no path, as no penalised slope would leave 0 even without the penalty.")
+        return null, least
+
+    def _block(self, last: Parameters, multiples: np.ndarray) -> list[Point]:
+        """The fits for as many of the first multiples as can be verified."""
+        screening, attempts = self._screening, 0
+        penalties = [self._penalty.times(multiple) for multiple in multiples]
+        while True:
+            if screening.exceeds(self._entering, penalties[-1]):
+                screening.choose(last, self._entering, attempts)
+                self._search = None
+            found = self._of_working_set(last, multiples)
+            if screening.kept.all() or not found:
+                self._guesses = self._guesses[len(found) :]
+                return found
+            points = [point.parameters for point in found]
+            entering = screening.entering(points + points[-1:] * (_BLOCK - len(points)))
+            count = [*map(screening.exceeds, entering, penalties[: len(found)]), True].index(True)
+            self._entering, self._guesses = entering[min(count, len(found) - 1)], self._guesses[count:]
+            if count:
+                return found[:count]
+            last, attempts = points[0], attempts + 1
+
+    def _of_working_set(self, last: Parameters, multiples: np.ndarray) -> list[Point]:
+        screening = self._screening
+        if self._search is None:
+            scaling = replace(screening.scaling, location=screening.scaling.location.only(screening.kept))
+            self._search, self._splitting = Search.of(screening.kept_task(self._penalty), scaling), None
+        search, count = self._search, len(multiples)
+        model, norms, objective = search.model, search.norms, replace(search.objective, penalty=None)
+        if norms is None or model.size > _LARGEST_SPLIT:
+            return []
+        guesses = self._guesses + [(self._guesses or [last])[-1]] * (_BLOCK - len(self._guesses))
+        params = np.array([model.pack(search.scaling.to_internal(screening.narrowed(guess))) for guess in guesses])
+        if self._splitting is None:
+            hessian = np.asarray(objective(params[count // 2])[0].information.matrix())
+            if not np.isfinite(hessian).all():
+                return []
+            self._splitting = Splitting.of(norms, hessian)
+
+        splitting, multiples = self._splitting, np.pad(multiples, (0, _BLOCK - count), "edge")
+        losses, gradients = objective.losses_and_gradients(params)
+        now, steps, misses = splitting.first(params, gradients), 0, np.full(_BLOCK, np.inf)
+        with np.errstate(all="ignore"):  # A step may leave the parameters' bounds.
+            while steps < _MOST_STEPS and (misses > _TOLERANCE).any():
+                now, steps = splitting.stepped(now, gradients, multiples), steps + 1
+                losses, gradients = objective.losses_and_gradients(now.params)
+                misses = np.where(np.isfinite(losses), splitting.misses(now, gradients), np.nan)
+        search.task.on_passes(steps)
+        self._splitting = splitting if steps < _SLOW_STEPS else None
+
+        found, self._guesses = list[Point](), []
+        for at in range(count):
+            end = (
+                norms.projected(now.params[at], (now.copies[at] == 0) & (norms.costs > 0))
+                if misses[at] < 1e-2
+                else None
+            )
+            if end is None or not (search.cone is None or search.cone.contains(end)):
+                break
+            self._guesses.append(screening.widened(estimates_of(search, end)[1]))
+            if len(found) == at and misses[at] <= _TOLERANCE:
+                found.append(Point(self._guesses[-1], -float(losses[at])))
+        return found
+
+
+def _point(selection: Selection) -> Point:
+    return Point(selection.parameters, -float(selection.search.objective.loss(selection.minimum.params)))
