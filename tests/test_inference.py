@@ -267,7 +267,7 @@ def test_compare_corrects_for_a_variance_and_uses_one_quadrature():
     plain, intercept = jo.fit("y ~ x", data), jo.fit("y ~ x + (1 | g)", data, quadrature=13)
     crossed = jo.fit("y ~ x + (1 | g) + (1 | h)", data, quadrature=1)
     table = jo.compare(plain, intercept, crossed)
-    assert table.loglik[1] == intercept.update(quadrature=1).loglik != intercept.loglik
+    assert table.loglik[2] == crossed.update(quadrature=13).loglik != crossed.loglik
     assert_allclose(table.p_value[1:], stats.chi2.sf(table.statistic[1:], 1) / 2)
 
 

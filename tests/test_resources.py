@@ -121,6 +121,8 @@ def test_ctrl_c_stops_a_sweep_that_would_take_days():
 
 
 def test_compiled_programs_do_not_pile_up(monkeypatch):
+    monkeypatch.setattr(compilation, "_MOST_TRACES", -1)
+    compilation.trim()  # Those of earlier tests.
     monkeypatch.setattr(compilation, "_MOST_TRACES", 8)
     live = []
     for levels in range(9, 21):

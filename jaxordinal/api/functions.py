@@ -34,7 +34,7 @@ def delta(
     >>> import jaxordinal as jo
     >>> fit = jo.fit("rating ~ temp + contact", jo.datasets.wine())
     >>> jo.delta(fit, lambda model: {"ratio": model.slopes[0] / model.slopes[1]}).se.round(2).to_dict()
-    {'ratio': 0.55}
+    {'ratio': 0.56}
     """
     record = record_of(fit)
     check_comparison(None, adjust)

@@ -48,7 +48,7 @@ def means(
     >>> import jaxordinal as jo
     >>> fit = jo.fit("rating ~ temp + contact", jo.datasets.wine())
     >>> jo.means(fit, "temp", kind="mean", compare="reference")[["contrast", "estimate"]].round(2).values.tolist()
-    [['warm - cold', 1.13]]
+    [['warm - cold', 1.12]]
     """
     record, variables, by, at = record_of(fit), as_names(variables), as_names(by), as_settings(at)
     check_choice("over", over, ("rows", "grid"))

@@ -23,7 +23,7 @@ Region = Callable[[np.ndarray], np.ndarray]
 Each part is chosen independently of the others.
 """
 
-RAY_MARGIN = 1e-9  # In internal units. It is above what a check of validity takes for a flat tail.
+RAY_MARGIN = 8e-10  # In internal units. It is above what a check of validity takes for a flat tail.
 _MARGIN = 2e-14  # Of the terms of a gap: more than any order of summing them can lose.
 _LARGEST_WIDENING_POWER = 0.2555  # Of the precision: 1e-4 of the latent scale in float64, and 0.02 in float32.
 
@@ -132,6 +132,12 @@ def inward(rays: np.ndarray) -> np.ndarray:
     return RAY_MARGIN * shortest_move(-units, 1.0 * is_one_sided) if is_one_sided.any() else np.zeros(rays.shape[1])
 
 
+def held_equal(rays: np.ndarray) -> np.ndarray:
+    """A mask of the columns that run to infinity in both directions by themselves, and so have one slope."""
+    alone = rays[np.count_nonzero(rays, axis=1) == 1]
+    return (alone > 0).any(0) & (alone < 0).any(0)
+
+
 def oracles_of(valid_on: ValidOn, model: Model, scaling: Scaling) -> list[Oracle]:
     """That of the region, and that of any rays.
 
@@ -142,8 +148,13 @@ def oracles_of(valid_on: ValidOn, model: Model, scaling: Scaling) -> list[Oracle
         return [as_oracle(valid_on.region, model, scaling)]
     basis = to_internal(scaling, model.varying)
     push = basis @ inward(valid_on.rays @ basis)
+    is_equal = held_equal(valid_on.rays)[:, None]
+
+    def inside(differences: np.ndarray) -> np.ndarray:
+        return valid_on.region(np.where(is_equal, 0, differences + push[:, None] * differences.any()))
+
     return [
-        as_oracle(lambda differences: valid_on.region(differences + push[:, None] * differences.any()), model, scaling),
+        as_oracle(inside, model, scaling),
         as_oracle(observed_region(valid_on.rays.T), model, scaling, of_rays=True),
     ]
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxordinal.fitting.constraints import RAY_MARGIN, ValidOn, gap_rounding, inward, to_internal
+from jaxordinal.fitting.constraints import RAY_MARGIN, ValidOn, gap_rounding, held_equal, inward, to_internal
 from jaxordinal.model.scaling import Parameters, Scaling
 from jaxordinal.optim.constrained import shortest_move
 
@@ -54,8 +54,6 @@ def safe_far_out(parameters: Parameters, valid_on: ValidOn, scaling: Scaling, la
 
 
 def _with_equal_slopes(parameters: Parameters, rays: np.ndarray) -> Parameters:
-    """A column that runs to infinity in both directions by itself has one slope, to the last digit."""
-    alone = rays[np.count_nonzero(rays, axis=1) == 1]
-    is_shared = (alone > 0).any(0) & (alone < 0).any(0)
+    """To the last digit."""
     slopes = parameters.varying
-    return parameters._replace(varying=np.where(is_shared[:, None], slopes.mean(1, keepdims=True), slopes))
+    return parameters._replace(varying=np.where(held_equal(rays)[:, None], slopes.mean(1, keepdims=True), slopes))

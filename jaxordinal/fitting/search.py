@@ -22,6 +22,7 @@ from jaxordinal.optim.information import Information
 from jaxordinal.optim.loops import Evaluate, Minimum, minimize
 from jaxordinal.optim.norms import Norms
 from jaxordinal.optim.proximal import minimize_with_norms
+from jaxordinal.optim.secant import Secant, with_secant_correction
 from jaxordinal.runtime.devices import check_memory
 from jaxordinal.sources.choice import Rows, kept_source_of, source_of, suits
 from jaxordinal.sources.packing import keeps_codes
@@ -106,6 +107,10 @@ class Search:
         warm = self.objective.source.zero_modes if warm is None else warm
         if evaluate is None and model.differenced:
             minimum = descend_by_gradients(descent, self.carrying(), start, warm, self.guide, max_steps)
+        elif model.jeffreys:
+            first = Secant.first(warm, Information(np.eye(model.size, dtype=start.dtype)), start)
+            minimum = descent(with_secant_correction(evaluate or self.objective), start, first, max_steps)
+            minimum = minimum._replace(warm=warm)
         elif self.norms is not None:
             minimum = minimize_with_norms(
                 lambda stepping, warm: descent(stepping, start, warm, max_steps),

@@ -126,7 +126,7 @@ def _by_sample(search: Search, null: Any) -> Any:
     if rows.n_rows == search.task.rows.n_rows and not (model.random and rows.n_rows > SMALL_DATA):
         return null
     rough = _rough_fit(search.over(rows), null, _ROUGH_STEPS)
-    if model.shared < _COSTLY_HESSIAN or model.random:
+    if model.shared < _COSTLY_HESSIAN or model.random or model.jeffreys or search.norms is not None:
         return namespace(null).where(rough.converged, rough.params, null)
     return when(rough.converged, lambda: by_reused_hessian(search, rough.params, rough.evaluation.information)[0], null)
 

@@ -31,11 +31,16 @@ def estimates_of(search: Search, params: np.ndarray) -> tuple[Coefficients, Para
     parameters = scaling.to_user(internal)
     if not search.regions:
         return internal, parameters, 0.0
+    moved = 0.0  # By which the far rows change a typical row's cuts.
     largest, unit = rows.reduce(_largest_varying, lambda first, second: np.maximum(first, second)), np.exp(log_unit)
     if (valid_on := search.task.valid_on) is not None:
-        parameters = safe_far_out(parameters, valid_on, scaling, largest, unit)
+        found, parameters = parameters, safe_far_out(parameters, valid_on, scaling, largest, unit)
+        changes = parameters.varying - found.varying
+        at_centre = parameters.thresholds - found.thresholds - scaling.location.centre[: model.varying] @ changes
+        moved = (np.abs(at_centre) + scaling.location.spread[: model.varying] @ np.abs(changes)).max()
     worst = [region(np.diff(parameters.varying)).sum(1) for region in search.regions]
-    if not is_slight(widening := shortfall(parameters, worst, largest, unit, np.float64), unit, np.float64):
+    widening = shortfall(parameters, worst, largest, unit, np.float64)
+    if not is_slight(max(widening, moved), unit, np.float64):
         raise DataError(
             "The domain, or some row, reaches so far beyond the data that rounding would decide whether the curves "
             "cross. Narrow valid_on, centre the cutpoint-specific variables, or make those terms' slopes shared."

@@ -8,7 +8,7 @@ One pass gives I and its inverse V. The log-determinant then moves as the trace 
 pass differentiates that trace. Its derivative in a row's weight is that row's leverage h, over w.
 
 The penalty's own Hessian would cost a pass for each parameter. Newton's method gets that of the rows under the
-weights w + h in its place, which is near it. The gradient is exact, and so is the optimum.
+weights w + h in its place, and corrects it by secants. The gradient is exact, and so is the optimum.
 """
 
 from typing import Any

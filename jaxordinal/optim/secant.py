@@ -10,7 +10,9 @@ After a step s that changed the gradient by y, the BFGS formula is
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from jaxordinal.optim.information import LARGEST_SMALL_SIZE, Evaluation, Information
+import numpy as np
+
+from jaxordinal.optim.information import LARGEST_SMALL_SIZE, Evaluation, Information, damped_factor, product
 from jaxordinal.optim.loops import Evaluate
 from jaxordinal.runtime.compilation import compiled
 from jaxordinal.runtime.control import is_traced, namespace
@@ -44,6 +46,26 @@ def with_secant_updates(value_and_gradient: Callable[[Any, Any], tuple[tuple[Any
         return Evaluation(value, gradient, information), Secant(warm, information, params, gradient)
 
     return evaluate
+
+
+def with_secant_correction(evaluate: Evaluate) -> Evaluate:
+    """For an objective whose Hessian L L' is only near the true one. It gets L C L', where BFGS keeps C up to date.
+
+    Its warm state is a `Secant` whose information is C. A long step says little of the Hessian at its end, so only
+    one within a standard error counts.
+    """
+
+    def corrected(params: Any, last: Secant) -> tuple[Evaluation, Secant]:
+        (value, gradient, information), warm = evaluate(params, last.warm)
+        xp, factor = namespace(gradient), damped_factor(information)[0]
+        lower, zero = factor.lower, 0 * gradient
+        with np.errstate(all="ignore"):  # A trial may be out of bounds.
+            step, change = product(params - last.params, lower), product(factor.solve(gradient - last.gradient), lower)
+            middle = _updated(last.information.dense, zero, zero, xp.where((step**2).sum() < 1, step, 0), change)
+            hessian = product(lower, product(middle, lower.T))
+        return Evaluation(value, gradient, Information(hessian)), Secant(warm, Information(middle), params, gradient)
+
+    return corrected
 
 
 def _updated(hessian: Any, old_params: Any, old_gradient: Any, params: Any, gradient: Any) -> Any:
