@@ -20,7 +20,9 @@ def coverage(levels, slope, rng):
     for _ in range(TABLES):
         arm, x = np.arange(ROWS) % 2, rng.normal(size=ROWS)
         y = np.searchsorted(np.linspace(-1, 2, levels - 1), slope * arm + 0.5 * x + rng.logistic(size=ROWS))
-        lower, upper = jo.fit("y ~ arm + x", {"y": y, "arm": arm, "x": x}, penalty=jo.Firth()).confint(names="arm").iloc[0]
+        lower, upper = (
+            jo.fit("y ~ arm + x", {"y": y, "arm": arm, "x": x}, penalty=jo.Firth()).confint(names="arm").iloc[0]
+        )
         covered += lower < slope < upper
     return covered / TABLES
 

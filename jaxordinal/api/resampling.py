@@ -115,9 +115,7 @@ def bootstrap(
         draws = pd.DataFrame(np.array(found), columns=measure.labels)
         undefined = draws[~np.isnan(flat).all(1)].isna().any(axis=1).sum()
         if undefined and not np.isnan(measure.values).all():
-            warn(
-                f"The statistic is NaN in {undefined} of {replicates} replicates. Its errors use the others."
-            )
+            warn(f"The statistic is NaN in {undefined} of {replicates} replicates. Its errors use the others.")
     failures = pd.Series(
         {number: outcome for number, outcome in enumerate(outcomes) if isinstance(outcome, str)}, dtype=object
     )

@@ -148,10 +148,12 @@ def oracles_of(valid_on: ValidOn, model: Model, scaling: Scaling) -> list[Oracle
         return [as_oracle(valid_on.region, model, scaling)]
     basis = to_internal(scaling, model.varying)
     push = basis @ inward(valid_on.rays @ basis)
-    is_equal = held_equal(valid_on.rays)[:, None]
+    is_equal = held_equal(valid_on.rays)
 
     def inside(differences: np.ndarray) -> np.ndarray:
-        return valid_on.region(np.where(is_equal, 0, differences + push[:, None] * differences.any()))
+        # A column of one slope adds nothing to a gap, but its huge values would pass any crossing off as rounding.
+        rows = valid_on.region(np.where(is_equal[:, None], 0, differences + push[:, None] * differences.any()))
+        return np.where(is_equal, 0, rows)
 
     return [
         as_oracle(inside, model, scaling),

@@ -6,7 +6,7 @@ direction, which shifts them all, gives each cumulative probability's slope in t
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,8 +20,6 @@ from jaxordinal.inference.prediction import Latent, Slab, compiled_by_model, in_
 from jaxordinal.kernels.links import LINKS
 from jaxordinal.model.scaling import Parameters
 from jaxordinal.runtime.compilation import compiled, in_float64
-
-T = TypeVar("T")
 
 
 def directions_of(covariance: Covariance, n_cutpoints: int) -> np.ndarray:
@@ -83,7 +81,7 @@ def latent_sum(latent: Latent, weights: np.ndarray, directions: np.ndarray) -> n
     return np.append(total[0], total[1:] @ directions + 0 * total[0])[None]
 
 
-def probability_changes(
+def probability_changes[T](
     latent: Latent,
     directions: np.ndarray,
     summarize: Callable[[slice, np.ndarray, np.ndarray], T],

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial, reduce
 from itertools import chain
 from operator import add
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -28,7 +28,6 @@ from jaxordinal.sources.packing import pack_design, spans, write_columns
 from jaxordinal.sources.problem import Design
 from jaxordinal.sources.sizes import SMALL_DATA, Shape
 
-T = TypeVar("T")
 compiled_by_model = partial(compiled, static_argnames=("family", "link"))
 _FEW_ROWS, _SOME_ROWS = 16, 512  # The heights that serve all small tables, so that little is ever compiled.
 

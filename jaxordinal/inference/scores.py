@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from operator import add
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -28,7 +28,6 @@ from jaxordinal.sources.problem import Problem
 from jaxordinal.sources.resident import Resident
 from jaxordinal.sources.source import Pass
 
-T = TypeVar("T")
 RowValues = Callable[[Problem], np.ndarray]
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import reduce, wraps
 from operator import add
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import chex
 import jax
@@ -12,8 +12,6 @@ import numpy as np
 from jax import Array
 
 from jaxordinal.errors import DataError
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 
 def refuse_sparse(value: Any, name: str = "An argument") -> None:
@@ -30,7 +28,7 @@ def as_array(value: Any, name: str = "An argument") -> Array:
     return jnp.asarray(value)
 
 
-def jit_dense(function: F, static_argnames: tuple[str, ...] = ()) -> F:
+def jit_dense[F: Callable[..., Any]](function: F, static_argnames: tuple[str, ...] = ()) -> F:
     """`jax.jit`, which would hide from the function itself that an argument is sparse."""
     jitted = jax.jit(function, static_argnames=static_argnames)
 

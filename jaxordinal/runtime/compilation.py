@@ -14,8 +14,8 @@ from jaxordinal.runtime.control import is_traced
 
 # Each program holds megabytes and dozens of memory maps, of which a process may have only some 65,000.
 _MOST_TRACES = 160
-# JAX 0.10 still has XLA's older code generator for CPUs, which compiles in half the time.
-_QUICK = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else None
+# Such programs compile a tenth sooner, and run a few percent slower.
+_QUICK = {"xla_backend_optimization_level": 1}
 
 
 class _Programs:

@@ -7,14 +7,11 @@ traces all of it into one program.
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-
-T = TypeVar("T")
-Carry = TypeVar("Carry")
 
 
 def is_traced(value: Any) -> bool:
@@ -31,7 +28,7 @@ def surely(condition: Any) -> bool:
     return not is_traced(condition) and bool(condition)
 
 
-def when(condition: Any, compute: Callable[[], T], otherwise: T) -> T:
+def when[T](condition: Any, compute: Callable[[], T], otherwise: T) -> T:
     """`compute()` if the condition holds.
 
     Under `vmap`, a plain `lax.cond` would always compute. This one does so only if some member needs it.
@@ -55,7 +52,7 @@ def _over_members(count: int, batched: Any, conditions: Any) -> tuple[Any, bool]
     return _in_any_member(conditions.any()), False
 
 
-def repeat(step: Callable[[Carry], tuple[Carry, T, Any]], carry: Carry, *, traced: bool) -> tuple[Carry, T]:
+def repeat[Carry, T](step: Callable[[Carry], tuple[Carry, T, Any]], carry: Carry, *, traced: bool) -> tuple[Carry, T]:
     """Run `carry, result, again = step(carry)` until `again` is false, and return the last carry and result."""
     if not traced:
         while True:
@@ -67,7 +64,7 @@ def repeat(step: Callable[[Carry], tuple[Carry, T, Any]], carry: Carry, *, trace
     return jax.lax.while_loop(lambda now: now[2], lambda now: step(now[0]), (carry, blank, np.True_))[:2]
 
 
-def for_each(function: Callable[[Any], T], values: Sequence[Any]) -> T:
+def for_each[T](function: Callable[[Any], T], values: Sequence[Any]) -> T:
     """The function's results for some arrays of one shape, stacked. A traced function is compiled only once."""
     if any(map(is_traced, values)):
         return jax.lax.map(function, jnp.stack(values))

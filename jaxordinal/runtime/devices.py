@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -19,7 +19,6 @@ from jaxordinal.errors import DataError, OrdinalError
 from jaxordinal.runtime.messages import from_message, to_message
 from jaxordinal.runtime.tuning import Tuning, tuning_for
 
-T = TypeVar("T")
 AXIS = "jaxordinal"
 SPLIT, WHOLE = PartitionSpec(AXIS), PartitionSpec()
 

@@ -6,7 +6,7 @@ from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from functools import cache
 from itertools import takewhile
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import scipy.linalg  # noqa: F401  SciPy has a BLAS of its own, which must be loaded to be found
@@ -14,11 +14,10 @@ from threadpoolctl import ThreadpoolController
 
 from jaxordinal.runtime.devices import core_count
 
-T = TypeVar("T")
 _MOST_WORKERS = 8
 
 
-def across_cores(work: Callable[[Iterable[int]], T], count: int, *, threads: bool = True) -> list[T]:
+def across_cores[T](work: Callable[[Iterable[int]], T], count: int, *, threads: bool = True) -> list[T]:
     """Give each thread a fixed run of `count` jobs, so that sums do not depend on timing.
 
     XLA spreads a small program over cores poorly, while separate calls run side by side. After an

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial, reduce
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +23,6 @@ from jaxordinal.sources.sizes import SMALL_DATA, most_rows
 from jaxordinal.sources.source import Pass, add_trees
 from jaxordinal.sources.stacked import Stacked, across_devices, scan_batches
 
-T = TypeVar("T")
 _SAMPLED_ROWS = 2**18  # From here, a start from a sample saves more than it takes to compile.
 _STORED_NUMBERS = 2**20  # A design up to this size is standardised once and kept, which spares each pass a quarter.
 _BATCHES_IN_LANE, _MOST_LANES = 4, 4  # Each lane is compiled apart, so it must have work enough to repay that.

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from operator import itemgetter
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -13,7 +13,6 @@ from jaxordinal.model.coding import CodedColumn, Coding, numbers_held
 from jaxordinal.runtime.control import namespace
 from jaxordinal.sources.sampling import Sampling
 
-T = TypeVar("T")
 Columns = Sequence[Any]
 """On the host each is an array or a `CodedColumn`, so that a frame's own are never copied. Traced, a matrix (c, n)."""
 

@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable, Iterable
 from functools import reduce
 from operator import add
-from typing import IO, Any, NamedTuple, TypeVar
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
@@ -18,8 +18,6 @@ from jaxordinal.errors import OrdinalError
 from jaxordinal.runtime.threads import across_cores
 from jaxordinal.sources.problem import Problem
 from jaxordinal.sources.stream import Reduction
-
-T = TypeVar("T")
 
 
 class _Dealt(NamedTuple):

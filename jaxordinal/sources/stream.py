@@ -3,14 +3,13 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import numpy as np
 
 from jaxordinal.errors import DataError
 from jaxordinal.sources.problem import Problem
 
-T = TypeVar("T")
 NOT_IN_MEMORY = (
     "This needs all the rows at once, but the fit streamed them from files. Where a function takes data=, "
     "pass it a table; or else fit a table that is in memory."

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import pandas as pd
 
@@ -16,7 +16,6 @@ from jaxordinal.runtime.devices import Devices
 from jaxordinal.runtime.progress import Bar, progress_bar
 from jaxordinal.runtime.threads import across_cores
 
-T = TypeVar("T")
 _OTHER_FORMATS = (".csv", ".csv.gz", ".tsv", ".txt", ".xls", ".xlsx", ".dta", ".sav", ".rds", ".json")
 
 

@@ -8,7 +8,7 @@ import ast
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -34,7 +34,6 @@ from jaxordinal.sources.problem import Problem
 from jaxordinal.sources.regrouped import Regrouped
 from jaxordinal.sources.stream import Stream
 
-T = TypeVar("T")
 MAX_STREAMED_LEVELS = 100_000
 _PART_NUMBERS, _SAMPLE_NUMBERS = 2**21, 2**22
 _LEARNING_ROWS = 2048
