@@ -89,7 +89,7 @@ class Latent:
     def take(self, rows: np.ndarray) -> "Latent":
         return replace(self, design=self.design.take(rows))
 
-    def by_slab(self, work: Callable[[slice, Slab], T], numbers_in_row: int = 0, *, summed: bool = False) -> list[T]:
+    def by_slab[T](self, work: Callable[[slice, Slab], T], numbers_in_row: int = 0, *, summed: bool = False) -> list[T]:
         """`work` on each slab, across the cores. `numbers_in_row` is the size of its result, by default K.
 
         With `summed`, each core adds its results up as it goes.
@@ -134,7 +134,7 @@ class Latent:
         pairs = replace(self, design=Design(self.design.n_rows, self.design.varying)).by_slab(work)
         return np.where(self.design.estimable, np.concatenate([np.zeros(0, int), *pairs]), -1)
 
-    def summaries(self, summarize: Callable[[slice, np.ndarray], T]) -> list[T]:
+    def summaries[T](self, summarize: Callable[[slice, np.ndarray], T]) -> list[T]:
         """Of each slab's signed probabilities, so that they are never all held."""
 
         def work(rows: slice, slab: Slab) -> T:

@@ -88,7 +88,7 @@ class Scores:
             lambda part, resident: np.asarray(self._fold(resident, _ROW_PRODUCTS, empty, multipliers(part))[0]), add
         )
 
-    def of_rows(self, measure: Callable[[Problem, np.ndarray, Any], T], combine: Callable[[T, T], T]) -> T:
+    def of_rows[T](self, measure: Callable[[Problem, np.ndarray, Any], T], combine: Callable[[T, T], T]) -> T:
         """For a band: `measure` of each part, its rows' scores (n, m), and their sparse scores of the thresholds."""
         model, width = self.search.model, self.directions.shape[1]
 
@@ -119,7 +119,7 @@ class Scores:
         states = list(zip(values, modes or [None] * len(values), strict=True))
         return resident.fold(work, self.search.objective.padded_model, empty, constants, states)
 
-    def _reduce(self, measure: Callable[[Problem, Resident], T], combine: Callable[[T, T], T]) -> T:
+    def _reduce[T](self, measure: Callable[[Problem, Resident], T], combine: Callable[[T, T], T]) -> T:
         source: Any = self.search.objective.source
         packed = (lambda part: source) if isinstance(source, Resident) else source.of_part
         return self.rows.reduce(lambda part: measure(part, packed(part)), combine)

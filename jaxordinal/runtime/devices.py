@@ -113,7 +113,7 @@ class Devices:
     def host(self) -> int:
         return jax.process_index() if self.n_hosts > 1 else 0
 
-    def mine(self, jobs: Sequence[T]) -> Sequence[T]:
+    def mine[T](self, jobs: Sequence[T]) -> Sequence[T]:
         """This host's part of jobs that every host knows."""
         return jobs[self.host :: self.n_hosts]
 
@@ -123,7 +123,7 @@ class Devices:
             return jax.device_put(tree, NamedSharding(self.local, spec))
         return tree if self.tuning.shares_memory else jax.device_put(tree)
 
-    def share(self, work: Callable[[], T]) -> list[T]:
+    def share[T](self, work: Callable[[], T]) -> list[T]:
         """Every host's result of `work`. If one fails, all raise, so that none waits for ever."""
         if self.n_hosts == 1:
             return [work()]

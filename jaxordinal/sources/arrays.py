@@ -122,7 +122,7 @@ class Arrays:
     def changed(self, change: Callable[[Problem], Problem]) -> "Arrays":
         return replace(self, changes=(*self.changes, change))
 
-    def reduce(self, measure: Callable[[Problem], T], combine: Callable[[T, T], T]) -> T:
+    def reduce[T](self, measure: Callable[[Problem], T], combine: Callable[[T, T], T]) -> T:
         """Part by part, so that no temporary is as large as the design, unless the result is to be differentiated."""
         count = 1 if self.keep_absent else self.n_batches(self.model)
         if count == 1:

@@ -209,7 +209,7 @@ class Problem:
         top = None if self.top is None else so_far[self.top] - 1
         return replace(self, y=(so_far - kept)[self.y], top=top, n_categories=int(so_far[-1]))
 
-    def reduce(self, measure: Callable[["Problem"], T], combine: Callable[[T, T], T]) -> T:
+    def reduce[T](self, measure: Callable[["Problem"], T], combine: Callable[[T, T], T]) -> T:
         """`measure` of every part of the rows, combined. Here there is one part."""
         return measure(self)
 

@@ -49,7 +49,7 @@ class Regrouped:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _lock=threading.Lock(), _dealing=threading.Lock())
 
-    def __call__(self, measure: Callable[[Problem], T], combine: Callable[[T, T], T], /) -> T:
+    def __call__[T](self, measure: Callable[[Problem], T], combine: Callable[[T, T], T], /) -> T:
         with self._dealing:
             dealt = self._dealt = self._dealt or self._deal()
 

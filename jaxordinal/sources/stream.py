@@ -17,7 +17,7 @@ NOT_IN_MEMORY = (
 
 
 class Reduction(Protocol):
-    def __call__(self, measure: Callable[[Problem], T], combine: Callable[[T, T], T], /) -> T:
+    def __call__[T](self, measure: Callable[[Problem], T], combine: Callable[[T, T], T], /) -> T:
         """`measure` of every part of the rows, combined in a fixed order. Every host gets the same answer."""
 
 

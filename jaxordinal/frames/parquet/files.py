@@ -106,7 +106,7 @@ class Files:
 
         return common_field(header, self._types[header])
 
-    def reduce(
+    def reduce[T](
         self,
         columns: Iterable[str],
         height: int,
@@ -134,7 +134,7 @@ class Files:
 
         return combined(self.devices.share(on_host))
 
-    def in_order(self, columns: Iterable[str], height: int, measure: Callable[[Part], T]) -> Iterator[T]:
+    def in_order[T](self, columns: Iterable[str], height: int, measure: Callable[[Part], T]) -> Iterator[T]:
         """`measure` of one part after another. Files with no rows have one empty part."""
         schema = self._schema(columns)
         if not self.n_rows:
@@ -166,7 +166,7 @@ class Files:
     def _bar(self) -> AbstractContextManager[Bar]:
         return progress_bar("reading", "rows", self._progress, sum(piece.n_rows for piece in self._pieces))
 
-    def _measured(
+    def _measured[T](
         self, numbers: Iterable[int], schema: Any, height: int, measure: Callable[[Part], T], bar: Bar
     ) -> Iterator[T]:
         from jaxordinal.frames.parquet.pieces import naming

@@ -131,7 +131,7 @@ class _Reading:
     tally: Tally
     floats: dict[str, pd.Series]
 
-    def reduce(self, plan: Plan, width: int, measure: Callable[[Selection], T], combine: Callable[[T, T], T]) -> T:
+    def reduce[T](self, plan: Plan, width: int, measure: Callable[[Selection], T], combine: Callable[[T, T], T]) -> T:
         def counted(part: Part) -> tuple[int, T] | None:
             selection = plan.select(part.table)
             return (selection.tally.used, measure(selection)) if selection.tally.used else None
@@ -155,7 +155,7 @@ class _Reading:
     def values(self, selection: Selection) -> Values:
         return {name: self.variables[name].decode(codes) for name, codes in self.codes(selection).items()}
 
-    def reduce_values(self, names: Iterable[str], measure: Callable[[Values], T], combine: Callable[[T, T], T]) -> T:
+    def reduce_values[T](self, names: Iterable[str], measure: Callable[[Values], T], combine: Callable[[T, T], T]) -> T:
         """A pass that reads only these variables, unless the others decide which rows count."""
         plan = self.plan
         if not (self.tally.incomplete or self.tally.empty):
@@ -180,7 +180,7 @@ class _Parts:
     groups: StreamedGroups | None
     width: int
 
-    def reduce(self, measure: Callable[[Problem], T], combine: Callable[[T, T], T]) -> T:
+    def reduce[T](self, measure: Callable[[Problem], T], combine: Callable[[T, T], T]) -> T:
         return self.reading.reduce(
             self.reading.plan, self.width, lambda selection: measure(self.problem(selection)), combine
         )
