@@ -90,7 +90,7 @@ class PathSolver:
         penalties = [self._penalty.times(multiple) for multiple in multiples]
         while True:
             if screening.exceeds(self._entering, penalties[-1]):
-                screening.choose(last, self._entering, attempts)
+                screening.choose(last, self._entering, penalties[-1], attempts)
                 self._search = None
             found = self._of_working_set(last, multiples)
             if screening.kept.all() or not found:

@@ -26,6 +26,7 @@ from jaxordinal.sources.choice import kept_source_of
 
 _SMALLEST_SET = 128  # Columns. Larger sets have twice as many, and so on, because each size is compiled.
 _ROOM = 1.3  # Times the columns whose slopes are not 0.
+_MOST_GROWTH = 2.5
 _MOST_SWAPS = 3  # Choices of a set without progress. From then on it only grows, so the search must end.
 _SLACK = 1e-9  # Of the strength, by which rounding may let a gradient exceed it.
 
@@ -59,7 +60,7 @@ class Screening:
             start = self.widened(found)
             if self.kept.all() or not self.exceeds(entering := self.entering([start])[0], penalty):
                 return Selection(start, search, solution.minimum, widening)
-            self.choose(start, entering, attempts := attempts + 1)
+            self.choose(start, entering, penalty, attempts := attempts + 1)
 
     def kept_task(self, penalty: Shrinkage) -> Task:
         task = replace(self.task, penalty=penalty).with_columns(self.kept)
@@ -89,11 +90,13 @@ class Screening:
         """Whether some column that is left out would leave 0."""
         return not (entering[~self.kept] <= (1 + _SLACK) * penalty.slopes * penalty.l1_ratio).all()
 
-    def choose(self, point: Parameters, entering: np.ndarray, attempts: int) -> None:
+    def choose(self, point: Parameters, entering: np.ndarray, penalty: Shrinkage, attempts: int) -> None:
         """A new set: the columns that have slopes at a point, and those that are nearest to entering."""
         needed = ~self._screenable | np.append(point.varying.any(1), point.shared != 0)
         needed |= self.kept & (attempts > _MOST_SWAPS)
-        least = max(_ROOM * needed.sum(), self.kept.sum())
+        wanted = np.count_nonzero(needed | (entering > penalty.slopes * penalty.l1_ratio))
+        # Correlated columns fail together, though few of them will enter. So they count only so far.
+        least = max(_ROOM * needed.sum(), min(wanted, _MOST_GROWTH * needed.sum()), self.kept.sum())
         size = _SMALLEST_SET * 2 ** int(np.ceil(np.log2(max(least / _SMALLEST_SET, 1))))
         if _ROOM * size >= len(needed):
             self.kept = np.ones_like(needed)

@@ -26,6 +26,7 @@ from jaxordinal.sources.sizes import SMALL_DATA
 from jaxordinal.sources.stacked import Stacked
 
 _ROUGH_STEPS = 12  # An ordinary fit takes six or seven. One that needs more is a poor guide.
+_PLAIN_STEPS = 4
 _MANY_BATCHES = 8  # From here, a mixed model starts from the groups of some batches.
 _LEAST_ROOT = 0.02
 _COSTLY_HESSIAN = 100  # Columns, from which a Hessian costs several gradients.
@@ -119,6 +120,11 @@ def _rough_fit(fixed: Search, start: Any, max_steps: int = 2 * _ROUGH_STEPS) -> 
 def _by_sample(search: Search, null: Any) -> Any:
     """From a sample's estimate, Newton's method finishes in about three passes."""
     model, count = search.model, search.objective.source.n_batches
+    if model.jeffreys and search.task.rows.n_rows > SMALL_DATA:
+        # Firth's estimate is then next to the plain one, whose passes cost a fifth. A few steps cannot run far off.
+        model = replace(model, jeffreys=False)
+        plain = replace(search, task=replace(search.task, model=model), objective=replace(search.objective, model=model))
+        return _rough_fit(plain, _by_sample(plain, null), _PLAIN_STEPS).params
     if model.random and count >= _MANY_BATCHES and not model.banded:  # Some groups would lack many levels.
         return _by_some_groups(search, null, min(-(-count // 2), SAMPLE_SHARE))
     rows = _representative(search)
@@ -126,7 +132,7 @@ def _by_sample(search: Search, null: Any) -> Any:
     if rows.n_rows == search.task.rows.n_rows and not (model.random and rows.n_rows > SMALL_DATA):
         return null
     rough = _rough_fit(search.over(rows), null, _ROUGH_STEPS)
-    if model.shared < _COSTLY_HESSIAN or model.random or model.jeffreys or search.norms is not None:
+    if model.shared < _COSTLY_HESSIAN or model.random or search.norms is not None:
         return namespace(null).where(rough.converged, rough.params, null)
     return when(rough.converged, lambda: by_reused_hessian(search, rough.params, rough.evaluation.information)[0], null)
 

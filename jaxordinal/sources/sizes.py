@@ -43,7 +43,9 @@ def batch_shape(model: Model, part: Problem, n_rows: int, devices: Devices) -> S
 
 def most_rows(model: Model, tuning: Tuning, n_rows: int) -> int:
     """The power of two that suits the device, or a lower one if that is all that its budget affords."""
-    wanted = tuning.wide_batch_rows if model.shared in _WIDE_DESIGNS else tuning.batch_rows
+    # With only a few of the larger batches, a wider design would spend much of each pass on padding.
+    is_wide = model.shared in _WIDE_DESIGNS or (model.shared > _WIDE_DESIGNS[-1] and n_rows < 4 * tuning.batch_rows)
+    wanted = tuning.wide_batch_rows if is_wide else tuning.batch_rows
     if model.nodes > MOST_HERMITE_NODES:
         wanted = tuning.fine_rule_batch_rows
     budget, coded = tuning.budget, model.entries and not model.random
