@@ -33,7 +33,7 @@ def model_at(record: Record, parameters: Parameters) -> FittedModel:
         parameters.slopes(by_cutpoint=not FAMILIES[options.family].ordered)[order],
         parameters.scale,
         parameters.random,
-        tuple(effects.modes for effects in record.optimum.effects),  # type: ignore[misc]
+        tuple(effects.modes for effects in record.optimum.effects),
         options.family,
         options.link,
         columns=tuple(names[at] for at in order),

@@ -306,6 +306,6 @@ class Record:
 
     def latent(self, design: Design) -> Latent:
         if design.absorbed:
-            design = self.schema.blueprint.absorbed.in_offset(design, self.optimum.absorbed)  # type: ignore[union-attr, arg-type]
+            design = self.schema.blueprint.absorbed.in_offset(design, self.optimum.absorbed)  # type: ignore[union-attr]
         modes = [effects.modes for effects in self.optimum.effects]
         return Latent(self.schema.options.family, self.schema.options.link, self.optimum.parameters, design, modes)

@@ -123,7 +123,9 @@ def _by_sample(search: Search, null: Any) -> Any:
     if model.jeffreys and search.task.rows.n_rows > SMALL_DATA:
         # Firth's estimate is then next to the plain one, whose passes cost a fifth. A few steps cannot run far off.
         model = replace(model, jeffreys=False)
-        plain = replace(search, task=replace(search.task, model=model), objective=replace(search.objective, model=model))
+        plain = replace(
+            search, task=replace(search.task, model=model), objective=replace(search.objective, model=model)
+        )
         return _rough_fit(plain, _by_sample(plain, null), _PLAIN_STEPS).params
     if model.random and count >= _MANY_BATCHES and not model.banded:  # Some groups would lack many levels.
         return _by_some_groups(search, null, min(-(-count // 2), SAMPLE_SHARE))

@@ -31,7 +31,7 @@ from jaxordinal.sources.sampling import Strata
 from jaxordinal.sources.sizes import bytes_in_row
 from jaxordinal.sources.stacked import Stacked
 
-Outcome = np.ndarray | str  # `Parameters.flat()`, or why there is none.
+type Outcome = np.ndarray | str  # `Parameters.flat()`, or why there is none.
 _MAX_REPEATED_ROWS = 20_000_000
 _HELD_ROWS = 2**22  # Over all the replicates that are in memory at once.
 _MAPPED_STEPS = 25  # A replicate that needs more would hold up the others, so it is fitted alone.

@@ -14,7 +14,7 @@ from jaxordinal.frames.tables.labels import label, positions
 from jaxordinal.frames.tables.table import Table
 from jaxordinal.sources.problem import stacked
 
-Extent = tuple[float, float] | np.ndarray
+type Extent = tuple[float, float] | np.ndarray
 """An interval, or the codes of some levels."""
 Extents = dict[str, Extent]
 

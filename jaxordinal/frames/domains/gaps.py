@@ -161,7 +161,7 @@ class GapDomain:
                 nodes |= {name: search_grid(self._variables[name], self.extents[name], count) for name in names}
             elif len(names) == 1 and (shape := shapes[name := names[0]]):
                 knots = self._blueprint.varying.knots if shape[1] else np.zeros(0)
-                curves[name] = Curve.over(self.extents[name], self._variables[name].bounds, knots, shape[0])  # type: ignore[arg-type]
+                curves[name] = Curve.over(self.extents[name], self._variables[name].bounds, knots, shape[0])
                 nodes[name] = curves[name].nodes
             else:
                 self.bracketed |= members

@@ -163,8 +163,7 @@ def _explained_runs(column: _Column, small: np.ndarray, step: float) -> Iterator
 
 def _is_rescaled_rounding(column: _Column, runs: np.ndarray) -> bool:
     """Whether half of the gaps inside several runs are last places: the values' own, or a unit times powers of 2."""
-    positions = np.concatenate([np.arange(first, last + 1) for first, last in runs])
-    members = column.values[positions]
+    members = column.values[np.concatenate([np.arange(first, last + 1) for first, last in runs])]
     # Decimals such as 1.001, 1.002, 2.001 and 2.002 also have equal gaps. float32 keeps six digits of them.
     if len(runs) < 2 or _looks_typed(members, float32_digits=6).mean() > 0.5:
         return False
