@@ -1,5 +1,6 @@
-"""The examples and the manual's code run as written."""
+"""The examples and the manual's code run as written, and print what it shows."""
 
+import doctest
 import re
 import runpy
 from pathlib import Path
@@ -8,18 +9,22 @@ import matplotlib.pyplot as plt
 import pytest
 
 ROOT = Path(__file__).parent.parent
+CODE_AND_OUTPUT = re.compile(r"```python\n(.*?)```(?:\n\n```text\n(.*?)```)?", re.DOTALL)
 BLOCKS = {
     page.name: blocks
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-    if (blocks := re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL))
+    if (blocks := CODE_AND_OUTPUT.findall(page.read_text(encoding="utf-8")))
 }
 
 
 @pytest.mark.parametrize("page", BLOCKS)
-def test_the_manual(page, tmp_path, monkeypatch):
+def test_the_manual(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     names = {}
-    exec(compile("\n".join(BLOCKS[page]), page, "exec"), names)
+    for code, shown in BLOCKS[page]:
+        exec(compile(code, page, "exec"), names)
+        printed, leeway = capsys.readouterr().out, doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
+        assert not shown or doctest.OutputChecker().check_output(shown, printed, leeway), printed
     assert "jo" in names
 
 

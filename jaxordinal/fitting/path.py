@@ -6,6 +6,7 @@ counts only once it meets the conditions of optimality, for all the columns. Any
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -15,11 +16,13 @@ from jaxordinal.fitting.screening import Screening, Selection
 from jaxordinal.fitting.search import Search
 from jaxordinal.fitting.task import Task
 from jaxordinal.fitting.user_units import estimates_of
+from jaxordinal.likelihood.objective import Objective
 from jaxordinal.model.scaling import Parameters
-from jaxordinal.optim.splitting import Splitting
+from jaxordinal.optim.splitting import Iterates, Splitting
 
 _BLOCK = 10
 _TOLERANCE = 1e-7  # In internal units, where a slope is per standard deviation.
+_NEAR = 1e-2  # An end within this is a good start for another try.
 _MOST_STEPS, _SLOW_STEPS = 20, 11  # After a slow block, the Hessian is formed anew.
 _LARGEST_SPLIT = 5000  # Parameters, with any band.
 _LEAST_L1_RATIO = 1e-3  # No ridge sets a slope to 0, so its path starts where this mixture's would, as in glmnet.
@@ -44,7 +47,8 @@ class PathSolver:
         self._screening = Screening(replace(task, penalty=self._penalty))
         self._search: Search | None = None
         self._splitting: Splitting | None = None
-        self._guesses: list[Parameters] = []
+        self._guesses: list[Parameters] = []  # For the next multiples.
+        self._entering = np.zeros(len(self._screening.kept))  # As in `Screening`, at the last point.
         null, least_lasso = self._null()
         self._first, self.strongest = _point(null), least_lasso / max(self._penalty.l1_ratio, _LEAST_L1_RATIO)
 
@@ -72,7 +76,7 @@ class PathSolver:
             if norms is None or (norms.zeros(params) == (norms.costs > 0)).all():
                 break
             multiple *= 30
-        least, self._entering = 0.0, np.zeros(len(screening.kept))
+        least = 0.0
         if norms is not None:
             least = multiple * norms.factor_that_balances(
                 np.asarray(null.search.objective.value_and_gradient(params)[0][1])
@@ -105,46 +109,50 @@ class PathSolver:
             last, attempts = points[0], attempts + 1
 
     def _of_working_set(self, last: Parameters, multiples: np.ndarray) -> list[Point]:
+        """As `_block`, for the columns that are kept. It leaves a guess for each multiple that came near."""
         screening = self._screening
         if self._search is None:
             scaling = replace(screening.scaling, location=screening.scaling.location.only(screening.kept))
             self._search, self._splitting = Search.of(screening.kept_task(self._penalty), scaling), None
-        search, count = self._search, len(multiples)
-        model, norms, objective = search.model, search.norms, replace(search.objective, penalty=None)
-        if norms is None or model.size > _LARGEST_SPLIT:
+        search, norms = self._search, self._search.norms
+        if norms is None or search.model.size > _LARGEST_SPLIT:
             return []
         guesses = self._guesses + [(self._guesses or [last])[-1]] * (_BLOCK - len(self._guesses))
-        params = np.array([model.pack(search.scaling.to_internal(screening.narrowed(guess))) for guess in guesses])
+        starts = np.array([search.model.pack(search.scaling.to_internal(screening.narrowed(one))) for one in guesses])
+        objective = replace(search.objective, penalty=None)
         if self._splitting is None:
-            hessian = np.asarray(objective(params[count // 2])[0].information.matrix())
+            hessian = np.asarray(objective(starts[len(multiples) // 2])[0].information.matrix())
             if not np.isfinite(hessian).all():
                 return []
             self._splitting = Splitting.of(norms, hessian)
-
-        splitting, multiples = self._splitting, np.pad(multiples, (0, _BLOCK - count), "edge")
-        losses, gradients = objective.losses_and_gradients(params)
-        now, steps, misses = splitting.first(params, gradients), 0, np.full(_BLOCK, np.inf)
-        with np.errstate(all="ignore"):  # A step may leave the parameters' bounds.
-            while steps < _MOST_STEPS and (misses > _TOLERANCE).any():
-                now, steps = splitting.stepped(now, gradients, multiples), steps + 1
-                losses, gradients = objective.losses_and_gradients(now.params)
-                misses = np.where(np.isfinite(losses), splitting.misses(now, gradients), np.nan)
-        search.task.on_passes(steps)
-        self._splitting = splitting if steps < _SLOW_STEPS else None
+        padded = np.pad(multiples, (0, _BLOCK - len(multiples)), "edge")
+        ends, losses, misses, steps = _descended(self._splitting, objective, starts, padded)
+        if steps >= _SLOW_STEPS:
+            self._splitting = None
 
         found, self._guesses = list[Point](), []
-        for at in range(count):
-            end = (
-                norms.projected(now.params[at], (now.copies[at] == 0) & (norms.costs > 0))
-                if misses[at] < 1e-2
-                else None
-            )
-            if end is None or not (search.cone is None or search.cone.contains(end)):
+        for at in takewhile(lambda at: misses[at] < _NEAR, range(len(multiples))):
+            params = norms.projected(ends.params[at], (ends.copies[at] == 0) & (norms.costs > 0))
+            if search.cone is not None and not search.cone.contains(params):
                 break
-            self._guesses.append(screening.widened(estimates_of(search, end)[1]))
+            self._guesses.append(screening.widened(estimates_of(search, params)[1]))
             if len(found) == at and misses[at] <= _TOLERANCE:
                 found.append(Point(self._guesses[-1], -float(losses[at])))
         return found
+
+
+def _descended(
+    splitting: Splitting, objective: Objective, starts: np.ndarray, multiples: np.ndarray
+) -> tuple[Iterates, np.ndarray, np.ndarray, int]:
+    """The ends, their losses, how far each is from optimal, and the number of steps."""
+    losses, gradients = objective.losses_and_gradients(starts)
+    now, steps, misses = splitting.first(starts, gradients), 0, np.full(len(starts), np.inf)
+    with np.errstate(all="ignore"):  # A step may leave the parameters' bounds, and its miss is then NaN.
+        while steps < _MOST_STEPS and (misses > _TOLERANCE).any():
+            now, steps = splitting.stepped(now, gradients, multiples), steps + 1
+            losses, gradients = objective.losses_and_gradients(now.params)
+            misses = np.where(np.isfinite(losses), splitting.misses(now, gradients), np.nan)
+    return now, losses, misses, steps
 
 
 def _point(selection: Selection) -> Point:

@@ -79,8 +79,8 @@ class Screening:
 
         def of_point(gradient: np.ndarray) -> np.ndarray:
             by_block = model.unpack(gradient)
-            pulls = by_block.cuts[:, 1:] * model.cutpoints if self._screenable[: model.varying].any() else None
-            pulls = np.zeros((1, model.varying)) if pulls is None else pulls
+            screens_varying = self._screenable[: model.varying].any()
+            pulls = by_block.cuts[:, 1:] * model.cutpoints if screens_varying else np.zeros((1, model.varying))
             pulls = np.hstack([pulls, np.tile(by_block.shared, (len(pulls), 1))])
             return self.task.penalty.entering_strengths(self._squares, pulls)
 

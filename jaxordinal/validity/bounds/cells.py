@@ -1,5 +1,6 @@
 """Batches of cells, examined on the device."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache, partial
 from typing import Any
@@ -66,7 +67,7 @@ def _largest_array(program: Program, shape: tuple[int, ...], given: tuple[jax.Sh
     for equation in body.eqns:
         if any(not hasattr(atom, "val") and atom in varying for atom in equation.invars):
             varying.update(equation.outvars)
-    return max(1, *(variable.aval.size for variable in varying))
+    return max(1, *(math.prod(getattr(variable.aval, "shape", ())) for variable in varying))
 
 
 @partial(compiled, static_argnums=0)
