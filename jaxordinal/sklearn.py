@@ -21,13 +21,13 @@ from jaxordinal.api.paths import path_of
 from jaxordinal.api.record import Record
 from jaxordinal.api.result import Fit, record_of
 from jaxordinal.api.table_to_record import Read, fitted, prepared
-from jaxordinal.errors import DataError, check_count, listing, warn
+from jaxordinal.errors import DataError, check_choice, check_count, listing, warn
 from jaxordinal.frames.options import Options
 from jaxordinal.frames.tables.columns import Labels, read_labels
 from jaxordinal.frames.tables.labels import as_numbers, lookalikes
 from jaxordinal.frames.tables.spelling import check_spelling
 from jaxordinal.frames.tables.table import Table
-from jaxordinal.inference.cross_validation import Fold, dealt_folds
+from jaxordinal.inference.cross_validation import SCORES, Fold, dealt_folds
 from jaxordinal.model.penalties import ElasticNet, Ridge
 
 
@@ -234,6 +234,8 @@ class OrdinalRegressionCV(OrdinalRegression):
     def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> "OrdinalRegressionCV":
         """`sample_weight` holds frequencies, and a row of weight 0 is absent."""
 
+        check_choice("scoring", self.scoring, SCORES)
+
         def solve(options: Options, read: Read) -> Record:
             folds = self._folds(read, X, np.ravel(y), _weights(sample_weight, np.ravel(y)), groups)
             found: Any = path_of(options, read, self.num_strengths, self.smallest, folds, self.scoring)
@@ -249,6 +251,7 @@ class OrdinalRegressionCV(OrdinalRegression):
         check_consistent_length(y, groups)
         if isinstance(self.cv, Integral):
             check_count("cv", self.cv, 2)
+            check_count("random_state", self.random_state)
             clusters = (
                 None if groups is None else pd.factorize(np.ravel(groups), use_na_sentinel=False)[0][weights != 0]
             )
@@ -256,7 +259,8 @@ class OrdinalRegressionCV(OrdinalRegression):
             return dealt_folds(replace(read.rows.in_memory, clusters=clusters), int(self.cv), generator)
         splits = check_cv(self.cv, y, classifier=True).split(X, y, groups)
         folds = [
-            Fold(*((np.bincount(rows, minlength=len(y)) * weights)[weights != 0] for rows in own)) for own in splits
+            Fold(*((np.bincount(np.arange(len(y))[rows], minlength=len(y)) * weights)[weights != 0] for rows in own))
+            for own in splits
         ]
         if not (folds := [fold for fold in folds if fold.held_out.any()]):
             raise DataError("cv holds out no row that has weight.")

@@ -178,7 +178,7 @@ def test_no_lasso_is_a_ridge(wine):
 def test_every_point_of_a_path_is_optimal(n, p, ratio, options):
     x, y = sample(4, n, p)
     found = jo.path("y ~ .", frame(x, y), ratio, 25, 0.02, **options)
-    assert_allclose(found.strengths[-1], 0.02 * found.strengths[0])
+    assert_allclose(found.strengths[-1], 0.02 * found.strengths[0] / (1 if ratio else 100))
     if ratio:
         assert (found.params.iloc[0, 3:] == 0).all()
         assert (found.fit(0.999 * found.strengths[0]).params[3:] != 0).any()
@@ -253,6 +253,12 @@ def test_refusals(call, message):
         call(simulated(0))
 
 
+@pytest.mark.parametrize("kind", [jo.Ridge, jo.ElasticNet])
+def test_exempt_columns_need_full_rank(kind):
+    with pytest.raises(jo.DataError, match="'twin' is a linear combination of 'z'"):
+        jo.fit("y ~ x + z + twin", simulated(0).eval("twin = 2 * z"), penalty=kind(2, exempt=["z", "twin"]))
+
+
 def test_an_exempt_column_can_still_separate():
     data = simulated(0).assign(tell=lambda rows: rows.y + 0.0)
     for kind in (jo.Ridge, jo.ElasticNet):
@@ -325,7 +331,7 @@ def test_sparse_features(width):
 def test_the_cross_validating_estimator_is_the_path():
     (x, y), groups = sample(11), np.arange(150) % 3
     found = jo.path("y ~ .", frame(x, y).assign(g=groups), num_strengths=8, folds=3, cluster="g")
-    for cv in (3, GroupKFold(3)):
+    for cv in (3, GroupKFold(3), [(groups != group, groups == group) for group in range(3)]):
         model = OrdinalRegressionCV(num_strengths=8, cv=cv, standardize=True).fit(x, y, groups=groups)
         assert_allclose(model.cv_scores_, found.cv_scores, rtol=1e-6)
         assert_allclose(model.predict_proba(x), found.best.predict(), atol=1e-6)

@@ -47,6 +47,13 @@ def test_every_family_is_at_the_penalised_maximum(family, link):
     assert_allclose(fit.loglik, np.log(fit.predict().to_numpy()[np.arange(40), y]).sum())
 
 
+def test_a_step_that_one_arm_never_reaches():
+    """The model is saturated. Nothing but the penalty bears on that step, and it favours even odds."""
+    data = counts({0: (5, 5, 5), 1: (10, 0, 0)})
+    fit = jo.fit("y ~ x", data, weights="n", family="continuation", nonparallel=True, penalty=jo.Firth())
+    assert_allclose(fit.params, [-np.log(2), 0, -np.log(21), 0], atol=1e-6)
+
+
 def test_it_is_finite_on_separated_tables():
     rng = np.random.default_rng(0)
     for _ in range(150):

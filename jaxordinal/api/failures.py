@@ -37,6 +37,7 @@ def explain(failure: FitFailure, schema: Schema, tally: Tally) -> OrdinalError:
             schema.can_cross or schema.blueprint.scale.names or schema.blueprint.factors or schema.penalised
         )
         has_firth &= not (schema.options.absorb or schema.blueprint.response.censoring or schema.options.cluster)
+        has_firth &= not (schema.options.robust or schema.options.survey)
         remedy = (
             "penalty=jo.Firth() gives a finite fit with its intervals" if has_firth else f"{_RIDGE} gives a finite fit"
         )
@@ -129,7 +130,7 @@ def _collinear(names: list[str], position: int, schema: Schema, tally: Tally) ->
     n_slopes = len(schema.blueprint.varying.column_names) + len(schema.blueprint.shared.column_names)
     cause = f"is a linear combination of {listing(partners)}" if partners else "is constant"
     crowded = f" There are {n_slopes} columns for only {tally.used} rows." if n_slopes >= tally.used else ""
-    remedy = f", or pass {_RIDGE}" if position < n_slopes else ""
+    remedy = f", or pass {_RIDGE}" if position < n_slopes and not schema.shrinkage.bounds_slopes else ""
     if last.startswith("scale:") and "[T." in last:
         remedy = ", or choose reference levels whose cell has rows, as with C(x, Treatment('level'))"
     return f"Column {last!r} {cause}, so its slope is not identified.{crowded} Remove it{remedy}."

@@ -83,7 +83,7 @@ def path(
     """Fit `ElasticNet(strength, l1_ratio)`, from the strength that sets every slope to 0 down, evenly in logarithms.
 
     Args:
-        smallest: the last strength, as a share of the first.
+        smallest: the last strength, as a share of the first. With `l1_ratio` under 0.1, of the first at 0.1.
         folds: how many to cross-validate by. Clusters stay whole, and otherwise each level is spread evenly.
         score: "log" or "ranked_probability", as in `scores`.
         seed: of the folds.
@@ -128,7 +128,7 @@ def path_of(options: Options, read: Read, count: int, smallest: Any, folds: Sequ
     try:
         with task.setting(), progress_bar("path", "fits", options.progress, count * (1 + len(folds))) as bar:
             solver = PathSolver(task)
-            strengths = solver.strongest * smallest ** np.linspace(0, 1, count)
+            strengths = solver.strengths(count, smallest)
             for point in solver.points(strengths):
                 points.append(point)
                 bar.update(1)

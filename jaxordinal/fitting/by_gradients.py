@@ -35,6 +35,8 @@ class Carried(NamedTuple):
 
 
 def slack_of(model: Model) -> Slack:
+    if model.jeffreys:  # A log-determinant loses digits with the condition of its matrix.
+        return Slack(rise=1e-9)
     return _ITERATIVE if model.iterative else _EXACT if model.differenced else NO_SLACK
 
 

@@ -50,7 +50,12 @@ class PathSolver:
         self._guesses: list[Parameters] = []  # For the next multiples.
         self._entering = np.zeros(len(self._screening.kept))  # As in `Screening`, at the last point.
         null, least_lasso = self._null()
-        self._first, self.strongest = _point(null), least_lasso / max(self._penalty.l1_ratio, _LEAST_L1_RATIO)
+        self._first, self._least_lasso = _point(null), least_lasso
+        self.strongest = least_lasso / max(self._penalty.l1_ratio, _LEAST_L1_RATIO)
+
+    def strengths(self, count: int, smallest: float) -> np.ndarray:
+        """Evenly in logarithms. A path that is nearly a ridge's starts far above its useful range, so it is longer."""
+        return np.geomspace(self.strongest, smallest * min(self.strongest, 10 * self._least_lasso), count)
 
     def points(self, multiples: np.ndarray) -> Iterator[Point]:
         """For multiples that fall."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxordinal.fitting.by_gradients import carrying_hessian, descend_by_gradients, slack_of
 from jaxordinal.fitting.constraints import Region, as_oracle, oracles_of, rows_oracle, rows_region
+from jaxordinal.fitting.stand_in import descend_from_stand_in
 from jaxordinal.fitting.standardizing import internal_penalty
 from jaxordinal.fitting.task import Task
 from jaxordinal.likelihood.absorbed import Absorption
@@ -22,7 +23,6 @@ from jaxordinal.optim.information import Information
 from jaxordinal.optim.loops import Evaluate, Minimum, minimize
 from jaxordinal.optim.norms import Norms
 from jaxordinal.optim.proximal import minimize_with_norms
-from jaxordinal.optim.secant import Secant, with_secant_correction
 from jaxordinal.runtime.devices import check_memory
 from jaxordinal.sources.choice import Rows, kept_source_of, source_of, suits
 from jaxordinal.sources.packing import keeps_codes
@@ -108,9 +108,7 @@ class Search:
         if evaluate is None and model.differenced:
             minimum = descend_by_gradients(descent, self.carrying(), start, warm, self.guide, max_steps)
         elif model.jeffreys:
-            first = Secant.first(warm, Information(np.eye(model.size, dtype=start.dtype)), start)
-            minimum = descent(with_secant_correction(evaluate or self.objective), start, first, max_steps)
-            minimum = minimum._replace(warm=warm)
+            minimum = descend_from_stand_in(descent, evaluate or self.objective, start, max_steps)
         elif self.norms is not None:
             minimum = minimize_with_norms(
                 lambda stepping, warm: descent(stepping, start, warm, max_steps),

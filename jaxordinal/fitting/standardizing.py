@@ -52,6 +52,9 @@ def choose_scaling(rows: Rows, sample: Rows, task: Task, total_weight: Any) -> t
     outline, xp, dtype = sample.outline, namespace(total_weight), total_weight.dtype
     design, penalty = outline.design, task.penalty
     location, in_location = _basis(rows, sample, LOCATION, dtype, needs_rank=~penalty.bounds_slopes)
+    if len(exempt := np.flatnonzero(penalty.exempt)):
+        among_exempt = _basis(rows, sample, partial(_some_columns, exempt), dtype, needs_rank=penalty.bounds_slopes)[1]
+        in_location = in_location | (among_exempt[np.cumsum(penalty.exempt) - 1] & penalty.exempt)
     location = penalty.suited(location, len(design.varying), total_weight, keeps_apart=bool(task.model.trends))
 
     scale, in_scale = _basis(rows, sample, SCALE, dtype, needs_rank=np.True_)
@@ -152,6 +155,11 @@ def _whitening(rows: Rows, select: Select) -> tuple[Any, Any]:
         return 1 / spread[:, None], empty
     rotation, dependent = _rotation(_triangle(rows, select, Basis(0 * mean, spread)) / weight**0.5)
     return rotation / spread[:, None], dependent
+
+
+def _some_columns(positions: np.ndarray, part: Problem) -> Columns:
+    columns: Any = part.design.location
+    return columns[positions] if is_traced(columns) else [columns[at] for at in positions]
 
 
 def _offset(part: Problem) -> Any:

@@ -28,6 +28,8 @@ from jaxordinal.optim.information import Evaluation, Information, factorize
 from jaxordinal.runtime.control import is_traced, namespace
 from jaxordinal.sources.source import Pass, add_trees
 
+_LEAST_SHARE = 0.25
+
 
 def expected_information(objective: Any, params: Any) -> Information:
     """Of an `Objective`, with the springs that hold any idle parameters."""
@@ -47,7 +49,16 @@ def evaluate_jeffreys(objective: Any, params: Any) -> Evaluation:
         _PENALISED, objective.padded_model, objective.no_evaluation(params.dtype), constants
     )
     total = objective.unpadded(total if is_traced(params) else jax.device_get(total))
-    return total._replace(value=total.value - xp.log(xp.diagonal(factor.lower)).sum())
+    value = total.value - xp.log(xp.diagonal(factor.lower)).sum()
+    return Evaluation(value, total.gradient, _floored(total.information.dense, factor.lower, inverse))
+
+
+def _floored(hessian: Any, lower: Any, inverse: Any) -> Information:
+    """With at least a share of the expected information L L' in every direction, as one may have no rows at all."""
+    xp, whitening = namespace(hessian), matmul(inverse, lower)
+    values, vectors = xp.linalg.eigh(xp.nan_to_num(matmul(whitening.T, matmul(hessian, whitening)), posinf=0, neginf=0))
+    axes = matmul(lower, vectors)
+    return Information(hessian + matmul(axes * xp.maximum(_LEAST_SHARE - values, 0)[None], axes.T))
 
 
 def _of_level(model: Model, batch: Batch, level: Array, params: Array, weights: Array) -> Array:

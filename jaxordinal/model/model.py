@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, pairwise
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -359,8 +360,8 @@ class Model:
 
 def trend_of(scores: Any, n_cutpoints: int) -> tuple[float, ...]:
     """Scores of mean 0 and length 1, the same for all that make the same model."""
-    values = np.arange(n_cutpoints) if isinstance(scores, str) and scores == "linear" else np.asarray(scores)
-    is_usable = values.shape == (n_cutpoints,) and values.dtype.kind in "iuf" and np.isfinite(values).all()
+    values = np.arange(n_cutpoints) if isinstance(scores, str) and scores == "linear" else np.asarray(scores, object)
+    is_usable = values.shape == (n_cutpoints,) and all(isinstance(v, Real) and math.isfinite(v) for v in values)
     if not is_usable or (n_cutpoints > 1 and not np.ptp(values)):
         raise DataError(
             f"nonparallel gives the scores {scores!r}. They must be 'linear', or a number for each of the "
@@ -368,6 +369,6 @@ def trend_of(scores: Any, n_cutpoints: int) -> tuple[float, ...]:
         )
     if n_cutpoints == 1:
         return (0.0,)
-    centred = values - values.mean()
+    centred = values.astype(float) - values.mean()
     centred *= np.sign(centred[np.abs(centred) > 1e-9 * np.ptp(values)][0]) / np.linalg.norm(centred)
     return tuple(centred.tolist())
