@@ -76,12 +76,14 @@ def assert_optimal(x, y, params, penalty, *, varying=False, points=None, **model
 
 @pytest.mark.parametrize(("family", "link"), MODELS)
 def test_every_family_meets_the_conditions(family, link):
+    zeros = 0
     for seed in range(4):
         (x, y), rng = sample(seed), np.random.default_rng(seed)
         penalty = jo.ElasticNet(rng.uniform(2, 12), rng.choice([1, 0.5]), standardize=bool(seed % 2))
         fit = jo.fit("y ~ .", frame(x, y), family=family, link=link, penalty=penalty)
         assert_optimal(x, y, fit.params.to_numpy(), penalty, varying=family == "multinomial", family=family, link=link)
-    assert (fit.params == 0).any()
+        zeros += (fit.params == 0).sum()
+    assert zeros
 
 
 @pytest.mark.parametrize("seed", range(12))

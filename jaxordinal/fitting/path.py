@@ -130,14 +130,14 @@ class PathSolver:
             if not np.isfinite(hessian).all():
                 return []
             self._splitting = Splitting.of(norms, hessian)
-        padded = np.pad(multiples, (0, _BLOCK - len(multiples)), "edge")
-        ends, losses, misses, steps = _descended(self._splitting, objective, starts, padded)
+        splitting, padded = self._splitting, np.pad(multiples, (0, _BLOCK - len(multiples)), "edge")
+        ends, losses, misses, steps = _descended(splitting, objective, starts, padded)
         if steps >= _SLOW_STEPS:
             self._splitting = None
 
         found, self._guesses = list[Point](), []
         for at in takewhile(lambda at: misses[at] < _NEAR, range(len(multiples))):
-            params = norms.projected(ends.params[at], (ends.copies[at] == 0) & (norms.costs > 0))
+            params = splitting.agreeing(ends.params[at], ends.copies[at])
             if search.cone is not None and not search.cone.contains(params):
                 break
             self._guesses.append(screening.widened(estimates_of(search, params)[1]))

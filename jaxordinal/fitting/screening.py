@@ -26,7 +26,7 @@ from jaxordinal.sources.choice import kept_source_of
 
 _SMALLEST_SET = 128  # Columns. Larger sets have twice as many, and so on, because each size is compiled.
 _ROOM = 1.3  # Times the columns whose slopes are not 0.
-_MOST_GROWTH = 2.5
+_MOST_GROWTH = 2.2
 _MOST_SWAPS = 3  # Choices of a set without progress. From then on it only grows, so the search must end.
 _SLACK = 1e-9  # Of the strength, by which rounding may let a gradient exceed it.
 

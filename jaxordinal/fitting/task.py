@@ -105,7 +105,8 @@ class Task:
         if self.penalty.selects:
             model.check_selectable()
         large_matrices = (len(model.random) > 1 and not model.iterative) or model.size - model.band_size > _LARGE_MATRIX
-        with in_float64(), nullcontext() if large_matrices else serial_blas():
+        # The lasso makes many small factorisations, between which idle threads would spin.
+        with in_float64(), nullcontext() if large_matrices and not self.penalty.selects else serial_blas():
             yield
         gc.collect(0)  # JAX lets go of the NumPy arrays that it read only during a collection.
 

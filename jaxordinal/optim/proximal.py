@@ -26,9 +26,10 @@ from jaxordinal.optim.loops import Evaluate, Minimum, minimize
 from jaxordinal.optim.norms import Norms
 from jaxordinal.runtime.control import is_traced, namespace, repeat
 
-_GROWTH = 10.0  # Of the stiffness, each round. The spring towards the last round's point weakens as fast.
+_GROWTH = 10.0  # Of the stiffness, after an easy round. The spring towards the last round's point weakens as fast.
+_EASY_STEPS = 5  # A round that takes more has met many kinks, and a far stiffer one would meet far more.
 _STIFFEST_POWER = -0.33  # Of the precision: 1e5 times the typical curvature.
-_MOST_ROUNDS, _MOST_STEPS = 25, 200
+_MOST_ROUNDS, _MOST_STEPS = 200, 100
 _ROUNDINGS = 16
 
 
@@ -70,8 +71,8 @@ def _evaluated(evaluate: Evaluate, norms: Norms, cone: Any, params: Any, warm: _
     model = smooth._replace(information=firmed(smooth.information))
     typical = model.information.diagonal().mean()
 
-    def advance(carry: tuple[Any, Any, Any]) -> Any:
-        anchor, multipliers, growth = carry
+    def advance(carry: tuple[Any, Any, Any, Any]) -> Any:
+        anchor, multipliers, growth, rounds = carry
         stiffness, spring = typical * xp.minimum(growth, eps**_STIFFEST_POWER), typical / (_GROWTH * growth)
         smoothed = partial(_smoothed, model, params, norms, anchor, spring, multipliers, stiffness)
         end = minimize(smoothed, anchor, _MOST_STEPS, constrain=cone)
@@ -81,15 +82,16 @@ def _evaluated(evaluate: Evaluate, norms: Norms, cone: Any, params: Any, warm: _
         )
         # A step that is exact to its own square keeps Newton's pace, and surely descends.
         length = xp.minimum(abs(end.params - params).max(), 0.1)
-        found = (end.converged | (end.state.idle_steps > 1)) & (
-            miss <= 1e-3 * length**2 + _ROUNDINGS * eps * (1 + abs(params).max())
-        )
-        again = ~found & (growth < _GROWTH**_MOST_ROUNDS) & xp.isfinite(end.state.value)
-        return (end.params, following, _GROWTH * growth), (found, end.face), again
+        at_rest = end.converged | (end.state.idle_steps > 1)
+        found = at_rest & (miss <= 1e-3 * length**2 + _ROUNDINGS * eps * (1 + abs(params).max()))
+        factor = xp.where(at_rest, _GROWTH ** (_EASY_STEPS / xp.maximum(end.steps, _EASY_STEPS)), 0.5)
+        growth = xp.minimum(growth * factor, 1 / eps).astype(params.dtype)
+        again = ~found & (rounds < _MOST_ROUNDS) & xp.isfinite(end.state.value)
+        return (end.params, xp.where(at_rest, following, multipliers), growth, rounds + 1), (found, end.face), again
 
     with np.errstate(all="ignore"):
-        first = params, warm.multipliers, np.ones((), params.dtype)
-        (target, multipliers, _), (found, face) = repeat(advance, first, traced=traced)
+        first = params, warm.multipliers, np.ones((), params.dtype), np.int32(0)
+        (target, multipliers, *_), (found, face) = repeat(advance, first, traced=traced)
     gradient = xp.where(found, model.information.times(params - target), xp.nan)
     return Evaluation(value, gradient, model.information), _Warm(own, xp.where(found, multipliers, 0), face)
 

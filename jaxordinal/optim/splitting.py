@@ -63,6 +63,12 @@ class Splitting(NamedTuple):
     def stepped(self, now: Iterates, gradients: np.ndarray, multiples: np.ndarray) -> Iterates:
         return jax.device_get(_stepped(self, now, gradients, multiples))
 
+    def agreeing(self, params: np.ndarray, copies: np.ndarray) -> np.ndarray:
+        """One point, moved to agree with its copy, whose zeros are exact."""
+        norms, params, (count, start) = self.norms, params.copy(), self.norms.leading.shape
+        params[start : start + len(norms.units)] = copies[count:] / norms.units
+        return norms.projected(params, (copies == 0) & (norms.costs > 0))
+
     def misses(self, now: Iterates, gradients: np.ndarray) -> np.ndarray:
         """Of the conditions of optimality, in units of the parameters."""
         imbalance = gradients + self.norms.pulled_back(now.multipliers, gradients.shape[1])
