@@ -58,7 +58,8 @@ def load(path: str | os.PathLike[str], functions: Mapping[str, Any]) -> Record:
 def with_rows(record: Record, data: Any) -> Record:
     """The saved estimates, with all that a refit of the same rows knows."""
     changes = {"data": data, "quadrature": record.optimum.nodes}
-    if not record.robust:  # In version 1, fractional weights could have the model's errors by default.
+    # In version 1, fractional weights could have the model's errors by default.
+    if not record.robust and not record.schema.shrinkage.selects:
         changes["covariance"] = "model"
     again = refit(record, changes)
     saved, found = record.optimum, again.optimum
