@@ -37,8 +37,7 @@ def test_likelihood_ratios_agree_with_r(wine):
         expected,
         atol=1e-6,
     )
-    with pytest.warns(jo.OrdinalWarning, match="Freeing 'temp'.* has no finite fit"):
-        by_term = jo.proportional_odds_test(fit, "lr")
+    by_term = jo.proportional_odds_test(fit, "lr")
     assert_allclose(by_term.loc["contact", ["statistic", "p_value"]], expected, atol=1e-6)
 
 

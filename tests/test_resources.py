@@ -116,8 +116,8 @@ def test_ctrl_c_stops_every_thread_at_its_next_chunk(monkeypatch):
 def test_ctrl_c_stops_a_sweep_that_would_take_days():
     timer = threading.Timer(0.5, signal.pthread_kill, (threading.main_thread().ident, signal.SIGINT))
     timer.start()
-    with pytest.raises(KeyboardInterrupt):
-        jo.sweep([0.0, 1.0], np.ones((16, 2)), jo.Grid(*[np.arange(10)] * 16), progress=False)
+    with pytest.raises(KeyboardInterrupt):  # A function's sweep can skip no point.
+        jo.sweep(lambda point: point[:2], jo.Grid(*[np.arange(10)] * 16), progress=False)
 
 
 def test_compiled_programs_do_not_pile_up(monkeypatch):

@@ -39,7 +39,9 @@ def explain(failure: FitFailure, schema: Schema, tally: Tally) -> OrdinalError:
         has_firth &= not (schema.options.absorb or schema.blueprint.response.censoring or schema.options.cluster)
         has_firth &= not (schema.options.robust or schema.options.survey)
         remedy = (
-            "penalty=jo.Firth() gives a finite fit with its intervals" if has_firth else f"{_RIDGE} gives a finite fit"
+            f"penalty=jo.Firth() gives a finite fit with its intervals, or use {_RIDGE}"
+            if has_firth
+            else f"{_RIDGE} gives a finite fit"
         )
         remedy = (
             "The penalty would give a finite fit if they were not exempt" if schema.shrinkage.bounds_slopes else remedy

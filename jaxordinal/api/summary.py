@@ -138,11 +138,8 @@ def _overall_test(record: Record) -> str:
     slopes = schema.reported[len(schema.cutpoints) :]
     if not 0 < len(slopes) <= _MOST_TESTED or schema.penalised or np.isnan(optimum.model_covariance.root[slopes]).any():
         return ""
-    se, reference = optimum.covariance.errors()
-    if np.isnan((se + 0 * np.minimum(reference.df, 1))[slopes]).any():
-        return ""
     try:
-        test = wald_test(optimum, Hypothesis(1.0 * (slopes[:, None] == np.arange(len(schema.flat_names)))))
+        test = wald_test(optimum, Hypothesis(1.0 * (slopes[:, None] == np.arange(len(schema.flat_names)))), quiet=True)
     except DataError:
         return ""
     p_value = "p < 0.0001" if test.p_value < 1e-4 else f"p = {test.p_value:.4f}"

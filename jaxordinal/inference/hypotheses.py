@@ -45,13 +45,16 @@ def _tested(optimum: Optimum, hypothesis: Hypothesis) -> tuple[Optimum, np.ndarr
     return optimum, rows, target
 
 
-def wald_test(optimum: Optimum, hypothesis: Hypothesis) -> wald.Test:
+def wald_test(optimum: Optimum, hypothesis: Hypothesis, *, quiet: bool = False) -> wald.Test:
+    """Unless it is `quiet`, it warns of a result that is NaN."""
     optimum, rows, target = _tested(optimum, hypothesis)
     used = np.flatnonzero(rows.any(0))
     covariance = rows[:, used] @ optimum.covariance.between(used) @ rows[:, used].T
     estimate = rows @ optimum.parameters.flat() - target
     wald.check_enough_clusters(len(rows), optimum.covariance.freedom)
-    return wald.joint_test(estimate, covariance, optimum.covariance.freedom, optimum.covariance.loadings(rows))
+    return wald.joint_test(
+        estimate, covariance, optimum.covariance.freedom, optimum.covariance.loadings(rows), quiet=quiet
+    )
 
 
 def ratio_reference(optimum: Optimum, hypothesis: Hypothesis) -> Reference:

@@ -49,7 +49,9 @@ def independent_rows(covariance: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     return (vectors[:, kept] / np.sqrt(values[kept])).T * scales
 
 
-def joint_test(estimate: np.ndarray, covariance: np.ndarray, freedom: Freedom, loadings: np.ndarray) -> Test:
+def joint_test(
+    estimate: np.ndarray, covariance: np.ndarray, freedom: Freedom, loadings: np.ndarray, *, quiet: bool = False
+) -> Test:
     """For estimates that are uncorrelated and of variance 1 under the model."""
     if not (count := len(estimate)):
         return NOTHING_TO_TEST
@@ -57,7 +59,8 @@ def joint_test(estimate: np.ndarray, covariance: np.ndarray, freedom: Freedom, l
     parts = np.square(estimate @ vectors) / np.maximum(values, _SINGULAR)
     reference = freedom.joint(vectors.T @ loadings, parts)
     if np.isnan(reference.df) or np.isnan(covariance).any():
-        warn("A test is NaN, because too few clusters or groups bear on its slopes to show how much those vary.")
+        if not quiet:
+            warn("A test is NaN, because too few clusters or groups bear on its slopes to show how much those vary.")
         return Test(np.nan, count, np.nan)
     if not values[0] > _SINGULAR * max(values[-1], 1):
         raise DataError(
