@@ -78,7 +78,8 @@ def _column_list(names: Any) -> tuple[str, ...]:
 def _term_list(option: str, terms: Any) -> Any:
     """None names no term. A mapping names those that it marks as True, or for `nonparallel`, with scores."""
     if isinstance(terms, Mapping):
-        marks = {term: np.asarray(mark, object).tolist() for term, mark in terms.items()}
+        marks = {term: mark.tolist() if hasattr(mark, "tolist") else mark for term, mark in terms.items()}
+        marks = {term: list(mark) if isinstance(mark, tuple | range) else mark for term, mark in marks.items()}
         marks = {term: mark for term, mark in marks.items() if mark is not False}
         if all(mark is True for mark in marks.values()):
             return list(marks)

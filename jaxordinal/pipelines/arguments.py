@@ -24,7 +24,9 @@ _START_VARIANCE = 0.25
 def picked_columns(option: str, given: Any, n_columns: int) -> tuple[int, ...]:
     """From indices, a mask, a truth value, or the keys of a mapping that it does not mark as False."""
     chosen = np.asarray(
-        [at for at, mark in given.items() if mark is not False] if isinstance(given, Mapping) else given
+        [at for at, mark in given.items() if mark is not False and mark is not np.False_]
+        if isinstance(given, Mapping)
+        else given
     )
     try:
         return tuple(np.unique(np.arange(n_columns)[chosen]).tolist()) if chosen.size else ()
@@ -35,7 +37,7 @@ def picked_columns(option: str, given: Any, n_columns: int) -> tuple[int, ...]:
 def trends_in(nonparallel: Any, varying: tuple[int, ...], n_columns: int) -> dict[int, Any]:
     """Any scores, by their column's position among the cutpoint-specific ones."""
     marks = nonparallel.items() if isinstance(nonparallel, Mapping) else ()
-    return {varying.index(at % n_columns): mark for at, mark in marks if not isinstance(mark, bool)}
+    return {varying.index(at % n_columns): mark for at, mark in marks if not isinstance(mark, bool | np.bool_)}
 
 
 def checked_shrinkage(penalty: Any, widths: Sequence[int], order: Sequence[int], errors: str | None) -> Shrinkage:
