@@ -259,3 +259,8 @@ def test_big_endian_and_128_bit_columns():
         fit = jo.fit(data=table, **model)
         assert_same_fit(fit, jo.fit(data=data, **model))
         assert_allclose(fit.predict(table), fit.predict(data))
+
+
+def test_a_long_plain_sum_is_parsed_as_any_other():
+    data = pd.DataFrame(np.random.default_rng(0).normal(size=(400, 120))).add_prefix("v ").assign(y=np.arange(400) % 3)
+    assert_same_fit(jo.fit("y ~ `v 7` + .", data), jo.fit("y ~ `v 7` + . + 1", data))

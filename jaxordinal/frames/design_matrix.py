@@ -79,7 +79,8 @@ def encode(
     terms = plan.terms
     location, location_columns = Encoding.learn(with_intercept(terms.fixed), values, n_rows, environment)
     spread, spread_columns = Encoding.learn(with_intercept(terms.scale), values, n_rows, environment)
-    shared = [term for term in terms.fixed if term not in set(terms.varying)]
+    varying = set(terms.varying)
+    shared = [term for term in terms.fixed if term not in varying]
     blueprint = Blueprint(
         response=response,
         variables=variables,

@@ -175,8 +175,9 @@ def terms_among(fixed: Sequence[Term], option: str, names: str | Sequence[str]) 
     """The terms of the formula that an option names."""
     chosen = named_terms(option, names)
     _check_other_removals([names])
+    known = set(fixed)
     for term in chosen:
-        if term not in fixed:
+        if term not in known:
             hint = suggestion(term, map(str, fixed)) or f" Its terms are {listing(map(str, fixed), 12) or 'none'}."
             raise DataError(f"{option} names {str(term)!r}, which is not a term of the formula.{hint}")
     return chosen

@@ -1,6 +1,7 @@
 """Text to tokens and terms. Nothing here runs any of a formula's code."""
 
 import ast
+import re
 from collections.abc import Iterable
 from functools import lru_cache
 from typing import Literal, NamedTuple
@@ -24,6 +25,8 @@ _ROLES: dict[str, Role] = {
 }
 # To place an intercept of its own, formulaic would run code on the left of a ~ while it parses.
 _PARSER = DefaultFormulaParser(include_intercept=False)
+_MANY_TOKENS = 200
+_PLAIN_SUM = re.compile(r"1(\+(n|\(n(\+n)*\)))*")  # Of names, each written as n.
 
 
 class FormulaSyntaxError(Exception):
@@ -56,6 +59,13 @@ def read_tokens(text: str) -> tuple[Token, ...]:
 
 def read_terms(text: str) -> tuple[Term, ...]:
     """The terms of a right-hand side, which has an intercept only if it says so."""
+    tokens = read_tokens(text)
+    if len(tokens) > _MANY_TOKENS and _PLAIN_SUM.fullmatch(
+        "".join("n" if t.role == "name" else t.text for t in tokens)
+    ):
+        # formulaic copies all the terms at each +, which for 10,000 columns would take minutes.
+        names = dict.fromkeys(token.text for token in tokens if token.role == "name")
+        return (*read_terms("1"), *(Term([Factor(name, eval_method="lookup")]) for name in names))
     try:
         terms = tuple(Formula(text, _parser=_PARSER))
         for factor in factors_of(terms):
