@@ -48,6 +48,7 @@ class PathSolver:
         self._search: Search | None = None
         self._splitting: Splitting | None = None
         self._guesses: list[Parameters] = []  # For the next multiples.
+        self._latest: list[tuple[float, Parameters]] = []  # The last two multiples, with their fits.
         self._entering = np.zeros(len(self._screening.kept))  # As in `Screening`, at the last point.
         null, least_lasso = self._null()
         self._first, self._least_lasso = _point(null), least_lasso
@@ -69,6 +70,7 @@ class PathSolver:
                 found, constrained = [_point(selection)], bool(selection.minimum.active)
                 self._search, self._guesses = None, []
             yield from found
+            self._latest = [*self._latest, *zip(left, (point.parameters for point in found), strict=False)][-2:]
             last, left = found[-1], left[len(found) :]
 
     def _null(self) -> tuple[Selection, float]:
@@ -122,15 +124,15 @@ class PathSolver:
         search, norms = self._search, self._search.norms
         if norms is None or search.model.size > _LARGEST_SPLIT:
             return []
-        guesses = self._guesses + [(self._guesses or [last])[-1]] * (_BLOCK - len(self._guesses))
-        starts = np.array([search.model.pack(search.scaling.to_internal(screening.narrowed(one))) for one in guesses])
+        padded = np.pad(multiples, (0, _BLOCK - len(multiples)), "edge")
+        starts = self._starts(search, last, padded)
         objective = replace(search.objective, penalty=None)
         if self._splitting is None:
             hessian = np.asarray(objective(starts[len(multiples) // 2])[0].information.matrix())
             if not np.isfinite(hessian).all():
                 return []
             self._splitting = Splitting.of(norms, hessian)
-        splitting, padded = self._splitting, np.pad(multiples, (0, _BLOCK - len(multiples)), "edge")
+        splitting = self._splitting
         ends, losses, misses, steps = _descended(splitting, objective, starts, padded)
         if steps >= _SLOW_STEPS:
             self._splitting = None
@@ -144,6 +146,20 @@ class PathSolver:
             if len(found) == at and misses[at] <= _TOLERANCE:
                 found.append(Point(self._guesses[-1], -float(losses[at])))
         return found
+
+    def _starts(self, search: Search, last: Parameters, multiples: np.ndarray) -> np.ndarray:
+        """The guesses, and beyond them the line through the last two points, as a path is nearly straight."""
+
+        def internal(parameters: Parameters) -> np.ndarray:
+            return search.model.pack(search.scaling.to_internal(self._screening.narrowed(parameters)))
+
+        known = [*self._latest, *zip(multiples, self._guesses, strict=False)][-2:]
+        starts = np.tile(internal(known[-1][1] if known else last), (len(multiples), 1))
+        if len(known) == 2 and known[0][0] > known[1][0]:
+            (earlier, before), (later, _) = known
+            starts += np.outer((later - multiples) / (earlier - later), starts[0] - internal(before))
+        starts[: len(self._guesses)] = np.reshape([*map(internal, self._guesses)], (-1, starts.shape[1]))
+        return starts
 
 
 def _descended(
