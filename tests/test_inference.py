@@ -350,3 +350,16 @@ def test_bootstrap_of_many_columns_does_not_hang():
     rng = np.random.default_rng(0)
     frame = pd.DataFrame(rng.normal(size=(5000, 48))).add_prefix("x").assign(y=rng.integers(4, size=5000))
     assert jo.bootstrap(jo.fit("y ~ .", frame), 12, seed=0).n_failed == 0
+
+
+def test_refits_of_a_large_mixed_model_by_gradients_are_those_from_scratch():
+    data = simulated(2, n=5000, groups=400, deviation=0.8)
+    fit = jo.fit("y ~ x + z + (1 | g)", data, quadrature=7)
+    assert_allclose(
+        jo.term_tests(fit, "lr").statistic["z"], 2 * (fit.loglik - fit.update(formula="y ~ x + (1 | g)").loglik)
+    )
+    for end in fit.confint(method="profile", names="z").iloc[0]:
+        held = fit.update(formula="y ~ x + (1 | g)", offset="known", data=data.assign(known=end * data.z))
+        assert 2 * (fit.loglik - held.loglik) == pytest.approx(stats.chi2.ppf(0.95, 1), abs=0.02)
+    draws = jo.bootstrap(fit, 30, progress=False)
+    assert (draws.n_failed, draws.se["z"]) == (0, pytest.approx(fit.se["z"], rel=0.4))

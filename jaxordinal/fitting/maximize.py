@@ -12,7 +12,7 @@ from jaxordinal.fitting.remote import Fences
 from jaxordinal.fitting.search import Search
 from jaxordinal.fitting.solve import DOUBTFUL_CONDITION, Solution, solve
 from jaxordinal.fitting.standardizing import choose_scaling
-from jaxordinal.fitting.starts import users_start
+from jaxordinal.fitting.starts import closer_by_gradients, has_costly_hessian, users_start
 from jaxordinal.fitting.status import FitFailure, Status, first_failure
 from jaxordinal.fitting.structure import imitates_noise, is_degenerate
 from jaxordinal.fitting.task import Task
@@ -154,9 +154,12 @@ def _solved(task: Task, counts: Any, start: Any, *, scaled_by: Rows, stretch: An
     if refusal := _refusal(faults, scaling):
         return refusal, None
 
+    modes = None
     if task.start is not None:
         start = xp.where(xp.isnan(start[0]), users_start(search), start)
-    solution, search = with_enough_probes(search, solve(search, start))
+        if has_costly_hessian(search) and not np.isnan(start[0]):
+            start, modes = closer_by_gradients(search, start)
+    solution, search = with_enough_probes(search, solve(search, start, modes))
     if task.refines and model.random:
         solution, search = refine(search, solution)
     if model.jeffreys:  # Its errors are those of the expected information, and not of Newton's stand-in.

@@ -28,7 +28,7 @@ from jaxordinal.runtime.compilation import compiled
 from jaxordinal.runtime.threads import across_cores
 from jaxordinal.sources.problem import Problem
 from jaxordinal.sources.sampling import Strata
-from jaxordinal.sources.sizes import bytes_in_row
+from jaxordinal.sources.sizes import SMALL_DATA, bytes_in_row
 from jaxordinal.sources.stacked import Stacked
 
 type Outcome = np.ndarray | str  # `Parameters.flat()`, or why there is none.
@@ -92,6 +92,8 @@ def refit_all(
     """Without random effects the replicates share `task`'s design, and differ in responses and weights."""
     model, outcomes = task.model, list[Outcome]()
     special = model.random or model.absorbed or model.sparse_cuts or model.jeffreys or task.penalty.selects
+    if model.random and not model.scale and task.rows.n_rows > SMALL_DATA:  # A replicate's one maximum is then near.
+        task = replace(task, start=optimum.parameters)
     if special or task.problem.top is not None or not model.link.log_concave:
         for replicate in replicates:
             outcomes.append(_refit_one(task, replicate))
@@ -145,7 +147,8 @@ def _refit_one(task: Task, replicate: Problem) -> Outcome:
 def _with_levels(task: Task, kept: np.ndarray) -> Task:
     if kept.all():
         return task
-    return replace(task, model=replace(task.model, cutpoints=int(kept.sum()) - 1), rows=task.problem.with_levels(kept))
+    model = replace(task.model, cutpoints=int(kept.sum()) - 1)
+    return replace(task, model=model, rows=task.problem.with_levels(kept), start=None)
 
 
 def _refit_mapped(

@@ -6,7 +6,7 @@ are at their best, so the point lies exactly on the profile.
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -15,9 +15,12 @@ import numpy as np
 from jaxordinal.errors import ConvergenceError, DataError
 from jaxordinal.fitting.by_gradients import Carried
 from jaxordinal.fitting.search import Search
+from jaxordinal.fitting.starts import has_costly_hessian
 from jaxordinal.inference.optimum import Optimum
 from jaxordinal.model.scaling import directional_derivatives
 from jaxordinal.optim.information import Evaluation
+from jaxordinal.optim.loops import Evaluate, Minimum
+from jaxordinal.optim.secant import Secant, with_secant_updates
 
 Measure = Callable[[np.ndarray], np.ndarray]
 """An analytic function from internal parameters (..., size) to quantities (..., m) whose errors are about 1."""
@@ -25,6 +28,7 @@ Measure = Callable[[np.ndarray], np.ndarray]
 _STIFFNESS = 1e3  # In units of the estimates' own information.
 _WIDENINGS = 14  # Each by 1.6, which reaches 450 times as far as Wald's interval.
 _MOST_PULLS = 40
+_SECANT_STEPS = 40
 _NEAR = 1e-5  # In standard errors, and as a share of a deviance.
 
 
@@ -43,6 +47,9 @@ class Restricted:
         if model.differenced:  # The fit's own log-likelihood may have had more probes.
             evaluation, self._modes = search.objective.by_differences(optimum.internal, None, None)
             self._least, self._guide = float(evaluation.value), evaluation.information
+        elif has_costly_hessian(search):
+            evaluation, self._modes = search.objective(optimum.internal)
+            self._guide = jax.device_get(evaluation.information)
 
     def likelihood_ratio(self, rows: np.ndarray, target: np.ndarray, *, at_mean_scale: bool) -> float:
         """Twice the log-likelihood lost under rows @ parameters = target, whose estimates have variance 1.
@@ -143,6 +150,26 @@ class Restricted:
             inner = outer
         return side * np.inf, start
 
+    def _descended(self, pulled: Callable[[Any], Evaluate], start: np.ndarray) -> Minimum:
+        """`pulled` adds the restriction to any form of the objective."""
+        search = self._search
+        if search.model.differenced:
+            minimum = search.descend(
+                start, Carried.first(self._modes, self._guide, start), evaluate=pulled(search.carrying())
+            )
+            self._modes = minimum.warm.secant.warm
+            return minimum
+        if self._guide is not None:
+            by_secants = pulled(with_secant_updates(search.objective.value_and_gradient))
+            warm = Secant.first(self._modes, self._guide, start)
+            minimum = search.descend(start, warm, evaluate=by_secants, max_steps=_SECANT_STEPS)
+            if minimum.converged:
+                self._modes = minimum.warm.warm
+                return minimum
+        minimum = search.descend(start, self._modes, evaluate=pulled(search.objective))
+        self._modes = minimum.warm
+        return minimum
+
     def _deviance_at(self, measure: Measure, target: np.ndarray, params: np.ndarray) -> float:
         """At the point next to `params` where the measure is on its target. It bounds the profile from above."""
         slope = directional_derivatives(measure, params, self._directions)
@@ -159,14 +186,12 @@ class Restricted:
         self, measure: Measure, aim: np.ndarray, start: np.ndarray, stiffness: float = _STIFFNESS
     ) -> tuple[np.ndarray, float]:
         """The parameters, and the deviance."""
-        search, model = self._search, self._search.model
-
-        objective: Any = search.carrying() if model.differenced else search.objective
+        model = self._search.model
 
         def jacobian(params: np.ndarray) -> np.ndarray:
             return directional_derivatives(measure, params, self._directions)
 
-        def evaluate(params: np.ndarray, modes: Any) -> tuple[Evaluation, Any]:
+        def pulled(objective: Any, params: np.ndarray, modes: Any) -> tuple[Evaluation, Any]:
             params = np.asarray(params)
             evaluation, modes = objective(params, modes)
             value, gradient, information = jax.tree.map(np.asarray, evaluation)
@@ -178,9 +203,7 @@ class Restricted:
             gradient = gradient + stiffness * self._directions @ (miss @ slope)
             return Evaluation(value + stiffness * miss @ miss / 2, gradient, information._replace(dense=dense)), modes
 
-        warm = Carried.first(self._modes, self._guide, start) if model.differenced else self._modes
-        minimum = search.descend(start, warm, evaluate=evaluate)
-        self._modes = minimum.warm.secant.warm if model.differenced else minimum.warm
+        minimum = self._descended(lambda objective: partial(pulled, objective), start)
         if not (minimum.converged or minimum.state.idle_steps > 1):
             raise ConvergenceError("A restricted fit did not converge, so the profile is unknown. Use method='wald'.")
         least = float(minimum.state.value - minimum.converged * minimum.state.decrement / 2)  # After the last step.
