@@ -66,7 +66,8 @@ def matmul(a: Any, b: Any) -> Any:
     """a @ b at full precision, which a GPU does not give float32 by default. NumPy arrays stay with NumPy."""
     if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
         return a @ b
-    return jnp.matmul(a, b, precision=jax.lax.Precision.HIGHEST)
+    # float64 has it everywhere, and asking for it makes a CPU's product with a vector up to seven times as slow.
+    return jnp.matmul(a, b, precision=None if jnp.result_type(a, b) == np.float64 else jax.lax.Precision.HIGHEST)
 
 
 def check_shape(array: Array, shape: tuple[Any, ...], rule: str) -> None:
