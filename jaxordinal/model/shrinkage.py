@@ -1,18 +1,20 @@
 """A ridge or an elastic net on a model's columns, and its two parts on the internal parameters."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 
 from jaxordinal.kernels.arrays import matmul
 from jaxordinal.model.model import Coefficients, Model
-from jaxordinal.model.moments import Moments
 from jaxordinal.model.penalty import Quadratic
 from jaxordinal.model.scaling import Basis
 from jaxordinal.optim.norms import Norms, group_sums
 from jaxordinal.runtime.control import namespace, surely
+
+if TYPE_CHECKING:  # It would load SciPy with the package.
+    from jaxordinal.model.moments import Moments
 
 EXEMPT = -1
 _STATIC = {"static": True}
@@ -78,7 +80,7 @@ class Shrinkage:
             location = location._replace(spread=xp.hypot(location.spread, xp.where(self.exempt, 0, least)))
         return location
 
-    def squares(self, location: Basis, moments: Moments | None) -> Any:
+    def squares(self, location: Basis, moments: "Moments | None") -> Any:
         """The squared b of a unit slope of each scaled column. A constant column's is 1, which holds its slope at 0."""
         xp, squares = namespace(location.spread), 1 / location.spread**2
         return squares if moments is None else xp.where(moments.constant, 1, moments.variance * squares)
