@@ -103,7 +103,7 @@ class PathSolver:
             if screening.exceeds(self._entering, penalties[-1]):
                 screening.choose(last, self._entering, penalties[-1], attempts)
                 self._search = None
-            found = self._of_working_set(last, multiples)
+            found = self._of_working_set(multiples)
             if screening.kept.all() or not found:
                 self._guesses = self._guesses[len(found) :]
                 return found
@@ -115,7 +115,7 @@ class PathSolver:
                 return found[:count]
             last, attempts = points[0], attempts + 1
 
-    def _of_working_set(self, last: Parameters, multiples: np.ndarray) -> list[Point]:
+    def _of_working_set(self, multiples: np.ndarray) -> list[Point]:
         """As `_block`, for the columns that are kept. It leaves a guess for each multiple that came near."""
         screening = self._screening
         if self._search is None:
@@ -125,7 +125,7 @@ class PathSolver:
         if norms is None or search.model.size > _LARGEST_SPLIT:
             return []
         padded = np.pad(multiples, (0, _BLOCK - len(multiples)), "edge")
-        starts = self._starts(search, last, padded)
+        starts = self._starts(search, padded)
         objective = replace(search.objective, penalty=None)
         if self._splitting is None:
             hessian = np.asarray(objective(starts[len(multiples) // 2])[0].information.matrix())
@@ -147,14 +147,14 @@ class PathSolver:
                 found.append(Point(self._guesses[-1], -float(losses[at])))
         return found
 
-    def _starts(self, search: Search, last: Parameters, multiples: np.ndarray) -> np.ndarray:
+    def _starts(self, search: Search, multiples: np.ndarray) -> np.ndarray:
         """The guesses, and beyond them the line through the last two points, as a path is nearly straight."""
 
         def internal(parameters: Parameters) -> np.ndarray:
             return search.model.pack(search.scaling.to_internal(self._screening.narrowed(parameters)))
 
         known = [*self._latest, *zip(multiples, self._guesses, strict=False)][-2:]
-        starts = np.tile(internal(known[-1][1] if known else last), (len(multiples), 1))
+        starts = np.tile(internal(known[-1][1] if known else self._first.parameters), (len(multiples), 1))
         if len(known) == 2 and known[0][0] > known[1][0]:
             (earlier, before), (later, _) = known
             starts += np.outer((later - multiples) / (earlier - later), starts[0] - internal(before))

@@ -19,7 +19,7 @@ from jaxordinal.fitting.starts import has_costly_hessian
 from jaxordinal.inference.optimum import Optimum
 from jaxordinal.model.scaling import directional_derivatives
 from jaxordinal.optim.information import Evaluation
-from jaxordinal.optim.loops import Evaluate, Minimum
+from jaxordinal.optim.loops import Minimum
 from jaxordinal.optim.secant import Secant, with_secant_updates
 
 Measure = Callable[[np.ndarray], np.ndarray]
@@ -150,23 +150,23 @@ class Restricted:
             inner = outer
         return side * np.inf, start
 
-    def _descended(self, pulled: Callable[[Any], Evaluate], start: np.ndarray) -> Minimum:
-        """`pulled` adds the restriction to any form of the objective."""
+    def _descended(self, pulled: Callable[..., tuple[Evaluation, Any]], start: np.ndarray) -> Minimum:
+        """`pulled(objective, params, warm)` adds the restriction to any form of the objective."""
         search = self._search
         if search.model.differenced:
             minimum = search.descend(
-                start, Carried.first(self._modes, self._guide, start), evaluate=pulled(search.carrying())
+                start, Carried.first(self._modes, self._guide, start), evaluate=partial(pulled, search.carrying())
             )
             self._modes = minimum.warm.secant.warm
             return minimum
         if self._guide is not None:
-            by_secants = pulled(with_secant_updates(search.objective.value_and_gradient))
+            by_secants = partial(pulled, with_secant_updates(search.objective.value_and_gradient))
             warm = Secant.first(self._modes, self._guide, start)
             minimum = search.descend(start, warm, evaluate=by_secants, max_steps=_SECANT_STEPS)
             if minimum.converged:
                 self._modes = minimum.warm.warm
                 return minimum
-        minimum = search.descend(start, self._modes, evaluate=pulled(search.objective))
+        minimum = search.descend(start, self._modes, evaluate=partial(pulled, search.objective))
         self._modes = minimum.warm
         return minimum
 
@@ -203,7 +203,7 @@ class Restricted:
             gradient = gradient + stiffness * self._directions @ (miss @ slope)
             return Evaluation(value + stiffness * miss @ miss / 2, gradient, information._replace(dense=dense)), modes
 
-        minimum = self._descended(lambda objective: partial(pulled, objective), start)
+        minimum = self._descended(pulled, start)
         if not (minimum.converged or minimum.state.idle_steps > 1):
             raise ConvergenceError("A restricted fit did not converge, so the profile is unknown. Use method='wald'.")
         least = float(minimum.state.value - minimum.converged * minimum.state.decrement / 2)  # After the last step.

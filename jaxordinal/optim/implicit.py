@@ -11,6 +11,8 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero
 from jax.flatten_util import ravel_pytree
 
+from jaxordinal.optim.information import product
+
 Unknowns = tuple[Array, ...]
 
 
@@ -70,7 +72,7 @@ def known_inverse(matrix: Array, inverse: Array) -> Array:
 
 @known_inverse.defjvp
 def _known_inverse_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    inverse, product = known_inverse(*primals), partial(jnp.matmul, precision="highest")
+    inverse = known_inverse(*primals)
     return inverse, -product(product(inverse, tangents[0]), inverse)
 
 
@@ -115,18 +117,18 @@ class AlongSolution:
             return direct, ravel_pytree(indirect)[0], ravel_pytree(drift)[0]
 
         direct, indirect, drift = jax.lax.map(column, jnp.eye(len(params), dtype=params.dtype))
-        hessian = direct + jnp.matmul(indirect, drift.T, precision="highest")
+        hessian = direct + product(indirect, drift.T)
         return (hessian + hessian.T) / 2
 
     def hessian_times(self, directions: Array) -> Array:
         """The Hessian times each row of `directions`. With only some of D's columns at hand, D' costs a solve."""
         along = self._second_derivatives()
 
-        def product(direction: Array) -> Array:
+        def times(direction: Array) -> Array:
             direct, indirect, _ = along(direction)
             return direct + self._pull_back(self._against(indirect))[0]
 
-        return jax.lax.map(product, directions)
+        return jax.lax.map(times, directions)
 
     def _second_derivatives(self) -> Callable[[Array], tuple[Array, Unknowns, Unknowns]]:
         """From a direction d to (L_pp + L_pu D) d, (L_up + L_uu D) d and D d."""
