@@ -116,6 +116,7 @@ WORKLOADS = {
     "box_bound": Workload(20_000, 50, options=_BOX, baseline="box_free"),
     "intercept": _INTERCEPT,
     "intercept_auto": replace(_INTERCEPT, options={}),
+    "mixed_small": replace(_INTERCEPT, rows=3000, columns=3, groups=(150,), options={}, peers=("clmm",)),
     "intercept_levels": replace(_INTERCEPT, levels=5000, peers=(), baseline="intercept"),
     "intercept_million": replace(_INTERCEPT, rows=1_000_000, groups=(50_000,), peers=(), baseline="intercept"),
     "uneven": replace(_INTERCEPT, rows=150_000, columns=3, groups=(20_000,), skew=30, peers=("glmmTMB",)),

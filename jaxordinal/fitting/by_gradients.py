@@ -5,19 +5,24 @@ so that the verdict and the errors rest on the true one.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxordinal.likelihood.objective import Objective
-from jaxordinal.model.model import Model
+from jaxordinal.model.model import MOST_HERMITE_NODES, Model
 from jaxordinal.optim.information import Evaluation, Information
 from jaxordinal.optim.loops import Evaluate, Minimum
 from jaxordinal.optim.newton import NO_SLACK, NewtonStatus, Slack
 from jaxordinal.optim.secant import Secant, with_secant_updates
+from jaxordinal.sources.choice import Rows
+from jaxordinal.sources.problem import Problem
+from jaxordinal.sources.sizes import SMALL_DATA
 
 _OLDEST = 12  # Steps.
 _MOST_ROUNDS = 8
+_FEW_PARAMETERS = 64
 # The last step is below 0.003 standard errors, or 0.0001 with the exact solver, and it is still taken. The
 # probes' gradient may miss that of their value by half a standard error before a step is refused for it.
 _ITERATIVE, _EXACT = Slack(rise=0.125, decrement=1e-5, length=1e-3), Slack(decrement=1e-8, length=1e-4)
@@ -34,10 +39,25 @@ class Carried(NamedTuple):
         return cls(Secant.first(modes, guide, start), _OLDEST if guide is None else 0)
 
 
+def quickest(model: Model, rows: Rows) -> Model:
+    """The model, `by_gradients` if that ends sooner.
+
+    A mixed model's Hessian takes seconds to compile, and again for each rule. Under quadrature it costs about a
+    gradient for each parameter anyway, and on a small table those take milliseconds.
+    """
+    model = replace(model, by_gradients=False)
+    if not (model.random and isinstance(rows, Problem)) or model.differenced or model.banded:
+        return model
+    is_small = rows.n_rows <= SMALL_DATA and model.size <= _FEW_PARAMETERS
+    return replace(model, by_gradients=model.nodes <= MOST_HERMITE_NODES and (model.nodes > 1 or is_small))
+
+
 def slack_of(model: Model) -> Slack:
     if model.jeffreys:  # A log-determinant loses digits with the condition of its matrix.
         return Slack(rise=1e-9)
-    return _ITERATIVE if model.iterative else _EXACT if model.differenced else NO_SLACK
+    if model.by_gradients or not model.differenced:
+        return NO_SLACK
+    return _ITERATIVE if model.iterative else _EXACT
 
 
 def carrying_hessian(objective: Objective, on_passes: Callable[[int], object]) -> Evaluate:

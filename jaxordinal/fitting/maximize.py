@@ -5,14 +5,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxordinal.fitting.by_gradients import quickest
 from jaxordinal.fitting.curvature import Curvature
-from jaxordinal.fitting.probes import with_enough_probes
 from jaxordinal.fitting.quadrature import refine
+from jaxordinal.fitting.reliable import solve_reliably
 from jaxordinal.fitting.remote import Fences
 from jaxordinal.fitting.search import Search
-from jaxordinal.fitting.solve import DOUBTFUL_CONDITION, Solution, solve
+from jaxordinal.fitting.solve import DOUBTFUL_CONDITION, Solution
 from jaxordinal.fitting.standardizing import choose_scaling
-from jaxordinal.fitting.starts import closer_by_gradients, has_costly_hessian, users_start
+from jaxordinal.fitting.starts import guided_by_laplace, users_start
 from jaxordinal.fitting.status import FitFailure, Status, first_failure
 from jaxordinal.fitting.structure import imitates_noise, is_degenerate
 from jaxordinal.fitting.task import Task
@@ -60,6 +61,7 @@ def find_maximum(task: Task) -> Outcome:
 
     Any other outcome is the result.
     """
+    task = replace(task, model=quickest(task.model, task.rows))
     model, counts = task.model, task.rows.counts()
     width, unplanned = model.varying + model.shared, np.full(model.size, np.nan, counts.dtype)
 
@@ -154,12 +156,11 @@ def _solved(task: Task, counts: Any, start: Any, *, scaled_by: Rows, stretch: An
     if refusal := _refusal(faults, scaling):
         return refusal, None
 
-    modes = None
     if task.start is not None:
         start = xp.where(xp.isnan(start[0]), users_start(search), start)
-        if has_costly_hessian(search) and not np.isnan(start[0]):
-            start, modes = closer_by_gradients(search, start)
-    solution, search = with_enough_probes(search, solve(search, start, modes))
+        if task.model.by_gradients and not np.isnan(start[0]):
+            search = guided_by_laplace(search, start)
+    solution, search = solve_reliably(search, start)
     if task.refines and model.random:
         solution, search = refine(search, solution)
     if model.jeffreys:  # Its errors are those of the expected information, and not of Newton's stand-in.

@@ -14,9 +14,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxordinal.fitting.probes import with_enough_probes
+from jaxordinal.fitting.by_gradients import quickest
+from jaxordinal.fitting.reliable import solve_reliably
 from jaxordinal.fitting.search import Search
-from jaxordinal.fitting.solve import Solution, solve
+from jaxordinal.fitting.solve import Solution
 from jaxordinal.fitting.starts import by_reused_hessian
 from jaxordinal.fitting.status import FitFailure, Status
 from jaxordinal.fitting.structure import uniform_groups
@@ -83,13 +84,13 @@ def _climbed(
         search, modes = _with_nodes(search, solution, finer[0], keep=True)
         search, start, modes = _start(search, solution, sharpness, modes)
         search = replace(search, give_up=partial(_has_outgrown, search.model, factors))
-        solution, search = with_enough_probes(search, solve(search, start, modes))
+        solution, search = solve_reliably(search, start, modes)
         search = replace(search, give_up=None)
 
 
 def _with_nodes(search: Search, solution: Solution, nodes: int, *, keep: bool) -> tuple[Search, Any]:
     """The search under another rule, and the solution's modes if they still fit its batches."""
-    finer = search.with_model(replace(search.model, nodes=nodes), keep=keep)
+    finer = search.with_model(quickest(replace(search.model, nodes=nodes), search.task.rows), keep=keep)
     return finer, solution.minimum.warm if finer.objective.source is search.objective.source else None
 
 

@@ -136,12 +136,15 @@ class Search:
             source = (kept_source_of if keep else source_of)(model, task.rows, self.scaling, task.devices)
         return replace(self, task=task, objective=_objective(task, source, self.objective.penalty))
 
+    def with_exact_hessian(self) -> "Search":
+        return self.with_model(replace(self.model, by_gradients=False))
+
     def with_probes(self, probes: int) -> "Search":
         return replace(self, task=replace(self.task, probes=probes)).with_model(self.model)
 
     def over(self, rows: Rows) -> "Search":
         """Other rows or weights under the same penalty and constraints, with no random effects."""
-        model = replace(self.model, random=(), nodes=1, iterative=False)
+        model = replace(self.model, random=(), nodes=1, iterative=False, by_gradients=False)
         task = replace(self.task, model=model, rows=rows, on_passes=lambda count: None)
         source = source_of(model, rows, self.scaling, task.devices, self.task.rows.n_rows)
         penalty = self.objective.penalty

@@ -6,6 +6,7 @@ from functools import partial
 from itertools import product
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxordinal.fitting.search import Search
@@ -95,17 +96,12 @@ def by_reused_hessian(search: Search, start: Any, information: Information, mode
     return minimum.params, minimum.warm.warm
 
 
-def has_costly_hessian(search: Search) -> bool:
-    """Whether it is that of a large model under quadrature, which costs about eight gradients."""
-    model, task = search.model, search.task
-    is_plain = not (task.traced or model.differenced or model.banded)
-    return is_plain and model.nodes > 1 and task.rows.n_rows > SMALL_DATA
-
-
-def closer_by_gradients(search: Search, start: Any) -> tuple[Any, Any]:
-    """From a start near the optimum, with the Hessian of Laplace's approximation. Also the modes."""
-    evaluation = search.with_model(replace(search.model, nodes=1), keep=False).objective(start)[0]
-    return by_reused_hessian(search, start, evaluation.information)
+def guided_by_laplace(search: Search, start: Any) -> Search:
+    """For a start near the optimum. On a large table, Laplace's Hessian costs a tenth of that under quadrature."""
+    if not (search.model.by_gradients and search.task.rows.n_rows > SMALL_DATA):
+        return search
+    laplace = search.with_model(replace(search.model, nodes=1, by_gradients=False), keep=False)
+    return replace(search, guide=jax.device_get(laplace.objective(start)[0].information))
 
 
 def _thresholds_alone(family: Family, link: Link, counts: Any) -> Any:

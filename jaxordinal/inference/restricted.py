@@ -13,14 +13,12 @@ import jax
 import numpy as np
 
 from jaxordinal.errors import ConvergenceError, DataError
-from jaxordinal.fitting.by_gradients import Carried
+from jaxordinal.fitting.by_gradients import Carried, quickest
 from jaxordinal.fitting.search import Search
-from jaxordinal.fitting.starts import has_costly_hessian
 from jaxordinal.inference.optimum import Optimum
 from jaxordinal.model.scaling import directional_derivatives
 from jaxordinal.optim.information import Evaluation
 from jaxordinal.optim.loops import Minimum
-from jaxordinal.optim.secant import Secant, with_secant_updates
 
 Measure = Callable[[np.ndarray], np.ndarray]
 """An analytic function from internal parameters (..., size) to quantities (..., m) whose errors are about 1."""
@@ -36,6 +34,7 @@ class Restricted:
     """Refits of one problem, each under a restriction on `Parameters.flat()`."""
 
     def __init__(self, search: Search, optimum: Optimum) -> None:
+        search = search.with_model(quickest(search.model, search.task.rows))
         self._search, self._optimum, model = search, optimum, search.model
         self._band = model.cutpoints if model.banded else 0
         self._directions = np.eye(model.size, model.size - model.band_size, -model.band_size)
@@ -47,9 +46,6 @@ class Restricted:
         if model.differenced:  # The fit's own log-likelihood may have had more probes.
             evaluation, self._modes = search.objective.by_differences(optimum.internal, None, None)
             self._least, self._guide = float(evaluation.value), evaluation.information
-        elif has_costly_hessian(search):
-            evaluation, self._modes = search.objective(optimum.internal)
-            self._guide = jax.device_get(evaluation.information)
 
     def likelihood_ratio(self, rows: np.ndarray, target: np.ndarray, *, at_mean_scale: bool) -> float:
         """Twice the log-likelihood lost under rows @ parameters = target, whose estimates have variance 1.
@@ -154,18 +150,14 @@ class Restricted:
         """`pulled(objective, params, warm)` adds the restriction to any form of the objective."""
         search = self._search
         if search.model.differenced:
-            minimum = search.descend(
-                start, Carried.first(self._modes, self._guide, start), evaluate=partial(pulled, search.carrying())
-            )
-            self._modes = minimum.warm.secant.warm
-            return minimum
-        if self._guide is not None:
-            by_secants = partial(pulled, with_secant_updates(search.objective.value_and_gradient))
-            warm = Secant.first(self._modes, self._guide, start)
-            minimum = search.descend(start, warm, evaluate=by_secants, max_steps=_SECANT_STEPS)
-            if minimum.converged:
-                self._modes = minimum.warm.warm
+            warm, is_optional = Carried.first(self._modes, self._guide, start), search.model.by_gradients
+            evaluate = partial(pulled, search.carrying())
+            minimum = search.descend(start, warm, evaluate=evaluate, max_steps=_SECANT_STEPS * is_optional)
+            if minimum.converged or not is_optional:
+                self._modes = minimum.warm.secant.warm
                 return minimum
+            self._search = search = search.with_exact_hessian()
+            self._modes = None
         minimum = search.descend(start, self._modes, evaluate=partial(pulled, search.objective))
         self._modes = minimum.warm
         return minimum

@@ -115,7 +115,7 @@ class Scores:
     def _fold(self, resident: Resident, work: Pass, empty: Any, by_row: np.ndarray, table: Any = None) -> Any:
         values, modes = resident.as_states(by_row), self.modes if self.search.model.random else None
         modes = resident.states_of(modes) if resident.of_stream else modes or resident.zero_modes
-        constants = *self._constants, table, self.search.objective.probes
+        constants = *self._constants, table, self.search.objective.effort
         states = list(zip(values, modes or [None] * len(values), strict=True))
         return resident.fold(work, self.search.objective.padded_model, empty, constants, states)
 
@@ -138,24 +138,24 @@ def membership(codes: np.ndarray, count: int, values: np.ndarray | None = None) 
 
 
 def summing_by_cluster(of_rows: Callable[..., Array]) -> Pass:
-    """`of_rows(model, params, directions, batch, modes, probes, each row's entry of the table)` gives (width, n)."""
+    """`of_rows(model, params, directions, batch, modes, effort, each row's entry of the table)` gives (width, n)."""
 
     def step(model: Model, total: Array, constants: Any, batch: Batch, state: Any) -> tuple[Array, None]:
-        (params, directions, table, probes), (clusters, modes) = constants, state
+        (params, directions, table, effort), (clusters, modes) = constants, state
         entries = None if table is None else table.at[clusters].get(mode="promise_in_bounds").T
-        values = of_rows(model, params, directions, batch.with_varying(model.varying), modes, probes, entries)
+        values = of_rows(model, params, directions, batch.with_varying(model.varying), modes, effort, entries)
         return jnp.asarray(total).at[clusters].add(values.T, mode="promise_in_bounds"), None
 
     return Pass(step, in_place=True)
 
 
 def _scores(
-    model: Model, params: Array, directions: Array, batch: Batch, modes: Modes | None, probes: Any
+    model: Model, params: Array, directions: Array, batch: Batch, modes: Modes | None, effort: Any
 ) -> tuple[Array, Any]:
     def sensitivities(inputs: Inputs) -> Inputs:
         if modes is None:
             return jax.grad(lambda inputs: losses(model, batch, inputs[0]).sum())(inputs)
-        return marginal_sensitivities(model, inputs, batch, modes.values, probes)
+        return marginal_sensitivities(model, inputs, batch, modes.values, effort)
 
     return scores_along(model, params, directions, batch, sensitivities)
 
@@ -175,14 +175,14 @@ def scores_along(
 
 
 def _add_row_products(model: Model, total: Array, constants: Any, batch: Batch, state: Any) -> tuple[Array, None]:
-    (params, directions, _, probes), (multipliers, modes) = constants, state
-    scores, _ = _scores(model, params, directions, batch.with_varying(model.varying), modes, probes)
+    (params, directions, _, effort), (multipliers, modes) = constants, state
+    scores, _ = _scores(model, params, directions, batch.with_varying(model.varying), modes, effort)
     return total + matmul(scores * multipliers[None], scores.T), None
 
 
 def _keep_each_row(model: Model, total: Array, constants: Any, batch: Batch, state: Any) -> tuple[Array, Array]:
-    (params, directions, _, probes), (_, modes) = constants, state
-    scores, of_cuts = _scores(model, params, directions, batch, modes, probes)
+    (params, directions, _, effort), (_, modes) = constants, state
+    scores, of_cuts = _scores(model, params, directions, batch, modes, effort)
     return total, jnp.concatenate([scores, jnp.stack(of_cuts)])
 
 

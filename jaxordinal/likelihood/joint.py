@@ -3,7 +3,6 @@
 The effects are b = L u with u ~ N(0, I), and h(u) is the rows' loss plus u'u / 2.
 """
 
-import itertools
 import operator
 from collections.abc import Callable
 from functools import partial
@@ -11,7 +10,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
@@ -113,14 +111,6 @@ class Located(NamedTuple):
 
 def identities(effects: Effects) -> Effects:
     return tuple(jnp.broadcast_to(jnp.eye(len(u), dtype=u.dtype)[..., None], (len(u), *u.shape)) for u in effects)
-
-
-def hermite_rule(count: int, dimension: int, dtype: Any) -> tuple[Array, Array]:
-    """Nodes, and the logs of their weights against (2 pi)^(-d/2) du, for a standard normal shape."""
-    nodes, weights = np.polynomial.hermite_e.hermegauss(count)
-    log_weights = np.log(weights / weights.sum()) + nodes**2 / 2
-    choices = np.array(list(itertools.product(range(count), repeat=dimension)))
-    return jnp.asarray(nodes[choices], dtype), jnp.asarray(log_weights[choices].sum(1), dtype)
 
 
 def _along_location(function: Callable[[Predictors], Array], point: Predictors) -> Array:

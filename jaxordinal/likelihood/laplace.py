@@ -16,14 +16,27 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxordinal.likelihood.hermite import Rule, integrate
 from jaxordinal.likelihood.joint import Effects, Inputs, Joint, Located, identities, row_inputs
-from jaxordinal.likelihood.one_factor import integrate_one_factor
+from jaxordinal.likelihood.legendre import integrate_between_tails
 from jaxordinal.likelihood.several_factors import integrate_several
 from jaxordinal.likelihood.small_blocks import transposed
 from jaxordinal.model.batch import Batch, Modes, Noise
-from jaxordinal.model.model import Model
+from jaxordinal.model.model import MOST_HERMITE_NODES, Model
 from jaxordinal.optim.implicit import AlongSolution, implicit_solution
 from jaxordinal.optim.information import Evaluation, Information
+
+
+class Effort(NamedTuple):
+    """How finely a `differenced` model is evaluated. It is data, so that any effort shares one compiled program.
+
+    Attributes:
+        probes: how many an iterative model uses.
+        rule: that of its quadrature, which then stands in for the model's `nodes`.
+    """
+
+    probes: Any = None
+    rule: Rule | None = None
 
 
 class Products(NamedTuple):
@@ -42,7 +55,7 @@ class Products(NamedTuple):
 
 
 def evaluate_marginal(
-    model: Model, params: Array, batch: Batch, start: Effects, probes: Any, *, with_hessian: bool
+    model: Model, params: Array, batch: Batch, start: Effects, effort: Effort, *, with_hessian: bool
 ) -> tuple[Evaluation, Modes]:
     """The negative marginal log-likelihood with its exact gradient and Hessian, and the modes.
 
@@ -52,28 +65,28 @@ def evaluate_marginal(
     def inputs(params: Array) -> Inputs:
         return row_inputs(model, model.unpack(params), batch)
 
-    along, modes, found = _at_modes(model, inputs, params, batch, start, probes, stored=with_hessian)
+    along, modes, found = _at_modes(model, inputs, params, batch, start, effort, stored=with_hessian)
     hessian = along.hessian() if with_hessian else jnp.zeros((len(params),) * 2, params.dtype)
     return Evaluation(jnp.where(found, along.value, jnp.nan), along.gradient, Information(hessian)), modes
 
 
 def marginal_products(
-    model: Model, params: Array, directions: Array, batch: Batch, start: Effects, probes: Any
+    model: Model, params: Array, directions: Array, batch: Batch, start: Effects, effort: Effort
 ) -> tuple[Products, Modes]:
     """As `evaluate_marginal`, at a cost that follows the directions and not the thresholds."""
 
     def inputs(params: Array) -> Inputs:
         return row_inputs(model, model.unpack(params), batch)
 
-    along, modes, found = _at_modes(model, inputs, params, batch, start, probes, stored=len(directions) > 0)
+    along, modes, found = _at_modes(model, inputs, params, batch, start, effort, stored=len(directions) > 0)
     products = along.hessian_times(directions) if len(directions) else directions
     band = Joint(model, inputs(params), batch).threshold_band(modes.values)
     return Products(jnp.where(found, along.value, jnp.nan), along.gradient, products, *band), modes
 
 
-def marginal_sensitivities(model: Model, inputs: Inputs, batch: Batch, start: Effects, probes: Any) -> Inputs:
+def marginal_sensitivities(model: Model, inputs: Inputs, batch: Batch, start: Effects, effort: Effort) -> Inputs:
     """The gradient of the negative marginal log-likelihood in each row's inputs."""
-    return _at_modes(model, lambda same: same, inputs, batch, start, probes, stored=False)[0].gradient
+    return _at_modes(model, lambda same: same, inputs, batch, start, effort, stored=False)[0].gradient
 
 
 def find_modes(model: Model, inputs: Inputs, batch: Batch, start: Effects) -> Effects:
@@ -93,19 +106,23 @@ def differentiable_marginal(model: Model, inputs: Inputs, batch: Batch, modes: E
         modes,
         (inputs, batch),
     )
-    return _marginal(Joint(model, inputs, batch).at(modes), identities(modes), None)[0], modes
+    return _marginal(Joint(model, inputs, batch).at(modes), identities(modes), Effort())[0], modes
 
 
-def _marginal(at_modes: Located, priors: Effects, probes: Any) -> tuple[Array, Noise | None]:
-    joint, modes, _ = at_modes
-    if joint.model.nodes == 1:
-        log_det, noise = at_modes.hessian(priors).log_det(probes)
-        return at_modes.value() + log_det / 2, noise
-    if len(modes) > 1:
-        return integrate_several(at_modes, priors, probes)
-    # The priors' own term is 0, and is there for its gradient.
-    log_det, _ = joint.held().at(jax.lax.stop_gradient(modes)).hessian(priors).log_det()
-    return integrate_one_factor(at_modes) + (log_det - jax.lax.stop_gradient(log_det)) / 2, None
+def _marginal(at_modes: Located, priors: Effects, effort: Effort) -> tuple[Array, Noise | None]:
+    (joint, modes, _), (probes, rule) = at_modes, effort
+    if joint.model.nodes > MOST_HERMITE_NODES:
+        # The priors' own term is 0, and is there for its gradient.
+        log_det, _ = joint.held().at(jax.lax.stop_gradient(modes)).hessian(priors).log_det()
+        return integrate_between_tails(joint, *modes) + (log_det - jax.lax.stop_gradient(log_det)) / 2, None
+    if rule is not None and len(modes) > 1:
+        return integrate_several(at_modes, priors, probes, rule)
+    log_det, noise = at_modes.hessian(priors).log_det(probes)
+    laplace = at_modes.value() + log_det / 2
+    if rule is None and joint.model.nodes == 1:
+        return laplace, noise
+    # The nodes are placed without the priors, whose gradient must remain that of the log-determinant.
+    return laplace + integrate(at_modes, 0, at_modes.hessian().steps[0], rule).correction, noise
 
 
 def _at_modes(
@@ -114,7 +131,7 @@ def _at_modes(
     point: Any,
     batch: Batch,
     start: Effects,
-    probes: Any,
+    effort: Effort,
     *,
     stored: bool,
 ) -> tuple[AlongSolution, Modes, Array]:
@@ -124,7 +141,7 @@ def _at_modes(
 
     def located(point: Any, modes: Effects, priors: Effects) -> tuple[Callable[[], Any], Callable[[], Effects]]:
         at_modes = Joint(model, inputs(point), batch, stored=stored).at(modes)
-        return partial(_marginal, at_modes, priors, probes), at_modes.gradient
+        return partial(_marginal, at_modes, priors, effort), at_modes.gradient
 
     along = AlongSolution(located, joint.at(modes).hessian().solve, point, modes, identities(modes))
     # The gradient of log det H in a diagonal block of H is that block of H^-1, the conditional covariance.

@@ -10,8 +10,9 @@ import numpy as np
 
 from jaxordinal.likelihood.absorbed import Absorption, profile
 from jaxordinal.likelihood.fixed import evaluate_fixed
+from jaxordinal.likelihood.hermite import rule_of
 from jaxordinal.likelihood.jeffreys import evaluate_jeffreys
-from jaxordinal.likelihood.laplace import Products, evaluate_marginal, marginal_products
+from jaxordinal.likelihood.laplace import Effort, Products, evaluate_marginal, marginal_products
 from jaxordinal.model.batch import Batch, Modes
 from jaxordinal.model.model import Model
 from jaxordinal.model.penalty import Penalty
@@ -23,7 +24,7 @@ from jaxordinal.runtime.control import is_traced
 from jaxordinal.sources.source import Pass, Source, add_trees
 
 # In standard errors. The iterative solver's gradient has fewer digits, so its differences need a longer step.
-_EXACT_STEP, _ITERATIVE_STEP = 1e-4, 3e-3
+_EXACT_STEP, _ITERATIVE_STEP = 3e-6, 3e-3
 
 
 @dataclass(frozen=True)
@@ -101,8 +102,16 @@ class Objective:
         return changes
 
     @cached_property
+    def effort(self) -> Effort:
+        model = self.model
+        is_ruled = model.differenced and (model.nodes > 1 or (model.by_gradients and model.integrated_effects > 0))
+        return Effort(self.probes, rule_of(model.nodes) if is_ruled else None)
+
+    @cached_property
     def padded_model(self) -> Model:
         model, shared = self.model, self.source.n_location - self.model.varying
+        if self.effort.rule is not None:
+            model = replace(model, nodes=1)
         cutpoints = model.padded_cutpoints if self.source.allows_idle_cuts else model.cutpoints
         if (shared, cutpoints) == (model.shared, model.cutpoints):
             return model
@@ -133,7 +142,7 @@ class Objective:
         """A total of the form of `empty`. It is traced, or on the host, or large and dense and on the device."""
         modes = self.source.zero_modes if modes is None else modes
         total, modes = self.source.fold(
-            _EVALUATION, self.padded_model, empty, (self.padded(params), self.probes), modes
+            _EVALUATION, self.padded_model, empty, (self.padded(params), self.effort), modes
         )
         padded = self.padded_model is not self.model
         if (padded or self.model.banded) and not (is_traced(params) or isinstance(total[1], np.ndarray)):
@@ -166,7 +175,7 @@ class Objective:
         exact = self.padded(directions[:, :0] if self.model.differenced else directions).T
         shapes: Any = (), padded.size, exact.shape, padded.cutpoints, padded.cutpoints - 1
         empty = Products(*map(np.zeros, shapes))
-        constants = self.padded(params), np.ascontiguousarray(exact), self.probes
+        constants = self.padded(params), np.ascontiguousarray(exact), self.effort
         total, modes = self.source.fold(_PRODUCTS, padded, empty, constants, modes or self.source.zero_modes)
         total = jax.device_get(total)
         products = total.products.T[self.real]
@@ -193,11 +202,11 @@ def _no_evaluation(size: int, band: int, dtype: Any) -> Evaluation:
 
 def _add_batch(model: Model, total: Any, constants: Any, batch: Batch, modes: Modes | None) -> tuple[Any, Modes | None]:
     """`total` is an `Evaluation`, or only its value and gradient. The compiler then drops the Hessian."""
-    (params, probes), batch, whole = constants, batch.with_varying(model.varying), isinstance(total, Evaluation)
+    (params, effort), batch, whole = constants, batch.with_varying(model.varying), isinstance(total, Evaluation)
     if modes is None:
         evaluation = evaluate_fixed(model, params, batch)
     else:
-        evaluation, modes = evaluate_marginal(model, params, batch, modes.values, probes, with_hessian=whole)
+        evaluation, modes = evaluate_marginal(model, params, batch, modes.values, effort, with_hessian=whole)
     return add_trees(total, evaluation if whole else (evaluation.value, evaluation.gradient)), modes
 
 
@@ -206,8 +215,8 @@ def _add_at_points(model: Model, total: Any, points: Any, batch: Batch, _: None)
 
 
 def _add_products(model: Model, total: Products, constants: Any, batch: Batch, modes: Modes) -> tuple[Products, Modes]:
-    params, directions, probes = constants
-    products, modes = marginal_products(model, params, directions, batch, modes.values, probes)
+    params, directions, effort = constants
+    products, modes = marginal_products(model, params, directions, batch, modes.values, effort)
     return add_trees(total, products), modes
 
 

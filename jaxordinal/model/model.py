@@ -76,6 +76,7 @@ class Model:
             row ties together two thresholds that are not neighbours.
         allows_knots: whether the information may be held by `knots`, which only Python's loop can use.
         iterative: whether crossed factors get the iterative solver, and not the exact one.
+        by_gradients: whether it is `differenced` though it has an exact Hessian, which saves compiling that.
         absorbed: whether it has absorbed effects, which are profiled out and so are no parameters.
         entries: the numbers that a row holds for its shared columns, if they are packed as codes. Otherwise 0.
         trends: the cutpoint-specific columns whose slopes are a line in some scores, each with those of `trend_of`.
@@ -94,6 +95,7 @@ class Model:
     spanning: bool = False
     allows_knots: bool = False
     iterative: bool = False
+    by_gradients: bool = False
     absorbed: bool = False
     entries: int = 0
     trends: tuple[tuple[int, tuple[float, ...]], ...] = ()
@@ -101,8 +103,8 @@ class Model:
 
     @property
     def differenced(self) -> bool:
-        """Whether its likelihood has only a gradient, so that its Hessian comes from differences of that."""
-        return self.iterative or (self.nodes > 1 and len(self.random) > 1)
+        """Whether its Hessian comes from differences of its gradient."""
+        return self.by_gradients or self.iterative or (self.nodes > 1 and len(self.random) > 1)
 
     @property
     def sparse_cuts(self) -> bool:

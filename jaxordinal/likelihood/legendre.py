@@ -1,12 +1,7 @@
-"""Quadrature over the effects of a model's only grouping factor.
+"""Quadrature by the Gauss-Legendre rule, for one effect whose integrand may have a cliff.
 
-A group's likelihood is the integral of exp(-h(u)) / (2 pi)^(d/2). Let h have its minimum at the mode m, with the
-Hessian H = R'R there. Adaptive quadrature takes the nodes t and weights w of the Gauss-Hermite rule for a standard
-normal, and
-
-    -log likelihood = -log sum of w exp(t't / 2 - h(m + R^-1 t)) + log det H / 2,
-
-which with one node is Laplace's approximation (Liu and Pierce, Biometrika, 1994).
+The rule spans the interval outside which the integrand is negligible. Any cliff of a log-concave integrand lies next
+to an end of that, where these nodes crowd. The rule is exact to rounding, so its ends are held constant in derivatives.
 """
 
 import math
@@ -18,39 +13,14 @@ from scipy.special import roots_legendre
 
 from jaxordinal.kernels.slots import sum_by
 from jaxordinal.kernels.tails import LOG_SQRT_TWO_PI
-from jaxordinal.likelihood.joint import Joint, Located, hermite_rule
-from jaxordinal.likelihood.small_blocks import Steps, backward, log_det, pivots
-from jaxordinal.model.model import MOST_HERMITE_NODES
+from jaxordinal.likelihood.joint import Joint
 
 _TAIL_RISE = 32.0  # exp(-32) is lost in the rounding of the integral.
 _TAIL_BISECTIONS = 20
 
 
-def integrate_one_factor(at_modes: Located) -> Array:
+def integrate_between_tails(joint: Joint, modes: Array) -> Array:
     """The negative marginal log-likelihood."""
-    joint, (modes,), _ = at_modes
-    if joint.model.nodes > MOST_HERMITE_NODES:
-        return _between_tails(joint, modes)
-    return _about_modes(joint, modes, *at_modes.hessian().steps)
-
-
-def _about_modes(joint: Joint, modes: Array, steps: Steps) -> Array:
-    roots = jnp.sqrt(pivots(steps))
-
-    def log_term(node: Array, log_weight: Array) -> Array:
-        return log_weight - _by_group(joint, modes + backward(steps, roots * node[:, None]))
-
-    log_terms = jax.vmap(log_term)(*hermite_rule(joint.model.nodes, len(modes), modes.dtype))
-    return log_det(steps) / 2 - jax.nn.logsumexp(log_terms, axis=0).sum()
-
-
-def _between_tails(joint: Joint, modes: Array) -> Array:
-    """For one effect, by the Gauss-Legendre rule.
-
-    It spans the interval outside which the integrand is negligible. Any cliff of a log-concave
-    integrand lies next to an end of that, where these nodes crowd. The rule is exact to rounding,
-    so its ends are held constant in derivatives.
-    """
     lower, upper = _tails(joint.held(), jax.lax.stop_gradient(modes))
     nodes, weights = (jnp.asarray(part, modes.dtype) for part in roots_legendre(joint.model.nodes))
 
