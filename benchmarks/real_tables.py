@@ -26,7 +26,9 @@ class Case(NamedTuple):
 
 _CLMM = "ordinal::clmm(f, data = d)"
 _VERBAL = "transform(lme4::VerbAgg, y = as.integer(resp), anger = scale(Anger)[, 1])"
-_SCHOOLS = "transform(as.data.frame(nlme::MathAchieve), y = findInterval(MathAch, 5 * 1:4), school = paste0('s', School))"
+_SCHOOLS = (
+    "transform(as.data.frame(nlme::MathAchieve), y = findInterval(MathAch, 5 * 1:4), school = paste0('s', School))"
+)
 CASES = {
     "soup": Case("transform(ordinal::soup, y = as.integer(SURENESS))", "y ~ PROD * DAY + (1 | RESP)", _CLMM),
     "pbcseq": Case("transform(survival::pbcseq, y = stage, year = day / 365)", "y ~ year + sex + (1 | id)", _CLMM),

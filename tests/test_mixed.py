@@ -284,3 +284,24 @@ def test_a_start_from_some_groups_ends_at_the_same_optimum(deviation, monkeypatc
     expected = jo.fit("y ~ x + (1 | g)", data, quadrature=1)
     assert_allclose(fit.params, expected.params, atol=1e-8)
     assert_allclose(fit.random_cov["g"], expected.random_cov["g"], atol=1e-8)
+
+
+def test_one_compiled_program_serves_every_hermite_rule(compilations):
+    data = simulated(5, levels=3, groups=100, deviation=2)
+    jo.fit("y ~ x + z + (1 | g)", data, quadrature=1)
+    compilations.clear()
+    assert jo.fit("y ~ x + z + (1 | g)", data).quadrature > 1
+    jo.fit("y ~ x + z + (1 | g)", data, quadrature=150)
+    assert not compilations
+
+
+@pytest.mark.parametrize("quadrature", [1, 7])
+def test_a_fit_by_gradients_is_that_of_the_exact_hessian(quadrature, monkeypatch):
+    tables = [simulated(seed, levels=3, groups=10 * seed, deviation=seed / 4) for seed in range(1, 9)]
+    fits = [jo.fit("y ~ x + z + (1 | g)", data, quadrature=quadrature) for data in tables]
+    monkeypatch.setattr("jaxordinal.fitting.maximize.quickest", lambda task: task.model)
+    for data, fit in zip(tables, fits, strict=True):
+        exact = jo.fit("y ~ x + z + (1 | g)", data, quadrature=quadrature)
+        assert_allclose(fit.params, exact.params, atol=1e-9)
+        assert_allclose(fit.se, exact.se, rtol=2e-6)
+        assert_allclose(fit.mode_variances["g"], exact.mode_variances["g"], rtol=1e-5, atol=1e-12)

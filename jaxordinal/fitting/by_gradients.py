@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxordinal.fitting.task import Task
 from jaxordinal.likelihood.objective import Objective
 from jaxordinal.model.model import MOST_HERMITE_NODES, Model
 from jaxordinal.optim.information import Evaluation, Information
 from jaxordinal.optim.loops import Evaluate, Minimum
 from jaxordinal.optim.newton import NO_SLACK, NewtonStatus, Slack
 from jaxordinal.optim.secant import Secant, with_secant_updates
-from jaxordinal.sources.choice import Rows
 from jaxordinal.sources.problem import Problem
 from jaxordinal.sources.sizes import SMALL_DATA
 
@@ -39,13 +39,13 @@ class Carried(NamedTuple):
         return cls(Secant.first(modes, guide, start), _OLDEST if guide is None else 0)
 
 
-def quickest(model: Model, rows: Rows) -> Model:
-    """The model, `by_gradients` if that ends sooner.
+def quickest(task: Task) -> Model:
+    """Its model, `by_gradients` if that ends sooner.
 
     A mixed model's Hessian takes seconds to compile, and again for each rule. Under quadrature it costs about a
-    gradient for each parameter anyway, and on a small table those take milliseconds.
+    gradient for each parameter anyway. Laplace's is cheaper, so it is given up only where gradients are quick.
     """
-    model = replace(model, by_gradients=False)
+    model, rows = replace(task.model, by_gradients=False), task.rows
     if not (model.random and isinstance(rows, Problem)) or model.differenced or model.banded:
         return model
     is_small = rows.n_rows <= SMALL_DATA and model.size <= _FEW_PARAMETERS

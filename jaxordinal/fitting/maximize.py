@@ -61,7 +61,7 @@ def find_maximum(task: Task) -> Outcome:
 
     Any other outcome is the result.
     """
-    task = replace(task, model=quickest(task.model, task.rows))
+    task = replace(task, model=quickest(task))
     model, counts = task.model, task.rows.counts()
     width, unplanned = model.varying + model.shared, np.full(model.size, np.nan, counts.dtype)
 

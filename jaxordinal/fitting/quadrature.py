@@ -90,7 +90,8 @@ def _climbed(
 
 def _with_nodes(search: Search, solution: Solution, nodes: int, *, keep: bool) -> tuple[Search, Any]:
     """The search under another rule, and the solution's modes if they still fit its batches."""
-    finer = search.with_model(quickest(replace(search.model, nodes=nodes), search.task.rows), keep=keep)
+    model = quickest(replace(search.task, model=replace(search.model, nodes=nodes)))
+    finer = search.with_model(model, keep=keep)
     return finer, solution.minimum.warm if finer.objective.source is search.objective.source else None
 
 

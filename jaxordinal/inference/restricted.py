@@ -34,7 +34,7 @@ class Restricted:
     """Refits of one problem, each under a restriction on `Parameters.flat()`."""
 
     def __init__(self, search: Search, optimum: Optimum) -> None:
-        search = search.with_model(quickest(search.model, search.task.rows))
+        search = search.with_model(quickest(search.task))
         self._search, self._optimum, model = search, optimum, search.model
         self._band = model.cutpoints if model.banded else 0
         self._directions = np.eye(model.size, model.size - model.band_size, -model.band_size)
