@@ -10,11 +10,10 @@ import jax
 import numpy as np
 from scipy.linalg import lapack
 
-from jaxordinal.kernels.arrays import matmul
 from jaxordinal.model.model import Model
 from jaxordinal.model.scaling import Scaling
 from jaxordinal.optim.information import Band, Information, factorize
-from jaxordinal.runtime.control import namespace
+from jaxordinal.runtime.control import matmul, namespace
 
 _FLAT_POWER = 0.7  # 1e-11. A sum over many rows can leave an eigenvalue of 0 at a thousand times the precision.
 _SADDLE_POWER = 0.38  # 1e-6. At the last step's distance from a flat ridge, curvature is about that far from 0.

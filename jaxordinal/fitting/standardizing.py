@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 
 from jaxordinal.fitting.task import Task
-from jaxordinal.kernels.arrays import matmul
 from jaxordinal.model.coding import has_codes
 from jaxordinal.model.model import Model
 from jaxordinal.model.moments import Moments
@@ -21,7 +20,7 @@ from jaxordinal.model.scaling import Basis, Scaling
 from jaxordinal.model.shrinkage import Shrinkage
 from jaxordinal.optim.information import Information, factorize
 from jaxordinal.optim.norms import Norms
-from jaxordinal.runtime.control import is_traced, namespace, surely, when
+from jaxordinal.runtime.control import is_traced, matmul, namespace, surely, when
 from jaxordinal.sources.arrays import Arrays
 from jaxordinal.sources.centred_codes import CentredCodes
 from jaxordinal.sources.choice import Rows

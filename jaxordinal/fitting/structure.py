@@ -13,14 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxordinal.fitting.curvature import Curvature
-from jaxordinal.kernels.arrays import matmul
 from jaxordinal.kernels.slots import sum_into
 from jaxordinal.likelihood.objective import Objective
 from jaxordinal.model.batch import Batch
 from jaxordinal.model.model import Model
 from jaxordinal.model.predictors import all_predictors
 from jaxordinal.optim.information import Information
-from jaxordinal.runtime.control import by_column, namespace, when
+from jaxordinal.runtime.control import by_column, matmul, namespace, when
 from jaxordinal.sources.choice import Rows
 from jaxordinal.sources.problem import Grouping, Problem
 from jaxordinal.sources.source import Pass, add_trees

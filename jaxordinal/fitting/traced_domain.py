@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxordinal.kernels.arrays import matmul
 from jaxordinal.model.model import Model
 from jaxordinal.model.scaling import Scaling
 from jaxordinal.optim.active_set import TracedCone
+from jaxordinal.runtime.control import matmul
 from jaxordinal.sources.arrays import Arrays
 from jaxordinal.validity.domains import Box, Points
 

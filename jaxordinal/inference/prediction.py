@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 
 from jaxordinal.inference.averaging import Rule, averaged, choose_rule, cost_classes
-from jaxordinal.kernels.arrays import matmul, running_sums
+from jaxordinal.kernels.arrays import running_sums
 from jaxordinal.kernels.families import Predictors
 from jaxordinal.kernels.sampling import sample
 from jaxordinal.model.batch import Batch
@@ -21,6 +21,7 @@ from jaxordinal.model.coding import has_codes
 from jaxordinal.model.predictors import all_predictors
 from jaxordinal.model.scaling import Parameters
 from jaxordinal.runtime.compilation import compiled, in_float64
+from jaxordinal.runtime.control import matmul
 from jaxordinal.runtime.devices import Devices
 from jaxordinal.runtime.threads import across_cores, serial_blas
 from jaxordinal.runtime.tuning import rounded_up

@@ -17,12 +17,12 @@ from jax import Array
 from scipy import sparse
 
 from jaxordinal.fitting.search import Search
-from jaxordinal.kernels.arrays import matmul
 from jaxordinal.likelihood.derivatives import losses
 from jaxordinal.likelihood.joint import Inputs, row_inputs
 from jaxordinal.likelihood.laplace import marginal_sensitivities
 from jaxordinal.model.batch import Batch, Modes
 from jaxordinal.model.model import Model
+from jaxordinal.runtime.control import matmul
 from jaxordinal.runtime.tuning import rounded_up
 from jaxordinal.sources.problem import Problem
 from jaxordinal.sources.resident import Resident

@@ -8,7 +8,6 @@ from typing import Any, cast
 import chex
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from jaxordinal.errors import DataError
@@ -60,14 +59,6 @@ def as_codes(y: Any, n_categories: int) -> tuple[Array, Array]:
     codes = y.astype(jnp.int32)
     in_range = (codes >= 0) & (codes < n_categories) & (codes.astype(y.dtype) == y)
     return jnp.where(in_range, codes, 0), in_range
-
-
-def matmul(a: Any, b: Any) -> Any:
-    """a @ b at full precision, which a GPU does not give float32 by default. NumPy arrays stay with NumPy."""
-    if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
-        return a @ b
-    # float64 has it everywhere, and asking for it makes a CPU's product with a vector up to seven times as slow.
-    return jnp.matmul(a, b, precision=None if jnp.result_type(a, b) == np.float64 else jax.lax.Precision.HIGHEST)
 
 
 def check_shape(array: Array, shape: tuple[Any, ...], rule: str) -> None:

@@ -12,11 +12,11 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxordinal.errors import DataError, check_count
-from jaxordinal.kernels.arrays import as_array, as_codes, as_floats, check_shape, matmul, running_sums, widened
+from jaxordinal.kernels.arrays import as_array, as_codes, as_floats, check_shape, running_sums, widened
 from jaxordinal.kernels.families import Predictors, resolve
 from jaxordinal.kernels.probabilities import category_probs, log_prob, weighted_total
 from jaxordinal.kernels.tails import log1mexp, log_sigmoid
-from jaxordinal.runtime.control import surely
+from jaxordinal.runtime.control import matmul, surely
 
 _LOG_SLIVER = -36.0  # Below this a gap's mass is proportional to it, and softplus is exp, to 16 digits.
 

@@ -16,12 +16,12 @@ from jaxordinal.kernels.arrays import (
     check_shape,
     check_thresholds,
     jit_dense,
-    matmul,
     widened,
 )
 from jaxordinal.kernels.cumulative import with_own_locations, with_shared_location
 from jaxordinal.kernels.families import Predictors, resolve
 from jaxordinal.kernels.links import Link, interval
+from jaxordinal.runtime.control import matmul
 
 jit_by_model = partial(jit_dense, static_argnames=("family", "link"))
 

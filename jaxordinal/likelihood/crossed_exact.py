@@ -17,11 +17,11 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 from jax.scipy.linalg import cho_solve
 
-from jaxordinal.kernels.arrays import matmul
 from jaxordinal.kernels.slots import pick, sum_by
 from jaxordinal.likelihood.small_blocks import backward, eliminate, forward, log_det, pivots
 from jaxordinal.model.batch import DenseCells
 from jaxordinal.optim.implicit import known_inverse
+from jaxordinal.runtime.control import matmul
 
 
 class ExactSolver:

@@ -18,14 +18,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxordinal.kernels.arrays import matmul
 from jaxordinal.likelihood.derivatives import RowDerivatives, losses
 from jaxordinal.likelihood.fixed import assembled, evaluate_fixed
 from jaxordinal.model.batch import Batch
 from jaxordinal.model.model import Model
 from jaxordinal.model.predictors import touched_predictors
 from jaxordinal.optim.information import Evaluation, Information, factorize
-from jaxordinal.runtime.control import is_traced, namespace
+from jaxordinal.runtime.control import is_traced, matmul, namespace
 from jaxordinal.sources.source import Pass, add_trees
 
 _LEAST_SHARE = 0.25

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, Protocol
 
 import jax.numpy as jnp
 
-from jaxordinal.kernels.arrays import matmul
 from jaxordinal.kernels.slots import look_up, sum_into
+from jaxordinal.runtime.control import matmul
 
 
 class Block(Protocol):

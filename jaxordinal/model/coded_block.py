@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxordinal.kernels.arrays import matmul, short_sum
+from jaxordinal.kernels.arrays import short_sum
 from jaxordinal.kernels.slots import look_up, sum_into
 from jaxordinal.model.blocks import Block, Dense
+from jaxordinal.runtime.control import matmul
 
 
 class Coded(NamedTuple):

@@ -11,10 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxordinal.errors import DataError
-from jaxordinal.kernels.arrays import matmul
 from jaxordinal.kernels.families import Family
 from jaxordinal.kernels.links import Link
-from jaxordinal.runtime.control import namespace
+from jaxordinal.runtime.control import matmul, namespace
 from jaxordinal.runtime.tuning import rounded_up
 
 THRESHOLDS = ("flexible", "equidistant", "symmetric")

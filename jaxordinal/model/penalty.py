@@ -6,9 +6,8 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import numpy as np
 
-from jaxordinal.kernels.arrays import matmul
 from jaxordinal.optim.information import Band, Evaluation, Information
-from jaxordinal.runtime.control import namespace
+from jaxordinal.runtime.control import matmul, namespace
 
 
 class Penalty(Protocol):

@@ -10,11 +10,12 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from jaxordinal.kernels.arrays import matmul, short_sum
+from jaxordinal.kernels.arrays import short_sum
 from jaxordinal.kernels.families import Predictors
 from jaxordinal.kernels.slots import look_up
 from jaxordinal.model.batch import Batch
 from jaxordinal.model.model import Coefficients, Model
+from jaxordinal.runtime.control import matmul
 
 
 def all_predictors(coefficients: Coefficients, batch: Batch) -> Predictors:

@@ -10,9 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.linalg import solve_triangular
 
-from jaxordinal.kernels.arrays import matmul
 from jaxordinal.model.model import Coefficients, Model
-from jaxordinal.runtime.control import is_traced, namespace, when
+from jaxordinal.runtime.control import is_traced, matmul, namespace, when
 
 _COMPLEX_STEP = 1e-30
 _LEAST_VARIANCE = 1e-3

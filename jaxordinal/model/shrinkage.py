@@ -6,12 +6,11 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from jaxordinal.kernels.arrays import matmul
 from jaxordinal.model.model import Coefficients, Model
 from jaxordinal.model.penalty import Quadratic
 from jaxordinal.model.scaling import Basis
 from jaxordinal.optim.norms import Norms, group_sums
-from jaxordinal.runtime.control import namespace, surely
+from jaxordinal.runtime.control import matmul, namespace, surely
 
 if TYPE_CHECKING:  # It would load SciPy with the package.
     from jaxordinal.model.moments import Moments

@@ -20,8 +20,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.linalg import solve_triangular
 
-from jaxordinal.optim.information import Evaluation, Information, damped_factor, factorize, product
-from jaxordinal.runtime.control import repeat
+from jaxordinal.optim.information import Evaluation, Information, damped_factor, factorize
+from jaxordinal.runtime.control import matmul, repeat
 
 _SLACK = 32  # Rounding errors of a constraint's terms. A smaller violation does not count.
 _NOVELTY_POWER = 0.75  # Of the precision. A normal that leaves the others' span by less is one of them.
@@ -81,9 +81,9 @@ class TracedCone:
             # An empty slot gets a normal of its own, in dimensions that are added for it.
             basis, triangle = jnp.linalg.qr(jnp.concatenate([normals, jnp.diag(~held).astype(params.dtype)]))
             basis = basis[: len(params)]
-            misses = jnp.where(held, product(face.rows, params[: self.size]) + product(newton, normals), 0)
+            misses = jnp.where(held, matmul(face.rows, params[: self.size]) + matmul(newton, normals), 0)
             along = solve_triangular(triangle, -misses, trans="T")
-            wanted, step = jnp.where(held, solve_triangular(triangle, along), 0), newton + product(basis, along)
+            wanted, step = jnp.where(held, solve_triangular(triangle, along), 0), newton + matmul(basis, along)
 
             # Where a multiplier would turn negative, go only as far as its 0, and let that constraint go.
             blocking = held & (wanted <= 0)
@@ -94,7 +94,7 @@ class TracedCone:
 
             violated, row, label = self._worst(params + whiten(step, trans="T"))
             normal = normals_of(row[None])[:, 0]
-            novelty = jnp.linalg.norm(normal - product(basis, product(normal, basis))) / jnp.linalg.norm(normal)
+            novelty = jnp.linalg.norm(normal - matmul(basis, matmul(normal, basis))) / jnp.linalg.norm(normal)
             adds = ~blocked & violated & (novelty > float(limits.eps) ** _NOVELTY_POWER)
             slot = adds & (jnp.arange(self.size) == face.tight.argmin())
             face = face._replace(
@@ -107,7 +107,7 @@ class TracedCone:
 
         most_rounds = _ROUNDS_IN_SLOT * self.size
         (face, _, _), (step, sound) = repeat(advance, (face, face.tight, jnp.int32(0)), traced=True)
-        gradient = jnp.where(face.tight.any(), -product(lower, step), evaluation.gradient)
+        gradient = jnp.where(face.tight.any(), -matmul(lower, step), evaluation.gradient)
         # A trial that is out of bounds leaves NaN, which must not reach the next step.
         face = face._replace(multipliers=jnp.where(jnp.isfinite(face.multipliers), face.multipliers, 0))
         return Evaluation(evaluation.value, jnp.where(sound, gradient, jnp.nan), information), face
@@ -116,8 +116,8 @@ class TracedCone:
         """Whether some constraint is violated, and the row and the label of the one that most is."""
         params = params[: self.size]
         rows, labels = self.candidates(params)
-        sizes = product(abs(rows), 1 + abs(params))
-        shares = product(rows, params) / jnp.where(sizes == 0, 1, sizes)
+        sizes = matmul(abs(rows), 1 + abs(params))
+        shares = matmul(rows, params) / jnp.where(sizes == 0, 1, sizes)
         worst = shares.argmin()  # A NaN counts as the smallest.
         violated = shares[worst] < -_SLACK * jnp.finfo(params.dtype).eps
         return violated, rows[worst], jax.tree.map(lambda label: label[worst], labels)
@@ -134,4 +134,4 @@ def _stiffened(information: Information, face: Face) -> Information:
     rows = jnp.pad(rows / jnp.where(lengths == 0, 1, lengths), ((0, 0), (0, len(hessian) - len(rows))))
     firm = factorize(information).firmness > jnp.finfo(hessian.dtype).eps ** 0.5
     stiffness = jnp.where(firm, 0, _STIFFNESS * abs(jnp.diagonal(hessian)).mean())
-    return Information(hessian + stiffness * product(rows.T, rows))
+    return Information(hessian + stiffness * matmul(rows.T, rows))

@@ -11,7 +11,7 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero
 from jax.flatten_util import ravel_pytree
 
-from jaxordinal.optim.information import product
+from jaxordinal.runtime.control import matmul
 
 Unknowns = tuple[Array, ...]
 
@@ -73,7 +73,7 @@ def known_inverse(matrix: Array, inverse: Array) -> Array:
 @known_inverse.defjvp
 def _known_inverse_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
     inverse = known_inverse(*primals)
-    return inverse, -product(product(inverse, tangents[0]), inverse)
+    return inverse, -matmul(matmul(inverse, tangents[0]), inverse)
 
 
 class AlongSolution:
@@ -117,7 +117,7 @@ class AlongSolution:
             return direct, ravel_pytree(indirect)[0], ravel_pytree(drift)[0]
 
         direct, indirect, drift = jax.lax.map(column, jnp.eye(len(params), dtype=params.dtype))
-        hessian = direct + product(indirect, drift.T)
+        hessian = direct + matmul(indirect, drift.T)
         return (hessian + hessian.T) / 2
 
     def hessian_times(self, directions: Array) -> Array:

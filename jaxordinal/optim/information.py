@@ -13,12 +13,11 @@ from jax import Array
 from jax.scipy.linalg import cho_solve
 
 from jaxordinal.optim.knots import Knots
-from jaxordinal.runtime.control import namespace, repeat
+from jaxordinal.runtime.control import matmul, namespace, repeat
 
 LARGEST_SMALL_SIZE = 64
 """With up to so many parameters, or with a band, an evaluation is handled in NumPy, which needs no compilation."""
 _FIRM = 100  # Rounding errors, that a pivot must exceed to be surely positive.
-_EXACT = jax.lax.Precision.HIGHEST
 
 
 class Band(NamedTuple):
@@ -72,11 +71,11 @@ class Information(NamedTuple):
     def times(self, vector: Any) -> Any:
         """H vector, where there are no knots."""
         if (band := self.band) is None:
-            return product(self.dense, vector)
+            return matmul(self.dense, vector)
         xp, head, tail = namespace(vector), vector[: len(band.diagonal)], vector[len(band.diagonal) :]
         beside = xp.pad(band.off_diagonal * head[:-1], (1, 0)) + xp.pad(band.off_diagonal * head[1:], (0, 1))
-        upper = band.diagonal * head + beside + product(band.border, tail)
-        return xp.concatenate([upper, product(head, band.border) + product(self.dense, tail)])
+        upper = band.diagonal * head + beside + matmul(band.border, tail)
+        return xp.concatenate([upper, matmul(head, band.border) + matmul(self.dense, tail)])
 
     def shifted(self, amounts: Array) -> "Information":
         """The matrix with `amounts` added to its diagonal."""
@@ -118,8 +117,8 @@ class Factor(NamedTuple):
             return _solve_dense(self.lower, vector)
         xp = namespace(self.lower)
         head, tail = xp.split(band.knots.pull_back(vector) if band.knots else vector, [len(band.diagonal)])
-        tail = _solve_dense(self.lower, tail - product(head, band.border))
-        solution = xp.concatenate([solve_band(band, head[:, None])[:, 0] - product(band.border, tail), tail])
+        tail = _solve_dense(self.lower, tail - matmul(head, band.border))
+        solution = xp.concatenate([solve_band(band, head[:, None])[:, 0] - matmul(band.border, tail), tail])
         return band.knots.to_parameters(solution) if band.knots else solution
 
 
@@ -131,7 +130,7 @@ def factorize(information: Information) -> Factor:
         pivots = lower.diagonal() ** 2
     else:
         solved = solve_band(band, band.border) if dense.size else band.border
-        lower = _cholesky(dense - product(band.border.T, solved))
+        lower = _cholesky(dense - matmul(band.border.T, solved))
         pivots = xp.concatenate([band_pivots(band.diagonal, band.off_diagonal), lower.diagonal() ** 2])
         band = band._replace(border=solved)
     shares = pivots / abs(information.diagonal())
@@ -213,8 +212,3 @@ def _solve_dense(lower: Any, vector: Any) -> Any:
     if not isinstance(lower, np.ndarray):
         return cho_solve((lower, True), vector)
     return _lapack().dpotrs(lower, vector, lower=True)[0] if lower.size else vector
-
-
-def product(left: Any, right: Any) -> Any:
-    """left @ right at full precision, in NumPy or JAX."""
-    return left @ right if namespace(left, right) is np else jnp.matmul(left, right, precision=_EXACT)

@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxordinal.optim.information import product
-from jaxordinal.runtime.control import namespace
+from jaxordinal.runtime.control import matmul, namespace
 
 _ZERO_POWER = 0.65  # Of the precision: 7e-11. A solver leaves an entry of 0 far nearer than this.
 
@@ -34,14 +33,14 @@ class Norms(NamedTuple):
     def entries(self, params: Any) -> Any:
         start = self.leading.shape[1]
         scaled = self.units * params[start : start + len(self.units)]
-        return namespace(params, self.units).concatenate([product(self.leading, params[:start]), scaled])
+        return namespace(params, self.units).concatenate([matmul(self.leading, params[:start]), scaled])
 
     def pulled_back(self, by_entry: Any, size: int) -> Any:
         """by_entry D, along the last axis, for `size` parameters."""
         xp, count = namespace(by_entry, self.units), len(self.leading)
         scaled = by_entry[..., count:] * self.units[(None,) * (by_entry.ndim - 1)]
         free = xp.zeros((*by_entry.shape[:-1], size - self.leading.shape[1] - len(self.units)), scaled.dtype)
-        return xp.concatenate([product(by_entry[..., :count], self.leading), scaled, free], axis=-1)
+        return xp.concatenate([matmul(by_entry[..., :count], self.leading), scaled, free], axis=-1)
 
     def hessian(self, diagonal: Any, size: int, band: int = 0, less: Any = None) -> Any:
         """D'(diag(diagonal) - less less' within each group) D, without a leading `band` that no entry depends on."""
@@ -52,7 +51,7 @@ class Norms(NamedTuple):
             matrix = xp.diag(xp.pad(diagonal[count:] * self.units**2, (own.leading.shape[1], after)))
             if not count:
                 return matrix
-            among_leading = product(own.leading.T * diagonal[None, :count], own.leading)
+            among_leading = matmul(own.leading.T * diagonal[None, :count], own.leading)
             return matrix + xp.pad(among_leading, (0, len(matrix) - len(among_leading)))
         matrix = xp.diag(diagonal)
         if less is not None:
@@ -93,9 +92,9 @@ class Norms(NamedTuple):
         if not count:
             return params
         rows = xp.where(zeros[:count, None], self.leading, 0)
-        onto_rows = product(xp.linalg.pinv(rows, rtol=float(np.finfo(params.dtype).eps) ** 0.6), rows)
+        onto_rows = matmul(xp.linalg.pinv(rows, rtol=float(np.finfo(params.dtype).eps) ** 0.6), rows)
         head = params[..., :start]
-        return xp.concatenate([head - product(head, onto_rows), params[..., start:]], axis=-1)
+        return xp.concatenate([head - matmul(head, onto_rows), params[..., start:]], axis=-1)
 
     def factor_that_balances(self, gradient: np.ndarray) -> float:
         """A multiple of the penalty that can balance a gradient where all its entries are 0.

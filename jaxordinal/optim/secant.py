@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxordinal.optim.information import LARGEST_SMALL_SIZE, Evaluation, Information, damped_factor, product
+from jaxordinal.optim.information import LARGEST_SMALL_SIZE, Evaluation, Information, damped_factor
 from jaxordinal.optim.loops import Evaluate
 from jaxordinal.runtime.compilation import compiled
-from jaxordinal.runtime.control import is_traced, namespace
+from jaxordinal.runtime.control import is_traced, matmul, namespace
 
 # A step whose curvature is off by more than this factor is lost in rounding, or was a wild trial.
 _LARGEST_SURPRISE = 10
@@ -60,9 +60,9 @@ def with_secant_correction(evaluate: Evaluate) -> Evaluate:
         xp, factor = namespace(gradient), damped_factor(information)[0]
         lower, zero = factor.lower, 0 * gradient
         with np.errstate(all="ignore"):  # A trial may be out of bounds.
-            step, change = product(params - last.params, lower), product(factor.solve(gradient - last.gradient), lower)
+            step, change = matmul(params - last.params, lower), matmul(factor.solve(gradient - last.gradient), lower)
             middle = _updated(last.information.dense, zero, zero, xp.where((step**2).sum() < 1, step, 0), change)
-            hessian = product(lower, product(middle, lower.T))
+            hessian = matmul(lower, matmul(middle, lower.T))
         return Evaluation(value, gradient, Information(hessian)), Secant(warm, Information(middle), params, gradient)
 
     return corrected

@@ -19,9 +19,10 @@ import numpy as np
 from jax import Array
 from scipy.linalg import lapack
 
-from jaxordinal.optim.information import Information, damped_factor, product
+from jaxordinal.optim.information import Information, damped_factor
 from jaxordinal.optim.norms import Norms
 from jaxordinal.runtime.compilation import compiled
+from jaxordinal.runtime.control import matmul
 
 _RHO = 0.5  # Of the typical curvature.
 _RELAXATION = 1.6
@@ -88,7 +89,7 @@ def _stepped(splitting: Splitting, now: Iterates, gradients: Array, multiples: A
 
     def advance(carry: tuple[Iterates, Array, Array]) -> tuple[Iterates, Array, Array]:
         (_, copies, multipliers), rounds, _ = carry
-        step = product(norms.pulled_back(rho * (copies - entries_of(start)) - multipliers, size) - gradients, inverse)
+        step = matmul(norms.pulled_back(rho * (copies - entries_of(start)) - multipliers, size) - gradients, inverse)
         entries = entries_of(start + step)
         pulls = multipliers + rho * (copies + _RELAXATION * (entries - copies))
         following = shrunk(pulls, multiples)

@@ -26,6 +26,7 @@ from jaxordinal.optim.mapping import mapped_few_at_a_time, most_mapped
 from jaxordinal.pipelines.errors import covariance_at, inverse_information
 from jaxordinal.pipelines.levels import Levels
 from jaxordinal.pipelines.optimality import AtOptimum, Estimator, Found, Inputs, moving_if
+from jaxordinal.runtime.control import matmul
 from jaxordinal.sources.arrays import Arrays
 from jaxordinal.sources.observations import as_batch
 from jaxordinal.sources.source import add_trees
@@ -109,7 +110,7 @@ def _results(optimum: AtOptimum, params: Array, inverse: Array | None) -> Result
     scaling, coefficients = optimum.found.scaling, with_exact_zeros(optimum.estimator.model, optimum.norms, params)
     loss, effects = optimum.loss(params)
     pairs = zip(scaling.roots(coefficients), effects, strict=True)
-    modes = tuple(jnp.matmul(root, u, precision="highest").T for root, u in pairs)
+    modes = tuple(matmul(root, u).T for root, u in pairs)
     cov = None if inverse is None else covariance_at(optimum, params, inverse)
     return Results(scaling.to_user(coefficients), modes, -loss, cov)
 

@@ -10,7 +10,6 @@ from jax import Array
 from jaxordinal.fitting.curvature import Curvature
 from jaxordinal.inference.robust import is_unreplicated
 from jaxordinal.inference.scores import scores_along
-from jaxordinal.kernels.arrays import matmul
 from jaxordinal.kernels.slots import sum_into
 from jaxordinal.likelihood.derivatives import losses
 from jaxordinal.likelihood.laplace import differentiable_marginal
@@ -18,6 +17,7 @@ from jaxordinal.model.batch import Batch
 from jaxordinal.model.model import Model
 from jaxordinal.optim.information import solve_band
 from jaxordinal.pipelines.optimality import AtOptimum
+from jaxordinal.runtime.control import matmul
 from jaxordinal.sources.source import Pass
 
 

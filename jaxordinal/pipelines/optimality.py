@@ -17,7 +17,6 @@ from jax import Array
 
 from jaxordinal.fitting.standardizing import internal_penalty, scale_means
 from jaxordinal.fitting.traced_domain import TracedDomain
-from jaxordinal.kernels.arrays import matmul
 from jaxordinal.likelihood.derivatives import losses
 from jaxordinal.likelihood.jeffreys import expected_information
 from jaxordinal.likelihood.joint import Effects, row_inputs
@@ -34,6 +33,7 @@ from jaxordinal.optim.active_set import Face
 from jaxordinal.optim.implicit import implicit_solution, known_inverse
 from jaxordinal.optim.information import Information, factorize
 from jaxordinal.optim.norms import Norms
+from jaxordinal.runtime.control import matmul
 from jaxordinal.runtime.tuning import Tuning
 from jaxordinal.sources.arrays import Arrays, Recomputed
 from jaxordinal.sources.observations import Layout, Observations, as_batch

@@ -23,6 +23,14 @@ def namespace(*values: Any) -> Any:
     return jnp if any(isinstance(value, jax.Array) for value in values) else np
 
 
+def matmul(a: Any, b: Any) -> Any:
+    """a @ b at full precision, which a GPU does not give float32 by default. NumPy arrays stay with NumPy."""
+    if namespace(a, b) is np:
+        return a @ b
+    # float64 has it everywhere, and asking for it makes a CPU's product with a vector up to seven times as slow.
+    return jnp.matmul(a, b, precision=None if jnp.result_type(a, b) == np.float64 else jax.lax.Precision.HIGHEST)
+
+
 def surely(condition: Any) -> bool:
     """Whether a condition is known to hold. It allows a short cut that a traced program does without."""
     return not is_traced(condition) and bool(condition)

@@ -10,11 +10,12 @@ import numpy as np
 from jax import Array
 
 from jaxordinal.errors import DataError, check_count
-from jaxordinal.kernels.arrays import as_array, as_codes, check_shape, matmul
+from jaxordinal.kernels.arrays import as_array, as_codes, check_shape
 from jaxordinal.model.batch import Batch, DenseCells, Groups
 from jaxordinal.model.blocks import Dense
 from jaxordinal.model.model import Model
 from jaxordinal.model.scaling import Scaling
+from jaxordinal.runtime.control import matmul
 from jaxordinal.sources.problem import Design, Grouping, Problem
 
 

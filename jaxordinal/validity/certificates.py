@@ -13,10 +13,10 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxordinal.errors import DataError
-from jaxordinal.kernels.arrays import as_floats, check_parameters, check_shape, matmul
+from jaxordinal.kernels.arrays import as_floats, check_parameters, check_shape
 from jaxordinal.kernels.cumulative import threshold_gaps
 from jaxordinal.kernels.probabilities import category_probs, cumulative_logits
-from jaxordinal.runtime.control import is_traced
+from jaxordinal.runtime.control import is_traced, matmul
 from jaxordinal.validity.domains import Box, Points, Polytope, check_bounds
 from jaxordinal.validity.proofs import Proof, prove
 

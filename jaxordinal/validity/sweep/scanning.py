@@ -13,8 +13,8 @@ from jax.extend.core import jaxprs_in_params
 from jax.tree_util import Partial
 
 from jaxordinal.errors import DataError
-from jaxordinal.kernels.arrays import matmul
 from jaxordinal.runtime.compilation import compiled
+from jaxordinal.runtime.control import matmul
 from jaxordinal.runtime.devices import Devices, check_memory
 from jaxordinal.runtime.tuning import rounded_up
 from jaxordinal.validity.domains import Grid, Points
