@@ -16,8 +16,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from jaxordinal.errors import DataError
 from jaxordinal.frames.formula import adapter
-from jaxordinal.frames.formula.adapter import Encoder, read_terms, read_tokens
+from jaxordinal.frames.formula.adapter import Encoder
 from jaxordinal.frames.formula.adapter.built_in import from_stored, to_stored
+from jaxordinal.frames.formula.algebra import read_terms
 from jaxordinal.frames.formula.states import (
     STATE_TYPES,
     BSpline,
@@ -51,33 +52,8 @@ def round_trip(name, **arguments):
 
 def test_every_reliance_has_its_test():
     named = re.findall(r"^- (\w+):", adapter.__doc__, re.MULTILINE)
-    assert len(named) == 24
+    assert len(named) == 21
     assert not [name for name in named if f"test_{name}" not in globals()]
-
-
-def test_token_kinds():
-    tokens = [(token.text, token.role) for token in read_tokens("`a b` ~ log(x) + -(1 || g) + {x * 2}")]
-    assert tokens == [
-        *[("a b", "name"), ("~", "operator"), ("log(x)", "code"), ("+-", "operator"), ("(", "bracket")],
-        *[("1", "literal"), ("||", "operator"), ("g", "name"), (")", "bracket"), ("+", "operator"), ("x * 2", "code")],
-    ]
-    with pytest.raises(adapter.FormulaSyntaxError):
-        read_tokens("`x")
-
-
-def test_token_spans():
-    text = "dose  ~ (`a b`| g) + ."
-    assert [text[token.start : token.end] for token in read_tokens(text)] == ["dose", "~", "(", "`a b", *"|g)+."]
-
-
-def test_parser_without_intercept(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    assert [str(term) for term in read_terms("x")] == ["x"]
-    assert [str(term) for term in read_terms("1 + x + 0")] == ["x"]
-    read_terms("scale(open('m', 'w'))")
-    with pytest.raises(adapter.FormulaSyntaxError):
-        read_terms("scale(open('m', 'w')) ~ x")
-    assert not list(tmp_path.iterdir())
 
 
 def test_term_values():

@@ -281,9 +281,10 @@ def test_traps_of_formulaic():
     data = simulated(10).assign(**{"a b": lambda d: d.x, "a-b": lambda d: d.z, "c.d": lambda d: d.z})
     assert jo.fit("y ~ exp10(z)", data).loglik == pytest.approx(jo.fit("y ~ I(10 ** z)", data).loglik)
     assert jo.fit("y ~ np.log(`g` + 1)", data).loglik == jo.fit("y ~ np.log(g + 1)", data).loglik
+    assert jo.fit("y ~ center(`a b`) + center(`a-b`)", data).loglik == pytest.approx(jo.fit("y ~ x + z", data).loglik)
     for formula, message in {
         "y ~ C()(.)": "cannot be",
-        "y ~ center(`a b`) + center(`a-b`)": "cannot be told apart",
+        "y ~ center(`x`) + center(` x`)": "one spelling",
         "y ~ np.log(c.d)": "as in `c.d`",
     }.items():
         with pytest.raises(jo.DataError, match=message):

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from jaxordinal.errors import DataError
 from jaxordinal.frames.formula.adapter import (
     INTERCEPT_NAME,
     Encoder,
@@ -78,6 +79,8 @@ class Encoding:
             (intercept,) = rest
             columns[intercept], names[intercept] = _plain_columns(intercept, values, n_rows), [INTERCEPT_NAME]
         encoding = cls({term: names[term] for term in terms}, encoder, context)
+        if n_rows:
+            _check_names(encoding.names)
         for term in tried:
             check_row_by_row(term, values, columns[term], context, partial(encoding._term_columns, term))
         return encoding, columns
@@ -131,6 +134,17 @@ class Encoding:
 def with_intercept(terms: Sequence[Term]) -> list[Term]:
     """Thresholds are the intercept, so factors are coded against one whatever the formula says."""
     return [*parse_terms("1"), *without_intercept(terms)]
+
+
+def _check_names(names: dict[Term, list[str]]) -> None:
+    """Slopes and columns are found by name, so a term without one would vanish, and two of one name be confused."""
+    owners: dict[str, Term] = {}
+    for term in without_intercept(names):
+        if not names[term]:
+            raise DataError(f"The term {term} makes no column, as when it has only one level. Remove it.")
+        for name in names[term]:
+            if (other := owners.setdefault(name, term)) != term:
+                raise DataError(f"The terms {other} and {term} both make a column named {name!r}. Rename a variable.")
 
 
 def _plain_terms(terms: Sequence[Term], values: Values) -> dict[Term, list[str]]:

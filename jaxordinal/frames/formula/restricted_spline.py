@@ -13,17 +13,18 @@ _TIED_SHARE = 0.05
 
 def chosen_knots(knots: Any, values: np.ndarray, counts: np.ndarray) -> list[float]:
     """The given knots in order, or that many at Harrell's quantiles of a column's distinct values and their counts."""
-    found = np.unique(
-        _at_quantiles(int(knots), values, counts) if isinstance(knots, Integral) else np.array(knots, float)
-    )
+    is_count = isinstance(knots, Integral)
+    if (knots < 3) if is_count else np.ndim(knots) != 1:
+        raise DataError(f"rcs() needs 3 or more distinct knots: their whole number, or a list of them, not {knots!r}.")
+    found = np.unique(_at_quantiles(int(knots), values, counts) if is_count else np.array(knots, float))
     if len(found) < 3 or not np.isfinite(found).all():
         raise DataError(f"rcs() needs 3 or more distinct knots, and has {found.tolist()}. Give it a list of knots.")
     return found.tolist()
 
 
 def _at_quantiles(count: int, values: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    if count < 3 or len(values) - 2 <= count:
-        return values[1:-1][: max(count, 0)]
+    if len(values) - 2 <= count:
+        return values[1:-1]
     outer = 0.1 if count == 3 else 0.05 if count <= 6 else 0.025
     # An end value that many rows share, as a dose of 0 may be, would take several quantiles. Its neighbour is a knot.
     is_tied = counts >= _TIED_SHARE * counts.sum()

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from jaxordinal.errors import DataError, listing
-from jaxordinal.frames.formula.adapter import Factor, FormulaSyntaxError, Term, Token, read_terms, read_tokens
-from jaxordinal.frames.formula.expressions import is_plain_name
+from jaxordinal.frames.formula.adapter import Factor, Term
+from jaxordinal.frames.formula.algebra import factor_of, read_terms
+from jaxordinal.frames.formula.tokens import Token, read_tokens
 
 # R's as.factor and is.na begin with a keyword of Python's, so they cannot even be parsed.
 _R_KEYWORD_CALL = re.compile(r"(?<![\w.])((?:as|is)\.[\w.]+)\s*\(")
-_INTERVAL = re.compile(r"interval\s*\(\s*(`[^`]+`|[^\W\d]\w*)\s*,\s*(`[^`]+`|[^\W\d]\w*)\s*\)")
+_INTERVAL = re.compile(r"interval\s*\(\s*(`[^`]+`|[^\W\d][\w.]*)\s*,\s*(`[^`]+`|[^\W\d][\w.]*)\s*\)")
 _R_HABITS = {
     "factor": "write C(x)",
     "as.factor": "write C(x)",
@@ -70,9 +71,9 @@ class ParsedFormula:
 
 @lru_cache(maxsize=256)
 def parse(formula: str) -> ParsedFormula:
-    tokens = _tokens(formula)
+    tokens = read_tokens(formula)
     ends = _ends(tokens[0]) if tokens else ()
-    if len(tokens) < 3 or not (ends or tokens[0].role == "name") or not tokens[1].text.startswith("~"):
+    if len(tokens) < 3 or not (ends or tokens[0].role == "name") or not tokens[1].is_operator("~"):
         hint = "Put a name with spaces between backticks."
         if tokens and tokens[0].role == "code":
             hint = "Write the column's name alone, as in 'y ~ x'. Its order is numeric, or that of levels=. "
@@ -80,14 +81,13 @@ def parse(formula: str) -> ParsedFormula:
         raise DataError(
             f"The formula {formula!r} must read 'response ~ terms', with one column as the response. {hint}"
         )
-    response = tokens[0]
-    start = formula.index("~", response.end) + 1
+    response, start = tokens[0], tokens[1].end
     fixed, random, depth, opened = "", list[RandomTerm](), 0, 0
     for at, token in enumerate(tokens):
         if token.role != "bracket":
             continue
         opened = at if depth == 0 else opened
-        depth += 1 if token.text in "([" else -1
+        depth += 1 if token.opens else -1
         if depth == 0 and any(map(_is_bar, tokens[opened:at])):
             random += _random_terms(formula, tokens, opened, at)
             # A 1 stands in for the random term, so that the signs around it still parse.
@@ -105,20 +105,20 @@ def _ends(token: Token) -> tuple[str, ...]:
 @lru_cache(maxsize=256)
 def parse_terms(text: str) -> tuple[Term, ...]:
     """The terms of a right-hand side, led by the intercept unless it removes that."""
-    tokens = _tokens(plain := _rewritten(text))
+    tokens = read_tokens(text)
     for before, token in zip([None, *tokens], tokens, strict=False):
-        if token.role == "operator" and ("|" in token.text or "~" in token.text):
+        if token.is_operator("|", "||", "~"):
             raise DataError(f"{text.strip()!r} has a stray {token.text!r}. A random term needs brackets: (1 | group).")
-        if token.role == "operator" and token.text in ("^", "**") and before and before.text != ")":
+        if token.is_operator("^", "**") and before and before.role in ("name", "code", "number"):
             raise DataError(f"In a formula, {before.text}{token.text}2 is not a power. Write I({before.text} ** 2).")
     try:
-        return read_terms(f"1 + {plain}" if tokens else "1")
-    except FormulaSyntaxError as error:
+        return read_terms(text, intercept=True)
+    except DataError as error:
         for token in tokens:
             if token.role == "code" and (call := _R_KEYWORD_CALL.search(token.text)):
                 hint = r_spelling(call[1]) or f" {call[1]} is R's, and a term's code is Python."
                 raise DataError(f"{token.text} cannot be parsed.{hint}") from error
-        raise DataError(f"The terms {text.strip()!r} cannot be parsed: {error}") from error
+        raise
 
 
 def r_spelling(function: str) -> str:
@@ -134,25 +134,24 @@ def removed_factors(text: str) -> tuple[Factor, ...]:
     added: set[Factor] = set()
     subtracted: list[Factor] = []
     after_minus = [False]  # This holds the latest sign outside all brackets, and then that within each open one.
-    for token in _tokens(_rewritten(text)):
+    for token in read_tokens(text):
         if token.role == "bracket":
-            after_minus = [*after_minus, False] if token.text in "([" else after_minus[:-1] or [False]
-        elif token.role == "operator" and set(token.text) & set("+-"):
-            after_minus[-1] = token.text.count("-") % 2 == 1  # Adjacent signs, as in "+ -", are one token.
-        elif token.role in ("name", "code") and token.text != ".":
-            _, term = parse_terms(f"`{token.text}`" if token.role == "name" else f"{{{token.text}}}")
+            after_minus = [*after_minus, False] if token.opens else after_minus[:-1]
+        elif token.sign:
+            after_minus[-1] = token.sign == "-"
+        elif token.role in ("name", "code"):
             if any(after_minus):
-                subtracted += term.factors
+                subtracted.append(factor_of(token))
             else:
-                added.update(term.factors)
+                added.add(factor_of(token))
     return tuple(factor for factor in dict.fromkeys(subtracted) if factor not in added)
 
 
 def expand_dot(text: str, columns: Iterable[str]) -> str:
     """Replace R's '.' by the given columns."""
-    everything = " + ".join(f"`{column}`" for column in columns)
+    everything = " + ".join(f"Q({column!r})" if "`" in column else f"`{column}`" for column in columns)
     for dot in reversed(_dots(text)):
-        text = f"{text[: dot.start]}({everything or 1}){text[dot.end :]}"
+        text = f"{text[: dot.start]} ({everything or 1}){text[dot.end :]}"
     return text
 
 
@@ -168,39 +167,22 @@ def without_intercept(terms: Iterable[Term]) -> tuple[Term, ...]:
     return tuple(term for term in terms if term.degree)
 
 
-def _tokens(text: str) -> tuple[Token, ...]:
-    try:
-        return read_tokens(text)
-    except FormulaSyntaxError as error:
-        raise DataError(f"The formula {text!r} cannot be parsed: {error}") from error
-
-
-def _rewritten(text: str) -> str:
-    """The text without the backticks that formulaic misreads."""
-    for token in reversed(_tokens(text)):
-        quoted = f"`{token.text}`"
-        # It would take a column named 0 or 1 for the intercept.
-        if token.text in ("0", "1") and text.startswith(quoted, token.start):
-            text = f"{text[: token.start]}Q({token.text!r}){text[token.start + len(quoted) :]}"
-    # Inside code, it would put a plain name's backticks around every occurrence of its letters.
-    return re.sub("`([^`]*)`", lambda name: f" {name[1]} " if is_plain_name(name[1]) else name[0], text)
-
-
 def _dots(text: str) -> list[Token]:
-    return [token for token in _tokens(text) if token.text == "."] if "." in text else []
+    return [token for token in read_tokens(text) if token.role == "dot"] if "." in text else []
 
 
 def _is_bar(token: Token) -> bool:
-    return token.role == "operator" and "|" in token.text
+    return token.is_operator("|", "||")
 
 
 def _random_terms(formula: str, tokens: Sequence[Token], opened: int, closed: int) -> list[RandomTerm]:
     """The random terms between the brackets at two positions among the tokens."""
     text = formula[tokens[opened].start : tokens[closed].end]
     bar_at, *further_bars = (at for at in range(opened, closed) if _is_bar(tokens[at]))
-    bar, before = tokens[bar_at], tokens[opened - 1].text
-    after = tokens[closed + 1].text if closed + 1 < len(tokens) else "+"
-    if further_bars or bar.text not in ("|", "||") or before not in ("+", "~") or after[0] not in "+-":
+    bar, before, after = tokens[bar_at], tokens[opened - 1], tokens[closed + 1 : closed + 2]
+    is_added = before.is_operator("+", "~") and all(token.sign for token in after)
+    is_nested = sum(1 if token.opens else -1 for token in tokens[opened:bar_at] if token.role == "bracket") > 1
+    if further_bars or is_nested or not is_added:
         raise DataError(f"The random term {text!r} must be added to the formula as (effects | group).")
     groups = _groups(text, tokens[bar_at + 1 : closed])
     written = formula[tokens[opened].end : bar.start]
@@ -213,7 +195,8 @@ def _random_terms(formula: str, tokens: Sequence[Token], opened: int, closed: in
 def _groups(term: str, tokens: Sequence[Token]) -> list[tuple[str, ...]]:
     """The groups after a bar. The nesting a/b gives two, a and a:b."""
     names, joints = tokens[::2], [token.text for token in tokens[1::2]]
-    if len(names) != len(joints) + 1 or any(name.role != "name" for name in names) or set(joints) - {":", "/"}:
+    are_joined = len(names) == len(joints) + 1 and all(token.is_operator(":", "/") for token in tokens[1::2])
+    if not are_joined or any(name.role != "name" for name in names):
         found = listing(token.text for token in tokens) or "nothing"
         raise DataError(f"The group of {term!r} must be a column, a:b or a/b, not {found}.")
     columns = [name.text for name in names]

@@ -2,7 +2,6 @@
 
 import ast
 import builtins
-import re
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
@@ -170,15 +169,11 @@ def find_usage(terms: Sequence[Term], table: Table, caller: Mapping[str, Any]) -
 
 
 def _check_distinct(usage: Usage, table: Table) -> None:
-    """While formulaic parses code, it gives each quoted name an alias in which all punctuation reads alike."""
-    seen: dict[str, str] = {}
+    """Two spellings of one column would be two variables, which a domain or a profile could set apart."""
+    seen: dict[Any, str] = {}
     for name in usage.columns:
-        alias = re.sub(r"\W", "_", str(table.header(name)).strip())
-        other = seen.setdefault(alias, name)
-        if other != name and ({name, other} & usage.computed or table.header(name) == table.header(other)):
-            raise DataError(
-                f"Inside a formula's code, {other!r} and {name!r} cannot be told apart. Use a plainer name."
-            )
+        if (other := seen.setdefault(table.header(name), name)) != name:
+            raise DataError(f"The formula writes one column as both {other!r} and {name!r}. Use one spelling.")
 
 
 def _replaces(name: str, value: Any, functions: set[str]) -> bool:

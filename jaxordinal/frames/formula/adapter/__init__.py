@@ -1,19 +1,16 @@
 """The only importer of formulaic.
 
-formulaic parses terms, codes factors, multiplies them into columns, and supplies the transforms.
+formulaic codes factors, multiplies them into columns, and supplies the transforms.
 The Python inside a term is run here, so that the code that runs is the tree that was vetted, and
 so that a transform's state has jaxordinal's own form. `Term` and `Factor` pass through as values.
 
 These are the internals of formulaic that jaxordinal relies on. tests/test_adapter.py has a test
 named after each, so that a release of formulaic that changes one fails there first.
 
-In `parsing`:
+In `terms`:
 
-- token_kinds: `tokenize` tells names, Python, operators, brackets and values apart.
-- token_spans: a token knows its first and last position. One in backticks lacks the closing backtick.
-- parser_without_intercept: `Formula(_parser=...)` then adds no intercept, and runs no code.
 - term_values: a `Term` has `factors` and `degree`, and equals one with the same factors in any order.
-- factor_values: a `Factor` has its normalised text as `expr`, and its `eval_method` marks a bare column.
+- factor_values: a `Factor` has its text as `expr`, and its `eval_method` marks a bare column.
 
 In `built_in`:
 
@@ -59,16 +56,14 @@ from jaxordinal.frames.formula.adapter.evaluation import (
     first_unlearned,
     stateful_functions,
 )
-from jaxordinal.frames.formula.adapter.parsing import (
+from jaxordinal.frames.formula.adapter.terms import (
     Factor,
-    FormulaSyntaxError,
     Term,
-    Token,
+    column_factor,
     expression,
     factors_of,
     is_column,
-    read_terms,
-    read_tokens,
+    new_factor,
 )
 
 __all__ = [
@@ -76,12 +71,11 @@ __all__ = [
     "INTERCEPT_NAME",
     "Encoder",
     "Factor",
-    "FormulaSyntaxError",
     "Term",
-    "Token",
     "Units",
     "UnlearnedCall",
     "Values",
+    "column_factor",
     "dummy_name",
     "evaluate",
     "expression",
@@ -90,8 +84,7 @@ __all__ = [
     "is_built_in",
     "is_column",
     "learned_state",
-    "read_terms",
-    "read_tokens",
+    "new_factor",
     "spline_columns",
     "stateful_functions",
 ]

@@ -9,6 +9,7 @@ import numpy as np
 from formulaic import FactorValues
 from formulaic.transforms import TRANSFORMS
 
+from jaxordinal.errors import DataError
 from jaxordinal.frames.formula.restricted_spline import chosen_knots, spline_basis
 from jaxordinal.frames.formula.states import (
     STATE_TYPES,
@@ -129,7 +130,8 @@ def _b_spline(column: Any, *positional: Any, _state: Stored, **words: Any) -> An
 def _restricted_spline(
     x: Any, knots: Any = 5, *, _state: Any = None, _metadata: Any = None, _spec: Any = None, _context: Any = None
 ) -> Any:
-    column = np.asarray(x, float)
+    if (column := np.asarray(x, float)).ndim != 1:
+        raise DataError("rcs() takes one column of numbers.")
     if not _state:
         check_arguments("rcs", {"df": knots, "knots": knots}, column.size)
         found = chosen_knots(knots, *np.unique(column[np.isfinite(column)], return_counts=True))
@@ -139,6 +141,7 @@ def _restricted_spline(
 
 
 _restricted_spline.__is_stateful_transform__ = True  # type: ignore[attr-defined]
+_restricted_spline.__qualname__ = "rcs"  # Python's messages about a wrong argument use this name.
 
 
 def _hashed(column: Any, *positional: Any, **words: Any) -> Any:

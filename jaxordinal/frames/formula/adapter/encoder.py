@@ -19,7 +19,7 @@ from jaxordinal.errors import DataError, UnseenLevelError, listing
 from jaxordinal.frames.formula.adapter.built_in import BUILT_IN
 from jaxordinal.frames.formula.adapter.dummies import Named, as_codes, coded_product, is_coded
 from jaxordinal.frames.formula.adapter.evaluation import Runner, Values, read_only
-from jaxordinal.frames.formula.adapter.parsing import expression, factors_of
+from jaxordinal.frames.formula.adapter.terms import expression, factors_of
 from jaxordinal.frames.formula.expressions import names_in, parse_code
 from jaxordinal.frames.formula.states import BSpline, States
 from jaxordinal.frames.formula.transforms import check_factor_size, check_width
@@ -182,7 +182,11 @@ class _Materializer(PandasMaterializer):
 
 
 def _as_column(name: str, column: Any, n_rows: int) -> Any:
-    if not isinstance(column, CodedColumn) and (column := np.asarray(column, float)).shape != (n_rows,):
+    if isinstance(column, CodedColumn):
+        return column
+    if np.iscomplexobj(column):
+        raise DataError(f"The term {name} gives complex numbers. Take their np.real, np.imag or np.abs.")
+    if (column := np.asarray(column, float)).shape != (n_rows,):
         raise DataError(f"The term {name} does not give one value for each row. The thresholds are the intercept.")
     return column
 
