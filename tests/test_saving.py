@@ -24,6 +24,7 @@ from scipy.special import expit
 
 import jaxordinal as jo
 from jaxordinal.api.saving.file import VERSION, checksum
+from jaxordinal.api.saving.json_values import decoded, encoded
 
 SAVED = Path(__file__).with_name("saved")
 RELEASE = SAVED / "release-0.1.0"
@@ -65,6 +66,8 @@ def forge(path, change):
         ("y ~ hashed(h, 3):x", {}),
         ("shift ~ x + arm", {}),
         ("y ~ x + C(g) + C(g // 3)", {"scale": "z", "penalty": jo.Ridge(0, 1, standardize=False), "nonparallel": "x"}),
+        ("y ~ rcs(x, 4) * arm + rcs(z, [1.2, 2, 2.8])", {}),
+        ("y ~ x + z", {"nonparallel": {"x": [0, 1, 3], "z": "linear"}, "penalty": jo.Ridge(1, exempt="z")}),
     ],
 )
 def test_a_loaded_fit_answers_exactly_as_the_original(data, path, formula, options):
@@ -406,6 +409,88 @@ def test_a_state_that_is_missing_stray_or_changed(data, path, change, message):
     jo.fit("y ~ center(x)", data).save(path)
     forge(path, lambda fit: change(fit["transforms"]))
     with pytest.raises(jo.DataError, match=message):
+        jo.load(path)
+
+
+def edited(path, place, change):
+    """Forge the file, with a function of the decoded value at a dotted place."""
+
+    def edit(node):
+        *parents, last = (int(key) if key.isdigit() else key for key in place.split("."))
+        for key in parents:
+            node = node[key]
+        node[last] = encoded(change(decoded(node[last])))
+
+    forge(path, edit)
+
+
+@pytest.mark.parametrize(
+    ("formula", "options", "edits"),
+    [
+        (
+            "interval(y, y) ~ rcs(x, 3) + C(h, contr.helmert)",
+            {"penalty": jo.Ridge(1, exempt="rcs(x, 3)")},
+            [
+                ("censoring", lambda _: []),
+                ("censoring.structures", lambda _: "flexible"),
+                ("probe", lambda _: None),
+                ("penalty.exempt", lambda _: ("z",)),
+                ("response.counts", lambda counts: counts * np.inf),
+                ("categories", lambda old: {code: pd.Index(np.arange(50_000)) for code in old}),
+                ("dot", lambda _: range(10**10)),
+                ("covariance.freedom.unsupported", lambda _: np.zeros((10**9, 0))),
+                ("nodes", lambda _: -1),
+                ("loglik", lambda _: np.nan),
+            ],
+        ),
+        (
+            "y ~ x",
+            {"absorb": ["g", "h"], "nonparallel": {"x": "linear"}},
+            [
+                ("absorbed", lambda _: []),
+                ("absorbed.limits.0", lambda limits: np.append(limits[1:], 3.0)),
+                ("absorbed.components.0", lambda pair: (pair[0] * np.nan, pair[1])),
+                ("absorbed_effects", lambda effects: effects * np.nan),
+                ("options.nonparallel.x", lambda _: [1, 2]),
+                ("profiled", lambda _: [["x", None, 0.5]]),
+            ],
+        ),
+        (
+            "y ~ x",
+            {"penalty": jo.Firth()},
+            [
+                ("profiled.0.0", lambda _: "z"),
+                ("profiled.0.2", lambda _: 7.0),
+                ("profiled.1.2", lambda ends: ends[::-1]),
+            ],
+        ),
+        (
+            "y ~ arm * I(flag & (arm != 'c')) + (1 | g)",
+            {"quadrature": 1},
+            [
+                ("groups.0.covariance", np.negative),
+                ("groups.0.modes", lambda modes: modes * np.nan),
+                ("groups.0.keys", np.zeros_like),
+                ("aliased.recipes", lambda recipes: recipes * np.nan),
+            ],
+        ),
+    ],
+)
+def test_a_value_that_no_fit_can_have_is_refused_on_loading(data, path, formula, options, edits):
+    reloaded(jo.fit(formula, data, **options), path)
+    text = path.read_text()
+    for place, change in edits:
+        path.write_text(text)
+        edited(path, place, change)
+        with pytest.raises(jo.DataError, match=r"cannot be loaded|does not describe a fit"):
+            jo.load(path)
+
+
+@pytest.mark.parametrize("call", ["bs(x, degree=3)", "poly(x, degree=3)", "rcs(x, knots=3)"])
+def test_a_state_does_not_excuse_a_transform_from_its_limits(data, path, call):
+    jo.fit(f"y ~ {call}", data).save(path)
+    forge(path, lambda fit: fit.update(json.loads(json.dumps(fit).replace("=3)", "=1000000000)"))))
+    with pytest.raises(jo.DataError, match="the limit is"):
         jo.load(path)
 
 

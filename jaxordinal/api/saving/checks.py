@@ -15,3 +15,9 @@ def require(condition: Any, subject: str) -> None:
 def shaped(array: np.ndarray, *shape: int) -> np.ndarray:
     require(array.shape == shape and array.dtype == float, "the sizes of its arrays")
     return array
+
+
+def finite(array: np.ndarray, subject: str, *shape: int) -> np.ndarray:
+    """Predictions rest on such an array, so a NaN in it would spread to them without a word."""
+    require(np.isfinite(shaped(array, *shape)).all(), subject)
+    return array

@@ -17,7 +17,7 @@ from jaxordinal.api.likelihood import default_estimates, profile_intervals
 from jaxordinal.api.options import checked_options
 from jaxordinal.api.record import Record, Schema
 from jaxordinal.api.regions import Withheld
-from jaxordinal.api.saving.checks import require, shaped
+from jaxordinal.api.saving.checks import finite, require, shaped
 from jaxordinal.api.saving.covariances import described_covariance, errors_from_version_1, read_covariance
 from jaxordinal.api.saving.json_values import is_plain
 from jaxordinal.api.saving.transform_states import described_states, read_states, states_from_version_1
@@ -28,16 +28,18 @@ from jaxordinal.frames.blueprint import Blueprint
 from jaxordinal.frames.design_matrix import encode
 from jaxordinal.frames.formula.encoding import Environment
 from jaxordinal.frames.formula.syntax import parse
+from jaxordinal.frames.formula.transforms import check_factor_size
 from jaxordinal.frames.formula.variables import Context, Usage, Variable
 from jaxordinal.frames.formula.vetting import needed_objects
 from jaxordinal.frames.groups import GroupFactor, by_group, encode_effects
 from jaxordinal.frames.options import Options
-from jaxordinal.frames.plan import Plan, Terms
+from jaxordinal.frames.plan import Plan, Terms, trends_of
 from jaxordinal.frames.ranges import KINDS, Censoring
 from jaxordinal.frames.response import Response
 from jaxordinal.frames.survey import Survey
 from jaxordinal.frames.tables.selection import Tally
 from jaxordinal.inference.optimum import Optimum, RandomEffects
+from jaxordinal.model.model import THRESHOLDS, trend_of
 from jaxordinal.model.penalties import ElasticNet, Firth, Ridge
 from jaxordinal.model.scaling import Basis, Parameters, Scaling
 from jaxordinal.sources.sampling import ErrorKind
@@ -48,6 +50,7 @@ _OPTIONS = (
 )
 _PENALTY_NAMES = {Ridge: "ridge", ElasticNet: "elastic_net", Firth: "firth"}
 _USUAL_LEVEL = 0.95
+_ROUNDING = 1e-6
 _DEPENDENCE = ("dropped", "recipes", "constants", "spreads")
 _ABSORBED = ("levels", "limits", "components")
 _TALLY = ("used", "empty", "zero_weight", "incomplete", "outside", "infinite")
@@ -141,8 +144,25 @@ def rebuilt(saved: dict[str, Any], functions: Mapping[str, Any]) -> Record:
     tally = {name: saved["rows"][name] for name in _TALLY}
     for name, count in tally.items():
         check_count(name, count)
-    profiled = {(name, level): shaped(value, 2) if level else float(value) for name, level, value in saved["profiled"]}
-    return Record(schema, _optimum(saved, schema), Tally(**tally), profiled=profiled)
+    # The exempt terms and the scores are otherwise read only by a summary or a refit, which is too late to refuse.
+    _ = schema.shrinkage
+    for scores in trends_of(options).values():
+        trend_of(scores, len(schema.cutpoints))
+    return Record(schema, _optimum(saved, schema), Tally(**tally), profiled=_read_profiled(saved["profiled"], schema))
+
+
+def _read_profiled(saved: list[Any], schema: Schema) -> dict[tuple[str, float | None], Any]:
+    """The comparisons let a NaN pass, which stands for a result that does not exist."""
+    known, profiled = {*schema.parameter_names, *schema.deviation_positions}, {}
+    for name, level, value in saved:
+        if level is None:
+            is_sound = not (value < 0 or value > 1)
+        else:
+            lower, upper = shaped(value, 2)
+            is_sound = 0 < level < 1 and not lower > upper
+        require(schema.by_firth and name in known and is_sound, "the profile intervals")
+        profiled[name, level] = float(value) if level is None else value
+    return profiled
 
 
 def _profiled(record: Record) -> list[Any]:
@@ -185,13 +205,15 @@ def _blueprint(saved: dict[str, Any], options: Options, functions: Mapping[str, 
     terms = Terms.of(options, saved["dot"])
     context = _context(terms, variables, saved["constants"], saved["functions"], functions)  # This vets the terms.
     states = read_states(saved["transforms"], terms.all, context)
-    environment = Environment(context, states, {code: list(levels) for code, levels in saved["categories"].items()})
+    for code, known in saved["categories"].items():
+        if not code.startswith("hashed("):  # That may have more levels, since it takes no contrasts.
+            check_factor_size(code, len(known))  # A contrast's matrix has the square of this size.
+    environment = Environment(context, states, {code: list(known) for code, known in saved["categories"].items()})
     levels = _levels(saved["response"]["levels"])
-    parsed, counts = parse(options.formula), shaped(saved["response"]["counts"], len(levels))
+    parsed, counts = parse(options.formula), finite(saved["response"]["counts"], "the response's counts", len(levels))
     require((saved["censoring"] is None) == (not parsed.ends), "the response's ranges")
-    response = Response(
-        parsed.response, levels, counts, saved["censoring"] and _censoring(saved["censoring"], len(levels))
-    )
+    censoring = _censoring(saved["censoring"], len(levels)) if parsed.ends else None
+    response = Response(parsed.response, levels, counts, censoring)
     require(response.seen.sum() > 1 and (response.counts >= 0).all(), "the response's counts")
 
     nothing = {name: variable.decode(variable.spread(np.zeros(0))) for name, variable in variables.items()}
@@ -200,21 +222,19 @@ def _blueprint(saved: dict[str, Any], options: Options, functions: Mapping[str, 
     for group in saved["groups"]:
         members, keys = {name: _levels(labels) for name, labels in group["members"].items()}, group["keys"]
         sizes = np.array([len(labels) for labels in members.values()])
-        require(
-            keys.dtype.kind == "i" and keys.shape[1:] == sizes.shape and ((keys >= 0) & (keys < sizes)).all(),
-            "the groups",
-        )
+        are_codes = keys.dtype.kind == "i" and keys.shape[1:] == sizes.shape and ((keys >= 0) & (keys < sizes)).all()
+        require(are_codes and len(np.unique(keys, axis=0)) == len(keys), "the groups")
         factors.append(
             GroupFactor(members, keys, encode_effects(random.pop(frozenset(members)), nothing, 0, environment))
         )
     blueprint = replace(encode(plan, response, variables, nothing, 0, environment)[0], factors=tuple(factors))
     require((saved["absorbed"] is None) == (not options.absorb), "the absorbed factors")
-    blueprint = replace(blueprint, absorbed=saved["absorbed"] and _absorbed(saved["absorbed"], options))
+    blueprint = replace(blueprint, absorbed=_absorbed(saved["absorbed"], options) if options.absorb else None)
 
     # A transform whose state the file lacks has just learned one from no rows at all.
     learned = any(encoding.environment.states.keys() - states.keys() for encoding in blueprint.encodings)
     require(not random and not learned and blueprint.column_names == saved["columns"], "the formula's columns")
-    probed = replace(blueprint, probed=saved["probe"])
+    probed = replace(blueprint, probed=shaped(saved["probe"], len(saved["probe"])))
     probed.check_unchanged()
     blueprint = probed if context else blueprint
     return (
@@ -229,15 +249,18 @@ def _absorbed(saved: dict[str, Any], options: Options) -> Absorbed:
     components = [(first, second) for first, second in saved["components"]]
     shapes = [(*first.shape, *second.shape) for first, second in components]
     require(shapes == list(combinations(sizes, 2)), "the absorbed factors")
-    require(all((limit == 0).any() for limit in limits), "the absorbed factors")
+    require(all(labels.dtype.kind == "i" for pair in components for labels in pair), "the absorbed factors")
+    # A limit is added to its level's effect, so it is 0 wherever that is finite.
+    require(all(set(limit[np.isfinite(limit)]) == {0} for limit in limits), "the absorbed factors")
     return Absorbed(levels, limits, components)
 
 
 def _censoring(saved: dict[str, Any], n_levels: int) -> Censoring:
     bounds = None if saved["bounds"] is None else shaped(saved["bounds"], n_levels, 2)
     check_count("merged", saved["merged"])
+    require(set(saved["structures"]) <= set(THRESHOLDS), "the response's ranges")
     return Censoring(
-        shaped(saved["counts"], len(KINDS)),
+        finite(saved["counts"], "the response's ranges", len(KINDS)),
         bounds,
         bool(saved["declared"]),
         bool(saved["loose"]),
@@ -250,8 +273,9 @@ def _dependence(saved: dict[str, Any], blueprint: Blueprint) -> Dependence:
     dropped, size = saved["dropped"], sum(len(encoding.column_names) for encoding in blueprint.fixed)
     require(dropped.shape == (size,) and dropped.dtype == bool and dropped.any(), "the aliased columns")
     count = int(dropped.sum())
-    recipes = shaped(saved["recipes"], size - count, count)
-    return Dependence(dropped, recipes, shaped(saved["constants"], count), shaped(saved["spreads"], count))
+    recipes = finite(saved["recipes"], "the aliased columns", size - count, count)
+    constants, spreads = (finite(saved[name], "the aliased columns", count) for name in ("constants", "spreads"))
+    return Dependence(dropped, recipes, constants, spreads)
 
 
 def _context(
@@ -288,8 +312,9 @@ def _optimum(saved: dict[str, Any], schema: Schema) -> Optimum:
     random, effects = [], []
     for factor, group in zip(blueprint.factors, saved["groups"], strict=True):
         count, d = len(factor.keys), len(factor.effects)
-        modes, covariances = shaped(group["modes"], count, d), shaped(group["mode_covariances"], count, d, d)
-        random.append(shaped(group["covariance"], d, d))
+        modes = finite(group["modes"], "the groups' modes", count, d)
+        covariances = shaped(group["mode_covariances"], count, d, d)
+        random.append(_random_covariance(group["covariance"], d))
         effects.append(RandomEffects(modes, covariances, bool(group["singular"])))
     parameters = Parameters._make([*(shaped(estimates[name], *shape) for name, shape in shapes.items()), tuple(random)])
     require(np.isfinite(parameters.flat()).all(), "the estimates")
@@ -297,6 +322,10 @@ def _optimum(saved: dict[str, Any], schema: Schema) -> Optimum:
     require(all(region in (0, 1) and 0 <= pair < cuts - 1 for region, pair in active), "the active constraints")
     widening = saved["float32_widening"]
     require(widening is None or 0 <= widening < np.inf, "the widening for float32")
+
+    for name in ("n_params", "passes", "probes", "nodes"):
+        check_count(name, saved[name], int(name == "nodes"))
+    require(np.isfinite(saved["loglik"]), "the log-likelihood")
 
     errors, robust, unused = saved["errors"], saved["robust_covariance"], Basis((), ())
     covariance, absorbed = read_covariance(saved["covariance"], schema), blueprint.absorbed
@@ -314,13 +343,21 @@ def _optimum(saved: dict[str, Any], schema: Schema) -> Optimum:
         weighted=bool(errors["weighted"]),
         scaling=Scaling(unused, unused),  # Only tools that have the rows use these two.
         internal=np.zeros(0),
-        scale_means=shaped(saved["scale_means"], r),
+        scale_means=finite(saved["scale_means"], "the scale terms' means", r),
         effects=tuple(effects),
         active=active,
         float32_widening=widening,
-        absorbed=shaped(saved["absorbed_effects"], sum(map(len, absorbed.limits))) if absorbed else None,
+        absorbed=absorbed and finite(saved["absorbed_effects"], "the absorbed effects", sum(map(len, absorbed.limits))),
         **{name: kind(saved[name]) for name, kind in _EVIDENCE.items()},
     )
+
+
+def _random_covariance(matrix: np.ndarray, size: int) -> np.ndarray:
+    """It may be singular, and so indefinite by a rounding error."""
+    largest = abs(finite(matrix, "the random effects' covariance", size, size)).max()
+    is_symmetric = abs(matrix - matrix.T).max() <= _ROUNDING * largest
+    require(is_symmetric and np.linalg.eigvalsh(matrix)[0] >= -_ROUNDING * largest, "the random effects' covariance")
+    return matrix
 
 
 def _levels(levels: Any) -> pd.Index:

@@ -26,9 +26,9 @@ _ITERATIVE_SHARE = 0.05  # Of the largest of some estimates, variances or modes.
 def save(record: Record, path: str | os.PathLike[str]) -> None:
     record.schema.blueprint.check_unchanged()
     body = json_values.encoded(described(record))
-    # A file that could not be loaded must fail now, while the fit still exists.
-    rebuilt(json_values.decoded(body), needed_functions(record))
     text = json.dumps({"format": FORMAT, "version": VERSION, "sha256": checksum(body), "fit": body}, indent=1)
+    # A file that could not be loaded must fail now, while the fit still exists.
+    rebuilt(json_values.decoded(body, len(text)), needed_functions(record))
     with replacing(path) as file:
         file.write(text.encode("ascii"))
 
@@ -45,10 +45,10 @@ def load(path: str | os.PathLike[str], functions: Mapping[str, Any]) -> Record:
     if version not in range(1, VERSION + 1):
         cause = "Upgrade jaxordinal" if isinstance(version, int) and version > VERSION else "It is damaged"
         raise DataError(f"{name} has format version {version!r}, but this jaxordinal reads up to {VERSION}. {cause}.")
-    if document.get("sha256") != checksum(document.get("fit")):
-        raise DataError(f"{name} was altered or damaged after it was saved: its checksum does not match.")
     try:
-        return rebuilt(migrated(json_values.decoded(document["fit"]), version), functions)
+        if document.get("sha256") != checksum(document.get("fit")):
+            raise DataError("It was altered or damaged after it was saved: its checksum does not match.")
+        return rebuilt(migrated(json_values.decoded(document["fit"], len(content)), version), functions)
     except DataError as error:
         raise DataError(f"{name} cannot be loaded. {error}") from error
     except Exception as error:  # Anyone can forge a checksum, and then any part may be anything.

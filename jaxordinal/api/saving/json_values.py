@@ -13,6 +13,8 @@ import pandas as pd
 
 from jaxordinal.errors import DataError
 
+_LONGEST_RANGE = 10**6
+
 
 class _Kind(NamedTuple):
     type: Any
@@ -89,14 +91,20 @@ def encoded(value: Any) -> Any:
     raise DataError(f"{value!r} is a {type(value).__name__}, which cannot be saved as plain data.")
 
 
-def decoded(value: Any) -> Any:
+def decoded(value: Any, n_bytes: int = 0) -> Any:
+    """`n_bytes` is the size of the file, which no length that it states has any need to exceed."""
     if isinstance(value, list):
-        return [decoded(item) for item in value]
+        return [decoded(item, n_bytes) for item in value]
     if not isinstance(value, dict):
         return value
     if len(value) == 1 and (key := next(iter(value))).startswith("$"):
-        return _KINDS[key[1:]].make(*decoded(value[key]))
-    return {key: decoded(item) for key, item in value.items()}
+        found = _KINDS[key[1:]].make(*decoded(value[key], n_bytes))
+        # A range, or an array with no entries, can state any length in a few bytes.
+        lengths = (len(found),) if isinstance(found, range) else getattr(found, "shape", ())
+        if (length := max(lengths, default=0)) > max(n_bytes, _LONGEST_RANGE):
+            raise DataError(f"It holds a range or an array of length {length:,}, which is too long to be saved.")
+        return found
+    return {key: decoded(item, n_bytes) for key, item in value.items()}
 
 
 def is_plain(value: Any) -> bool:

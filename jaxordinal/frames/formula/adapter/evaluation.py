@@ -70,6 +70,8 @@ class Runner:
             arguments = checked_arguments(name, column, positional, words)
             if not arguments.get("raw"):  # A raw polynomial has nothing to learn.
                 raise UnlearnedCall(text, name, column, arguments)
+        if built_in and not is_new:  # The state may come from a file, whose formula can ask for any degree.
+            checked_arguments(name, (), positional, words)
         stored = {} if is_new else to_stored(self.states[text])
         protocol = {"_state": stored, "_metadata": self.metadata, "_spec": self.spec, "_context": self.names}
         result = function(column, *positional, **words, **protocol)
