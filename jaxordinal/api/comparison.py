@@ -120,7 +120,7 @@ def _responses(record: Record) -> np.ndarray:
     """Each row's own, whatever levels the fit made of them."""
     response, options = record.schema.blueprint.response, record.schema.options
     if response.censoring is None:
-        return response.levels[response.seen].to_numpy()[record.problem.y]
+        return response.seen_levels.to_numpy()[record.problem.y]
     ranges = read_ranges(parse(options.formula).ends, options.levels, record.rows, response.name)
     return ranges.levels.to_frame().to_numpy()[ranges.codes]
 

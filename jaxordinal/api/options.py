@@ -14,6 +14,7 @@ from jaxordinal.frames.survey import Survey
 from jaxordinal.frames.tables.table import Table
 from jaxordinal.model.model import THRESHOLDS
 from jaxordinal.model.penalties import Ridge, StatedPenalty
+from jaxordinal.pipelines.arguments import plain_marks
 
 
 def checked_options(given: Options) -> Options:
@@ -78,9 +79,7 @@ def _column_list(names: Any) -> tuple[str, ...]:
 def _term_list(option: str, terms: Any) -> Any:
     """None names no term. A mapping names those that it marks as True, or for `nonparallel`, with scores."""
     if isinstance(terms, Mapping):
-        marks = {term: mark.tolist() if hasattr(mark, "tolist") else mark for term, mark in terms.items()}
-        marks = {term: list(mark) if isinstance(mark, tuple | range) else mark for term, mark in marks.items()}
-        marks = {term: mark for term, mark in marks.items() if mark is not False}
+        marks = plain_marks(terms)
         if all(mark is True for mark in marks.values()):
             return list(marks)
         if option != "nonparallel" or not all(mark is True or isinstance(mark, str | list) for mark in marks.values()):

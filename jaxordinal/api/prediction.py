@@ -180,7 +180,7 @@ def predicted_lines(summaries: Summaries, response: Response, request: Request) 
 
 def level_scores(response: Response, *, ranks: bool = False) -> np.ndarray:
     """The seen levels as numbers. With `ranks`, levels that are text count 1, 2, ... among the declared ones."""
-    levels = response.levels[response.seen]
+    levels = response.seen_levels
     scores = as_numbers(levels)
     if np.isnan(scores).any() and response.censoring and response.censoring.bounds is not None:
         raise DataError(

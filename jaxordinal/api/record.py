@@ -165,7 +165,7 @@ class Schema:
         if response.censoring and model.thresholds not in response.censoring.structures:
             raise DataError(
                 f"thresholds={model.thresholds!r} needs a level for each value, but {response.name} does not tell "
-                f"all values apart: it makes the levels {listing(response.levels[response.seen])}. Use flexible "
+                f"all values apart: it makes the levels {listing(response.seen_levels)}. Use flexible "
                 "thresholds, or code the ends as the positions of levels that you choose."
             )
         refines = quadrature == "auto"
@@ -187,8 +187,7 @@ class Schema:
         )
 
     def level_between(self, pair: int) -> str:
-        response = self.blueprint.response
-        return label(response.levels[response.seen][pair + 1])
+        return label(self.blueprint.response.seen_levels[pair + 1])
 
     def crossing(self, pair: int) -> str:
         return f"{self.cutpoints[pair + 1]} crosses {self.cutpoints[pair]}"

@@ -49,7 +49,7 @@ class Report:
         check_choice("kind", kind, kinds)
         schema, response = record.schema, record.schema.blueprint.response
         self._record, self._directions = record, delta.directions_of(record.optimum.covariance, len(schema.cutpoints))
-        seen, count = response.levels[response.seen], schema.n_categories
+        seen, count = response.seen_levels, schema.n_categories
         self.levels: Any = {"probability": seen, "cumulative": seen[:-1], "exceedance": seen[1:]}.get(kind)
         below = np.arange(1, count)
         scores: Any = None

@@ -76,7 +76,7 @@ def learn_absorbed(
     for end, reached in ((0, problem.y.min()), (count - 1, problem.highest.max())):
         if reached != end:
             raise SeparationError(
-                f"The response is {listing(response.levels[response.seen][[end]])} only where the effects of "
+                f"The response is {listing(response.seen_levels[[end]])} only where the effects of "
                 f"{listing(columns)} are infinite, so its threshold is too. {remedy}, or merge that level with "
                 "the next."
             )

@@ -10,9 +10,8 @@ import numpy as np
 from jaxordinal.errors import DataError, listing
 from jaxordinal.fitting.aliasing import Dependence
 from jaxordinal.frames.absorbed import Absorbed
-from jaxordinal.frames.formula.adapter import Term, expression
+from jaxordinal.frames.formula.adapter import Term, names_used
 from jaxordinal.frames.formula.encoding import Encoding
-from jaxordinal.frames.formula.expressions import names_in
 from jaxordinal.frames.formula.variables import Variable
 from jaxordinal.frames.groups import GroupFactor
 from jaxordinal.frames.response import Response
@@ -73,8 +72,7 @@ class Blueprint:
 
     def scopes(self, encoding: Encoding) -> dict[Term, list[str]]:
         """The scope of each term, which is the variables that it uses."""
-        names = {term: [n for factor in term.factors for n in names_in(expression(factor))] for term in encoding.names}
-        return {term: [name for name in dict.fromkeys(used) if name in self.variables] for term, used in names.items()}
+        return {term: [name for name in names_used(term.factors) if name in self.variables] for term in encoding.names}
 
     def variables_of(self, *encodings: Encoding) -> list[Variable]:
         used = {name for encoding in encodings for scope in self.scopes(encoding).values() for name in scope}

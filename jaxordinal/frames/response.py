@@ -36,6 +36,10 @@ class Response:
     def seen(self) -> np.ndarray:
         return self.counts > 0
 
+    @property
+    def seen_levels(self) -> pd.Index:
+        return self.levels[self.seen]
+
     def codes(self, table: Table) -> np.ndarray:
         """The response of new rows, as codes into the seen levels."""
         labels = read_labels(table, self.name)
@@ -43,7 +47,7 @@ class Response:
         return self.matched(labels)
 
     def matched(self, labels: Labels) -> np.ndarray:
-        labels, seen = labels.without_unseen(), self.levels[self.seen]
+        labels, seen = labels.without_unseen(), self.seen_levels
         codes = positions(labels.levels, seen)
         return (_in_given_order(self.name, labels, seen) if (codes < 0).any() else labels.recoded(codes, seen)).codes
 
@@ -83,10 +87,10 @@ class Response:
     def merged(self, bins: np.ndarray) -> "Response":
         """`bins` is the new category of each seen level. Each is named after its highest."""
         highest = np.flatnonzero(np.diff(bins, append=-1))
-        return Response(self.name, self.levels[self.seen][highest], np.bincount(bins, self.counts[self.seen]))
+        return Response(self.name, self.seen_levels[highest], np.bincount(bins, self.counts[self.seen]))
 
     def cutpoint_names(self, ordered: bool) -> list[str]:
-        labels = [label(level) for level in self.levels[self.seen].tolist()]
+        labels = [label(level) for level in self.seen_levels.tolist()]
         return [f"{low if ordered else labels[0]}|{high}" for low, high in pairwise(labels)]
 
 
@@ -108,9 +112,7 @@ def read_response(
     response = Response(name, labels.levels, counts, censoring)
     if response.seen.sum() < 2:
         always = "could always be" if censoring else "is always"
-        raise DataError(
-            f"The response {name!r} {always} {listing(response.levels[response.seen])}. A model needs two levels."
-        )
+        raise DataError(f"The response {name!r} {always} {listing(response.seen_levels)}. A model needs two levels.")
     y = labels.without_unseen().codes
     if top is None or (top == labels.codes).all():
         return response, y, None

@@ -21,13 +21,16 @@ _MOST_CROSSED_CELLS = 2**24  # Each derivative holds several such tables, and on
 _START_VARIANCE = 0.25
 
 
+def plain_marks(marks: Mapping[Any, Any]) -> dict[Any, Any]:
+    """A mapping such as `nonparallel` without the keys that it marks as False, and with lists for any arrays."""
+    plain = {key: mark.tolist() if hasattr(mark, "tolist") else mark for key, mark in marks.items()}
+    chosen = {key: mark for key, mark in plain.items() if mark is not False}
+    return {key: list(mark) if isinstance(mark, tuple | range) else mark for key, mark in chosen.items()}
+
+
 def picked_columns(option: str, given: Any, n_columns: int) -> tuple[int, ...]:
     """From indices, a mask, a truth value, or the keys of a mapping that it does not mark as False."""
-    chosen = np.asarray(
-        [at for at, mark in given.items() if mark is not False and mark is not np.False_]
-        if isinstance(given, Mapping)
-        else given
-    )
+    chosen = np.asarray(list(plain_marks(given)) if isinstance(given, Mapping) else given)
     try:
         return tuple(np.unique(np.arange(n_columns)[chosen]).tolist()) if chosen.size else ()
     except IndexError as error:
@@ -36,8 +39,8 @@ def picked_columns(option: str, given: Any, n_columns: int) -> tuple[int, ...]:
 
 def trends_in(nonparallel: Any, varying: tuple[int, ...], n_columns: int) -> dict[int, Any]:
     """Any scores, by their column's position among the cutpoint-specific ones."""
-    marks = nonparallel.items() if isinstance(nonparallel, Mapping) else ()
-    return {varying.index(at % n_columns): mark for at, mark in marks if not isinstance(mark, bool | np.bool_)}
+    marks = plain_marks(nonparallel).items() if isinstance(nonparallel, Mapping) else ()
+    return {varying.index(at % n_columns): mark for at, mark in marks if mark is not True}
 
 
 def checked_shrinkage(penalty: Any, widths: Sequence[int], order: Sequence[int], errors: str | None) -> Shrinkage:

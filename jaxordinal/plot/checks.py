@@ -9,7 +9,7 @@ from jaxordinal.api.result import Fit, record_of
 from jaxordinal.errors import seeded
 from jaxordinal.frames.tables.columns import holds_numbers, read_labels, read_numbers
 from jaxordinal.inference.assessment import equal_bins
-from jaxordinal.plot.style import GUIDE, axes, few, places, shades, text
+from jaxordinal.plot.style import GUIDE, axes, few, legend_beside, places, shades, text
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -25,7 +25,7 @@ def calibration(
         diagnostics.calibration(fit, by, bins=bins, random=random),
         record_of(fit).schema.blueprint.response,
     )
-    levels, ax = response.levels[response.seen][:-1], axes(ax)
+    levels, ax = response.seen_levels[:-1], axes(ax)
     x, shown = places(ax, table.iloc[:: len(levels), 0]), few(len(levels))
     for cut, shade in zip(shown, shades(len(shown)), strict=True):
         observed, fitted = table.iloc[cut :: len(levels), -2:].to_numpy().T
@@ -33,7 +33,7 @@ def calibration(
         ax.plot(x, observed, "o", color=shade, ms=4)
     ax.set(xlabel=text(by or "predicted mean rank"), ylabel="cumulative proportion", ylim=(-0.03, 1.03))
     ax.set_title("observed (dots) and fitted (lines)", fontsize="medium")
-    ax.legend(title=text(response.name), frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
+    legend_beside(ax, response.name)
     return ax
 
 

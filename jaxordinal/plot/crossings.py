@@ -48,11 +48,8 @@ def cumulative(fit: Fit, variable: str, domain: Mapping[str, Any] | None = None,
         extent = known_variable.all_values()
     continuous = isinstance(extent, tuple)
     values = np.linspace(*extent, _POINTS) if isinstance(extent, tuple) else extent
-    held = {
-        v.name: report.worst_point[v.name]
-        for v in blueprint.variables_of(blueprint.varying, blueprint.shared, blueprint.scale)
-    }
-    held.pop(variable, None)
+    others = [other.name for other in blueprint.variables_of(*blueprint.fixed) if other.name != variable]
+    held = {name: report.worst_point[name] for name in others}
     rows = pd.DataFrame(
         {variable: known_variable.decode(values), **held, **({blueprint.offset: 0.0} if blueprint.offset else {})}
     )
@@ -63,7 +60,7 @@ def cumulative(fit: Fit, variable: str, domain: Mapping[str, Any] | None = None,
     response, x = blueprint.response, values if continuous else np.arange(len(values))
     shown = few(curves.shape[1])
     for cut, shade in zip(shown, shades(len(shown)), strict=True):
-        name = text(f"{response.name} \N{LESS-THAN OR EQUAL TO} {label(response.levels[response.seen][cut])}")
+        name = text(f"{response.name} \N{LESS-THAN OR EQUAL TO} {label(response.seen_levels[cut])}")
         ax.plot(x, curves[:, cut], color=shade, marker="" if continuous else "o", label=name)
     crossed = latent.crossed_pairs() >= 0 if schema.can_cross else np.zeros(len(x), bool)
     half_step = 0.0 if continuous else 0.5

@@ -10,9 +10,8 @@ import numpy as np
 from scipy.linalg import orth
 
 from jaxordinal.errors import DataError
-from jaxordinal.frames.formula.adapter import Factor, Term, expression
+from jaxordinal.frames.formula.adapter import Factor, Term, names_used
 from jaxordinal.frames.formula.encoding import Encoding
-from jaxordinal.frames.formula.expressions import names_in
 from jaxordinal.frames.formula.variables import Variable
 from jaxordinal.runtime.devices import check_memory
 from jaxordinal.sources.problem import stacked
@@ -73,7 +72,7 @@ def bends(encoding: Encoding, variables: Variables, name: str) -> dict[Term, np.
 
 
 def _names(factors: Sequence[Factor], variables: Variables) -> list[str]:
-    return list(dict.fromkeys(name for factor in factors for name in names_in(expression(factor)) if name in variables))
+    return [name for name in names_used(factors) if name in variables]
 
 
 def _is_discrete(encoding: Encoding, variables: Variables, factor: Factor) -> bool:

@@ -63,6 +63,7 @@ from jaxordinal.frames.formula.adapter.terms import (
     expression,
     factors_of,
     is_column,
+    names_used,
     new_factor,
 )
 
@@ -84,6 +85,7 @@ __all__ = [
     "is_built_in",
     "is_column",
     "learned_state",
+    "names_used",
     "new_factor",
     "spline_columns",
     "stateful_functions",

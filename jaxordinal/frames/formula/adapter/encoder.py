@@ -19,8 +19,8 @@ from jaxordinal.errors import DataError, UnseenLevelError, listing
 from jaxordinal.frames.formula.adapter.built_in import BUILT_IN
 from jaxordinal.frames.formula.adapter.dummies import Named, as_codes, coded_product, is_coded
 from jaxordinal.frames.formula.adapter.evaluation import Runner, Values, read_only
-from jaxordinal.frames.formula.adapter.terms import expression, factors_of
-from jaxordinal.frames.formula.expressions import names_in, parse_code
+from jaxordinal.frames.formula.adapter.terms import factors_of, names_used
+from jaxordinal.frames.formula.expressions import parse_code
 from jaxordinal.frames.formula.states import BSpline, States
 from jaxordinal.frames.formula.transforms import check_factor_size, check_width
 from jaxordinal.frames.tables.labels import distinct, positions
@@ -88,7 +88,7 @@ class Encoder:
         self, values: Values, n_rows: int, context: Mapping[str, Any], units: Units | None = None
     ) -> tuple["Encoder", Columns]:
         """The encoder with all that these rows taught it, and each term's columns."""
-        used = {name for factor in factors_of(self.terms) for name in names_in(expression(factor))}
+        used = set(names_used(factors_of(self.terms)))
         variables = {name: read_only(values[name]) for name in used & values.keys()}
         frame, states = pd.DataFrame(variables, pd.RangeIndex(n_rows), copy=False), dict(self.states)
         try:

@@ -6,7 +6,7 @@ from typing import Literal
 
 from formulaic.parser.types import Factor, Term
 
-from jaxordinal.frames.formula.expressions import parse_code
+from jaxordinal.frames.formula.expressions import names_in, parse_code
 
 
 def new_factor(text: str, kind: Literal["lookup", "python", "literal"]) -> Factor:
@@ -21,6 +21,11 @@ def column_factor(name: str) -> Factor:
 def factors_of(terms: Iterable[Term]) -> list[Factor]:
     """Each factor of some terms, once."""
     return list(dict.fromkeys(factor for term in terms for factor in term.factors))
+
+
+def names_used(factors: Iterable[Factor]) -> list[str]:
+    """Each name in some factors, once: those of columns, of functions and of the caller's objects."""
+    return list(dict.fromkeys(name for factor in factors for name in names_in(expression(factor))))
 
 
 def is_column(factor: Factor) -> bool:
