@@ -459,6 +459,7 @@ def edited(path, place, change):
             "y ~ x",
             {"penalty": jo.Firth()},
             [
+                ("valid_on", lambda _: {"x": (5, -5)}),
                 ("profiled.0.0", lambda _: "z"),
                 ("profiled.0.2", lambda _: 7.0),
                 ("profiled.1.2", lambda ends: ends[::-1]),

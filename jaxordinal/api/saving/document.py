@@ -26,6 +26,7 @@ from jaxordinal.fitting.aliasing import Dependence
 from jaxordinal.frames.absorbed import Absorbed
 from jaxordinal.frames.blueprint import Blueprint
 from jaxordinal.frames.design_matrix import encode
+from jaxordinal.frames.domains.extents import read_extents
 from jaxordinal.frames.formula.encoding import Environment
 from jaxordinal.frames.formula.syntax import parse
 from jaxordinal.frames.formula.transforms import check_factor_size
@@ -144,8 +145,10 @@ def rebuilt(saved: dict[str, Any], functions: Mapping[str, Any]) -> Record:
     tally = {name: saved["rows"][name] for name in _TALLY}
     for name, count in tally.items():
         check_count(name, count)
-    # The exempt terms and the scores are otherwise read only by a summary or a refit, which is too late to refuse.
+    # Only a summary or a refit would read the exempt terms, the domain and the scores, which is too late to refuse.
     _ = schema.shrinkage
+    if isinstance(domain, Mapping):
+        read_extents(schema.blueprint, domain)
     for scores in trends_of(options).values():
         trend_of(scores, len(schema.cutpoints))
     return Record(schema, _optimum(saved, schema), Tally(**tally), profiled=_read_profiled(saved["profiled"], schema))
