@@ -4,6 +4,7 @@ Every contender runs in a new process on the same data. JAX uses a GPU if it fin
 """
 
 import argparse
+import compileall
 import json
 import os
 import shutil
@@ -123,6 +124,7 @@ def main():
     if unknown := set(settings.workloads) - set(WORKLOADS):
         parser.error(f"unknown workloads: {', '.join(unknown)}")
 
+    compileall.compile_dir(HERE.parent / "jaxordinal", quiet=1)  # An installed package has its bytecode.
     print("| Workload | First call | Later calls | Peak MB | Recompiled | Peers | Times as fast |\n" + "|---" * 7 + "|")
     results, all_agreed = {}, True
     for name in settings.workloads or [name for name, workload in WORKLOADS.items() if not workload.optional]:

@@ -1,8 +1,10 @@
 """What a new user waits for: the import and the first fits. Each is the median of five new processes."""
 
+import compileall
 import statistics
 import subprocess
 import sys
+from pathlib import Path
 
 FORMULAS = [
     *("temp", "contact", "temp + contact", "temp * contact", "temp + bottle", "temp + C(judge)", "C(bottle)", "1"),
@@ -28,6 +30,7 @@ def seconds(setup, job):
 
 
 if __name__ == "__main__":
+    compileall.compile_dir(Path(__file__).parents[1] / "jaxordinal", quiet=1)  # An installed package has its bytecode.
     print("| In a new process | Seconds |\n|---|---|")
     for name, job in JOBS.items():
         print(f"| {name} | {statistics.median(seconds(*job) for _ in range(5)):.2f} |", flush=True)

@@ -333,6 +333,20 @@ def test_the_file_of_each_format_version_still_opens():
         assert_allclose(fit.se, jo.load(file, data).update().se, rtol=1e-5)
 
 
+@pytest.mark.parametrize("ending", ["(1 | g]", "`` + (1 | g)", "0:arm + (1 | g)"])
+def test_slips_that_the_first_release_accepted_still_open(ending, path):
+    path.write_bytes((SAVED / "version-1.json").read_bytes())
+    edited(path, "options.formula", lambda formula: formula.replace("(1 | g)", ending))
+    new = simulated(1)[:20]
+    assert_allclose(jo.load(path).predict(new), jo.load(SAVED / "version-1.json").predict(new), rtol=0)
+
+
+def test_a_long_range_of_the_callers_is_saved(data, path):
+    early = range(-(10**7), 3)  # noqa: F841
+    fit = jo.fit("y ~ x + I(h >= early[-1])", data)
+    assert_allclose(reloaded(fit, path).predict(data), fit.predict(data), rtol=0)
+
+
 @pytest.mark.parametrize("name", write.RELEASED)
 def test_a_fit_that_the_first_release_saved_predicts_as_it_did(name, path):
     file, new, functions = RELEASE / f"{name}.json", write.table()[:5], {"from_lowest": write.from_lowest}

@@ -1,5 +1,7 @@
 """The two ways to a `Fit`: from a formula and a table, or from a file."""
 
+__lazy_modules__ = ["jaxordinal.api.saving"]  # A fit does not need it.
+
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any

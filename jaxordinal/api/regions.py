@@ -1,5 +1,7 @@
 """`valid_on`, compiled into what a constrained fit needs."""
 
+__lazy_modules__ = ["jaxordinal.frames.domains.gaps"]  # It is slow to import, and only `valid_on` needs it.
+
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any

@@ -1,5 +1,7 @@
 """`Fit`: a fitted model with the user's names."""
 
+__lazy_modules__ = ["jaxordinal.api", "jaxordinal.api.saving", "jaxordinal.api.summary"]  # A fit needs none of them.
+
 import os
 from collections.abc import Sequence
 from typing import Any

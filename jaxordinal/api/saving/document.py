@@ -18,9 +18,9 @@ from jaxordinal.api.options import checked_options
 from jaxordinal.api.record import Record, Schema
 from jaxordinal.api.regions import Withheld
 from jaxordinal.api.saving.checks import finite, require, shaped
-from jaxordinal.api.saving.covariances import described_covariance, errors_from_version_1, read_covariance
+from jaxordinal.api.saving.covariances import described_covariance, read_covariance
 from jaxordinal.api.saving.json_values import is_plain
-from jaxordinal.api.saving.transform_states import described_states, read_states, states_from_version_1
+from jaxordinal.api.saving.transform_states import described_states, read_states
 from jaxordinal.errors import DataError, check_count, listing
 from jaxordinal.fitting.aliasing import Dependence
 from jaxordinal.frames.absorbed import Absorbed
@@ -114,24 +114,6 @@ def needed_functions(record: Record) -> dict[str, Any]:
     terms = Terms.of(schema.options, schema.blueprint.dot)
     names = needed_objects(terms.all, schema.blueprint.variables, context)
     return {name: attrgetter(name)(SimpleNamespace(**context)) for name in names}
-
-
-def migrated(saved: dict[str, Any], version: int) -> dict[str, Any]:
-    """A fit of an earlier format version, in the present one."""
-    if version == 1:
-        # These files do not say where the scale terms had their means, nor whether a number took only two values.
-        variables = {name: {"two_valued": None, **variable} for name, variable in saved["variables"].items()}
-        added = {"aliased": None, "scale_means": np.zeros_like(saved["estimates"]["scale"]), "variables": variables}
-        added |= {"survey": None, "censoring": None, "rows": saved["rows"] | {"outside": 0, "infinite": 0}}
-        added |= {"probes": 0, "loglik_error": 0.0, "absorbed": None, "absorbed_effects": None}
-        added |= {"float32_widening": None}
-        slopes, differences = saved["penalty"]
-        added |= {"penalty": {"kind": "ridge", "slopes": slopes, "differences": differences}, "profiled": []}
-        saved = saved | added | errors_from_version_1(saved)
-        saved["transforms"] = states_from_version_1(
-            saved["transforms"], variables, saved["constants"], saved["functions"]
-        )
-    return saved
 
 
 def rebuilt(saved: dict[str, Any], functions: Mapping[str, Any]) -> Record:

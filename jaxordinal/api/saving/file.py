@@ -13,7 +13,8 @@ import numpy as np
 
 from jaxordinal.api.record import Record
 from jaxordinal.api.saving import json_values
-from jaxordinal.api.saving.document import described, migrated, needed_functions, rebuilt
+from jaxordinal.api.saving.document import described, needed_functions, rebuilt
+from jaxordinal.api.saving.migration import migrated
 from jaxordinal.api.table_to_record import refit
 from jaxordinal.errors import DataError
 from jaxordinal.frames.tables.labels import label

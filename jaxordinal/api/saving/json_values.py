@@ -91,7 +91,7 @@ def encoded(value: Any) -> Any:
     raise DataError(f"{value!r} is a {type(value).__name__}, which cannot be saved as plain data.")
 
 
-def decoded(value: Any, n_bytes: int = 0) -> Any:
+def decoded(value: Any, n_bytes: float = 0) -> Any:
     """`n_bytes` is the size of the file, which no length that it states has any need to exceed."""
     if isinstance(value, list):
         return [decoded(item, n_bytes) for item in value]
@@ -104,7 +104,8 @@ def decoded(value: Any, n_bytes: int = 0) -> Any:
         if (length := max(lengths, default=0)) > max(n_bytes, _LONGEST_RANGE):
             raise DataError(f"It holds a range or an array of length {length:,}, which is too long to be saved.")
         return found
-    return {key: decoded(item, n_bytes) for key, item in value.items()}
+    # The caller's own objects are exempt, since a formula may ask whether a number is in a long range.
+    return {key: decoded(item, np.inf if key == "constants" else n_bytes) for key, item in value.items()}
 
 
 def is_plain(value: Any) -> bool:
