@@ -23,6 +23,7 @@ from jaxordinal.sources.sizes import SMALL_DATA
 _OLDEST = 12  # Steps.
 _MOST_ROUNDS = 8
 _FEW_PARAMETERS = 64
+_MOST_CHECKED_WORK = 2e6  # Rows times parameters.
 # The last step is below 0.003 standard errors, or 0.0001 with the exact solver, and it is still taken. The
 # probes' gradient may miss that of their value by half a standard error before a step is refused for it.
 _ITERATIVE, _EXACT = Slack(rise=0.125, decrement=1e-5, length=1e-3), Slack(decrement=1e-8, length=1e-4)
@@ -49,7 +50,10 @@ def quickest(task: Task) -> Model:
     if not (model.random and isinstance(rows, Problem)) or model.differenced or model.banded:
         return model
     is_small = rows.n_rows <= SMALL_DATA and model.size <= _FEW_PARAMETERS
-    return replace(model, by_gradients=model.nodes <= MOST_HERMITE_NODES and (model.nodes > 1 or is_small))
+    # A fit that quadrature checks compiles the gradient in any case, so it can afford more rows.
+    is_checked = task.refines and model.most_nodes > 1 and rows.n_rows * model.size <= _MOST_CHECKED_WORK
+    is_quicker = model.nodes > 1 or is_small or is_checked
+    return replace(model, by_gradients=is_quicker and model.nodes <= MOST_HERMITE_NODES)
 
 
 def slack_of(model: Model) -> Slack:
