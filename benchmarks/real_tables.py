@@ -42,7 +42,7 @@ TOOLS = {
     "proportional_odds_test": lambda fit, data: jo.proportional_odds_test(fit),
     "term_tests, lr": lambda fit, data: jo.term_tests(fit, "lr"),
     "marginal_effects": lambda fit, data: jo.marginal_effects(fit),
-    "goodness_of_fit": lambda fit, data: jo.goodness_of_fit(fit),
+    "calibration": lambda fit, data: jo.calibration(fit),
     "bootstrap, 10": lambda fit, data: jo.bootstrap(fit, 10, progress=False),
 }
 

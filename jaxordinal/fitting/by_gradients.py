@@ -50,10 +50,13 @@ def quickest(task: Task) -> Model:
     if not (model.random and isinstance(rows, Problem)) or model.differenced or model.banded:
         return model
     is_small = rows.n_rows <= SMALL_DATA and model.size <= _FEW_PARAMETERS
-    # A fit that quadrature checks compiles the gradient in any case, so it can afford more rows.
-    is_checked = task.refines and model.most_nodes > 1 and rows.n_rows * model.size <= _MOST_CHECKED_WORK
-    is_quicker = model.nodes > 1 or is_small or is_checked
+    is_quicker = model.nodes > 1 or is_small or is_checked(task)
     return replace(model, by_gradients=is_quicker and model.nodes <= MOST_HERMITE_NODES)
+
+
+def is_checked(task: Task) -> bool:
+    """Whether quadrature's program is compiled in any case, and the rows are so few that it should do all the work."""
+    return task.refines and task.model.most_nodes > 1 and task.rows.n_rows * task.model.size <= _MOST_CHECKED_WORK
 
 
 def slack_of(model: Model) -> Slack:

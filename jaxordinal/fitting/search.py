@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxordinal.fitting.by_gradients import carrying_hessian, descend_by_gradients, slack_of
+from jaxordinal.fitting.by_gradients import carrying_hessian, descend_by_gradients, is_checked, slack_of
 from jaxordinal.fitting.constraints import Region, as_oracle, oracles_of, rows_oracle, rows_region
 from jaxordinal.fitting.stand_in import descend_from_stand_in
 from jaxordinal.fitting.standardizing import internal_penalty
@@ -166,7 +166,8 @@ class Search:
 
 def _objective(task: Task, source: Source, penalty: Penalty | None) -> Objective:
     probes = task.probes if task.model.iterative else None
-    return Objective(task.model, source, penalty, probes, _absorption(task) if task.model.absorbed else None)
+    absorption = _absorption(task) if task.model.absorbed else None
+    return Objective(task.model, source, penalty, probes, absorption, is_checked(task))
 
 
 def _absorption(task: Task) -> Absorption:

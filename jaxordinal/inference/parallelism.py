@@ -9,6 +9,7 @@ import numpy as np
 from scipy import linalg, special
 
 from jaxordinal.errors import DataError
+from jaxordinal.fitting.by_gradients import quickest
 from jaxordinal.fitting.remote import Fences
 from jaxordinal.fitting.search import Search
 from jaxordinal.fitting.task import Task, model_of
@@ -21,6 +22,7 @@ from jaxordinal.inference.scores import Scores, sums_by_label
 from jaxordinal.kernels.families import in_expectation
 from jaxordinal.model.model import Model
 from jaxordinal.sources.problem import Design, Problem, stacked
+from jaxordinal.sources.sizes import SMALL_DATA
 
 
 def even_bins(counts: np.ndarray, count: int) -> np.ndarray:
@@ -51,6 +53,8 @@ def score_tests(
     embedding = _embedding(task.model, model)
     with replace(task, model=model).setting():
         params = embedding @ optimum.internal
+        if task.rows.n_rows <= SMALL_DATA:  # With no guide, a Hessian by differences costs twice the exact one.
+            model = quickest(replace(task, model=model))
         search = Search.of(task, optimum.scaling).with_model(model, keep=False)
         modes = None
         if robust or model.random:

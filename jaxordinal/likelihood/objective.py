@@ -38,6 +38,7 @@ class Objective:
     Attributes:
         probes: how many an iterative model uses. Any number shares one compiled program.
         absorption: for a model with absorbed effects. Those then take the place of the modes.
+        checked: whether Laplace's approximation should share its program with the quadrature that will check it.
     """
 
     model: Model
@@ -45,6 +46,7 @@ class Objective:
     penalty: Penalty | None = None
     probes: int | None = None
     absorption: Absorption | None = None
+    checked: bool = False
 
     def __call__(self, params: Any, modes: Any = None) -> tuple[Evaluation, Any]:
         """The value, the gradient and the Hessian."""
@@ -104,14 +106,16 @@ class Objective:
     @cached_property
     def effort(self) -> Effort:
         model = self.model
-        is_ruled = model.differenced and (model.nodes > 1 or (model.by_gradients and model.integrated_effects > 0))
+        # For one factor, a rule of one node costs little more than Laplace's approximation does alone.
+        is_wanted = model.nodes > 1 or self.checked or len(model.random) == 1
+        is_ruled = is_wanted and model.differenced and model.most_nodes > 1
         return Effort(self.probes, rule_of(model.nodes) if is_ruled else None)
 
     @cached_property
     def padded_model(self) -> Model:
         model, shared = self.model, self.source.n_location - self.model.varying
         if self.effort.rule is not None:
-            model = replace(model, nodes=1)
+            model = replace(model, nodes=1, by_gradients=False)
         cutpoints = model.padded_cutpoints if self.source.allows_idle_cuts else model.cutpoints
         if (shared, cutpoints) == (model.shared, model.cutpoints):
             return model
