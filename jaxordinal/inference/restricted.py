@@ -150,10 +150,10 @@ class Restricted:
         """`pulled(objective, params, warm)` adds the restriction to any form of the objective."""
         search = self._search
         if search.model.differenced:
-            warm, is_optional = Carried.first(self._modes, self._guide, start), search.model.by_gradients
-            evaluate = partial(pulled, search.carrying())
-            minimum = search.descend(start, warm, evaluate=evaluate, max_steps=_SECANT_STEPS * is_optional)
-            if minimum.converged or not is_optional:
+            warm, has_exact = Carried.first(self._modes, self._guide, start), search.model.by_gradients
+            max_steps = _SECANT_STEPS if has_exact else search.task.max_steps
+            minimum = search.descend(start, warm, evaluate=partial(pulled, search.carrying()), max_steps=max_steps)
+            if minimum.converged or not has_exact:
                 self._modes = minimum.warm.secant.warm
                 return minimum
             self._search = search = search.with_exact_hessian()

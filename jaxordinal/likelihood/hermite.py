@@ -60,7 +60,6 @@ def integrate(
     joint, u = at_modes.joint, at_modes.effects[factor]
     index = joint.groups.of_row[factor]
     data = at_modes.point, joint.losses(at_modes.point), joint.loadings[factor], u, steps, jnp.sqrt(pivots(steps))
-
     nodes, log_weights, count = rule or rule_of(joint.model.nodes)
 
     def term(data: Any, number: Array) -> tuple[Array, list[Array]]:
