@@ -11,6 +11,7 @@ from jaxordinal.errors import DataError, listing, suggestion
 from jaxordinal.frames.formula.adapter import Term, is_column
 from jaxordinal.frames.formula.syntax import (
     RandomTerm,
+    check_intercept,
     expand_dot,
     named_terms,
     parse,
@@ -81,6 +82,8 @@ class Plan:
         terms = Terms.of(options, dot)
         _check_removals(expand_dot(parsed.fixed, dot), table, dot)
         _check_other_removals([options.scale, *(term.written for term in parsed.random)])
+        for term in parsed.random:
+            check_intercept(term)
         usage = find_usage(terms.all, table, caller)
         for name in parsed.response_columns:
             if table.header(name) in map(table.header, (*usage.columns, *parsed.groups, *options.absorb)):

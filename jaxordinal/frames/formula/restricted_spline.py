@@ -17,6 +17,8 @@ def chosen_knots(knots: Any, values: np.ndarray, counts: np.ndarray) -> list[flo
     if (knots < 3) if is_count else np.ndim(knots) != 1:
         raise DataError(f"rcs() needs 3 or more distinct knots: their whole number, or a list of them, not {knots!r}.")
     found = np.unique(_at_quantiles(int(knots), values, counts) if is_count else np.array(knots, float))
+    if not is_count and len(found) < len(knots):
+        raise DataError("rcs() was given a knot twice. Its second argument is the knots, or their number.")
     if len(found) < 3 or not np.isfinite(found).all():
         raise DataError(f"rcs() needs 3 or more distinct knots, and has {found.tolist()}. Give it a list of knots.")
     return found.tolist()

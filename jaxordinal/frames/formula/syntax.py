@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import pairwise
 
 from jaxordinal.errors import DataError, listing
 from jaxordinal.frames.formula.adapter import Factor, Term
@@ -145,6 +146,19 @@ def removed_factors(text: str) -> tuple[Factor, ...]:
             else:
                 added.add(factor_of(token))
     return tuple(factor for factor in dict.fromkeys(subtracted) if factor not in added)
+
+
+def check_intercept(term: RandomTerm) -> None:
+    """Inner brackets confine a 0 or a - 1 to themselves, while in lme4 it would remove the random intercept."""
+    tokens, depth = read_tokens(term.written), 0
+    for before, token in pairwise(tokens):
+        depth += (before.role == "bracket") * (1 if before.opens else -1)
+        removes = token.role == "number" and token.text == ("1" if before.sign == "-" else "0")
+        if removes and depth and len(without_intercept(term.effects)) < len(term.effects):
+            raise DataError(
+                f"The random effects {term.written.strip()!r} remove the intercept only within inner brackets. "
+                "Write (0 + x | group) for no random intercept, or (1 + x | group) for one."
+            )
 
 
 def expand_dot(text: str, columns: Iterable[str]) -> str:
